@@ -1,0 +1,1 @@
+"""One method a file. An algorithm owns no model, optimiser, device or loop."""

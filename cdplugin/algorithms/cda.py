@@ -1,0 +1,150 @@
+"""Guess and Full counterfactual data augmentation (Mouli, Zhou and Ribeiro, 2022).
+
+At each visit a row is replaced by one counterfactual: X(target) given X=x and Z=assumed, with the
+target drawn uniformly. The two methods differ only in the context that they assume.
+"""
+
+import logging
+from typing import Literal
+
+import numpy as np
+
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
+from cdplugin.causal.contexts import ContextSource, posteriors
+from cdplugin.causal.protocols import Example, draw
+from cdplugin.errors import UserError
+from cdplugin.options import Probability
+
+NO_EDITOR = (
+    "Counterfactual augmentation needs an editor, and this dataset has none. Supply one with "
+    "--dataset_kwargs editor=gender, editor=words:FILE, editor=rewrites:FILE or editor=module:function; "
+    "a table can also mark its pairs with pair=COLUMN."
+)
+_TRIAL_ROWS = 5000  # the trial pass is bounded, since a user's editor may be slow
+_NOTABLE_ASSOCIATION = 0.1
+log = logging.getLogger(__name__)
+
+
+def most_likely(posterior: np.ndarray) -> np.ndarray:
+    """All weight on the argmax. Ties, up to rounding, go to the lowest index."""
+    return np.eye(posterior.shape[1])[posterior.round(12).argmax(axis=1)]
+
+
+def likely(posterior: np.ndarray, threshold: float) -> np.ndarray:
+    """Equal weight on every context above the threshold, and always on the most likely."""
+    chosen = np.maximum(posterior > threshold, most_likely(posterior))
+    return chosen / chosen.sum(axis=1, keepdims=True)
+
+
+class _Augmentation(Algorithm):
+    needs = ("attribute labels", "an editor")
+
+    def __init__(
+        self, train: TrainingSummary, source: ContextSource, condition_on_label: bool, keep_original: float
+    ) -> None:
+        super().__init__(train)
+        if train.editor is None:
+            raise UserError(NO_EDITOR)
+        if not np.allclose(train.weight, 1):
+            raise UserError(
+                "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
+                "Run counterfactual augmentation with --train_loader standard --uniform_over_groups false."
+            )
+        self.editor, self.keep_original, self.n_contexts = train.editor, keep_original, len(train.rows.z.values)
+        name, posterior = posteriors(
+            source, train.context_model, train.editor, train.rows, train.examples(), condition_on_label
+        )
+        self._assumptions = train.by_id(self.assume(posterior))
+        self._log_ambiguity(name, posterior, condition_on_label)
+        self._log_trial(train)
+
+    def assume(self, posterior: np.ndarray) -> np.ndarray:
+        """Turns each row's posterior into the distribution that its assumed context is drawn from."""
+        raise NotImplementedError
+
+    def augment(self, example: Example, rng: np.random.Generator) -> Example:
+        if self.keep_original and rng.random() < self.keep_original:
+            return example
+        return self._counterfactual(example, rng) or example
+
+    def _counterfactual(self, example: Example, rng: np.random.Generator) -> Example | None:
+        target = int(rng.random() * self.n_contexts)
+        assumed = draw(self._assumptions[example.id].tolist(), rng)
+        x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
+        return None if x is None else Example(example.id, x, example.y, target)
+
+    def _log_ambiguity(self, source: str, posterior: np.ndarray, condition_on_label: bool) -> None:
+        doubt = 1 - posterior.max(axis=1)
+        log.info(
+            "Contexts (%s, given %s): %.1f%% of rows are ambiguous; the best guess is wrong for %.1f%%.",
+            source,
+            "x and y" if condition_on_label else "x",
+            100 * (doubt > 0.01).mean(),
+            100 * doubt.mean(),
+        )
+        if getattr(self.editor, "ignores_assumed", False):
+            log.info("Guess and Full coincide here: this editor does not use the assumed context.")
+        elif doubt.max() < 1e-9:
+            log.info("Guess and Full coincide here: no row's context is in doubt.")
+
+    def _log_trial(self, train: TrainingSummary) -> None:
+        rng, after = np.random.default_rng(0), np.zeros_like(train.rows.counts())
+        n_kept = 0
+        for example in train.examples(step=-(-len(train.id) // _TRIAL_ROWS)):
+            edited = self._counterfactual(example, rng)
+            n_kept += edited is None
+            after[example.y, (edited or example).z] += 1
+        log.info("In a trial pass, %d of %d rows had no rewrite and were kept.", n_kept, after.sum())
+        if n_kept and _cramers_v(after) > max(_NOTABLE_ASSOCIATION, 2 / np.sqrt(after.sum())):
+            log.warning(
+                "Missing rewrites leave label and attribute correlated: Cramér's V is %.2f after "
+                "augmentation and %.2f before. Add rewrites, or use PriorCorrectedERM.",
+                _cramers_v(after),
+                _cramers_v(train.rows.counts()),
+            )
+
+
+class GuessCDA(_Augmentation):
+    """Counterfactuals that assume the most likely context."""
+
+    def __init__(
+        self,
+        train: TrainingSummary,
+        *,
+        condition_on_label: bool = False,
+        keep_original: Probability = 0.0,
+        context_model: ContextSource = "auto",
+    ) -> None:
+        super().__init__(train, context_model, condition_on_label, keep_original)
+
+    def assume(self, posterior: np.ndarray) -> np.ndarray:
+        return most_likely(posterior)
+
+
+class FullCDA(_Augmentation):
+    """Counterfactuals that assume a context drawn from the posterior, or any likely one."""
+
+    def __init__(
+        self,
+        train: TrainingSummary,
+        *,
+        contexts: Literal["sample", "likely"] = "sample",
+        threshold: Probability = 0.01,
+        condition_on_label: bool = True,
+        keep_original: Probability = 0.0,
+        context_model: ContextSource = "auto",
+    ) -> None:
+        if contexts == "sample" and threshold != 0.01:
+            raise UserError("threshold applies only with contexts=likely. Add that, or drop it.")
+        self._threshold = threshold if contexts == "likely" else None
+        super().__init__(train, context_model, condition_on_label, keep_original)
+
+    def assume(self, posterior: np.ndarray) -> np.ndarray:
+        return posterior if self._threshold is None else likely(posterior, self._threshold)
+
+
+def _cramers_v(counts: np.ndarray) -> float:
+    counts = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
+    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
+    chi_square = ((counts - expected) ** 2 / expected).sum()
+    return float(np.sqrt(chi_square / counts.sum() / max(min(counts.shape) - 1, 1)))

@@ -1,0 +1,30 @@
+"""Group distributionally robust optimisation (Sagawa, Koh, Hashimoto and Liang, 2020)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.mends import average_over_groups
+from cdplugin.options import NonNegative
+
+
+class GroupDRO(Algorithm):
+    """A weighted sum of group losses, whose weights move towards the worst group."""
+
+    needs = ("attribute labels",)
+    defaults = {"uniform_over_groups": True}
+    log_weights: Tensor
+
+    def __init__(self, train: TrainingSummary, *, step_size: NonNegative = 0.01) -> None:
+        super().__init__(train)
+        self.step_size = step_size
+        is_present = torch.from_numpy(np.bincount(train.group, minlength=train.n_groups) > 0)
+        self.register_buffer("log_weights", is_present.float().log().log_softmax(0))
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        row_losses = F.cross_entropy(logits, batch.y, reduction="none")
+        group_losses, _ = average_over_groups(row_losses, batch.group, len(self.log_weights))
+        self.log_weights = (self.log_weights + self.step_size * group_losses.detach()).log_softmax(0)
+        return group_losses @ self.log_weights.exp()

@@ -1,0 +1,71 @@
+"""Prior correction for a training loop of one's own."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cdplugin.algorithms.prior_corrected import corrected_loss
+from cdplugin.causal.priors import CountedPrior, Estimator, PriorKind, fit_prior
+from cdplugin.errors import UserError
+from cdplugin.options import NonNegative, checked_options
+from cdplugin.rows import Column, Rows
+
+
+class PriorCorrectedLoss(nn.Module):
+    """Built from the training labels `y` (0, 1, ...) and attributes `z`, with one column or several.
+
+    Call it as `loss(logits, y, z)` for one attribute of integer codes. For anything else, call
+    `loss(logits, y, index=rows)` with the batch's positions in the training arrays.
+    """
+
+    by_row: Tensor
+    by_z: Tensor | None
+
+    def __init__(
+        self,
+        y: Any,
+        z: Any,
+        *,
+        prior: PriorKind = "paper",
+        tau: NonNegative = 1.0,
+        smoothing: NonNegative | None = None,
+        estimator: Estimator = "auto",
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> None:
+        super().__init__()
+        given = {"prior": prior, "tau": tau, "smoothing": smoothing, "estimator": estimator, "reduction": reduction}
+        checked_options(PriorCorrectedLoss, given, "PriorCorrectedLoss")
+        self.tau, self.reduction = tau, reduction
+        labels, attributes = (np.asarray(a.cpu() if isinstance(a, Tensor) else a) for a in (y, z))
+        if labels.dtype.kind not in "iub":
+            raise UserError("y must hold class numbers 0, 1, ..., as cross_entropy takes them.")
+        columns = [attributes] if attributes.ndim == 1 else [np.array(c.tolist()) for c in attributes.T]
+        names = ["z"] if len(columns) == 1 else [f"z[:, {i}]" for i in range(len(columns))]
+        rows = Rows.build(Column.of("y", labels), list(map(Column.of, names, columns)))
+        fitted = fit_prior(rows, np.ones(len(rows)), prior, estimator, smoothing)
+        by_z = None
+        if isinstance(fitted, CountedPrior) and attributes.ndim == 1 and attributes.dtype.kind in "iub":
+            by_z = torch.tensor(fitted.table, dtype=torch.float32)
+        self.register_buffer("by_row", torch.tensor(fitted.train_offsets, dtype=torch.float32), persistent=False)
+        self.register_buffer("by_z", by_z, persistent=False)
+
+    def forward(self, logits: Tensor, y: Tensor, z: Tensor | None = None, *, index: Tensor | None = None) -> Tensor:
+        if self.by_row.device != logits.device:
+            self.to(logits.device)
+        if index is not None:
+            table, keys, name = self.by_row, index, "index"
+        elif z is not None and self.by_z is not None:
+            table, keys, name = self.by_z, z, "z"
+        else:
+            raise UserError(
+                "Pass index=, the batch's positions in the training arrays. Passing z works only for one "
+                "counted attribute of integer codes."
+            )
+        if logits.shape[-1] != table.shape[1]:
+            raise UserError(f"The logits have {logits.shape[-1]} classes, the training labels {table.shape[1]}.")
+        keys = torch.as_tensor(keys)
+        if not ((keys >= 0) & (keys < len(table))).all():
+            raise UserError(f"{name} must lie between 0 and {len(table) - 1}, as it did in the training arrays.")
+        return corrected_loss(logits, y, table[keys.to(logits.device, torch.long)], self.tau, self.reduction)

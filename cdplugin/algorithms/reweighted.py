@@ -1,0 +1,29 @@
+"""Importance weighting (Shimodaira, 2000) towards equally large groups or classes."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+
+
+class Reweighted(Algorithm):
+    """Each row's loss, weighted by the inverse size of its group or class."""
+
+    needs = ("attribute labels",)
+    weight: Tensor
+
+    def __init__(self, train: TrainingSummary, *, by: Literal["group", "class"] = "group") -> None:
+        super().__init__(train)
+        cell = train.group if by == "group" else train.y
+        if by == "class":
+            self.needs = ()
+        sizes = np.bincount(cell, train.weight)
+        weight = sizes.sum() / np.count_nonzero(sizes) / sizes[cell]  # averages 1, so the rate keeps its scale
+        self.register_buffer("weight", torch.from_numpy(train.by_id(weight)), persistent=False)
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return (self.weight[batch.id] * F.cross_entropy(logits, batch.y, reduction="none")).mean()

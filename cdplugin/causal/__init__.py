@@ -1,0 +1,1 @@
+"""Structural models, priors, editors and context models."""

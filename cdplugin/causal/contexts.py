@@ -1,0 +1,100 @@
+"""Context models other than a structural model's: revealed, given in columns, and learned."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+
+from cdplugin.causal.protocols import ContextModel, Editor, Example
+from cdplugin.errors import UserError
+from cdplugin.rows import Rows
+
+ContextSource = Literal["auto", "exact", "columns", "learned", "recorded"]
+
+
+class RevealedContexts:
+    """For an editor that can read the context off the input. Where it cannot, any context will do."""
+
+    def __init__(self, context_of: Callable[[Any], int | None], n_contexts: int) -> None:
+        self._context_of, self._one_hot = context_of, np.eye(n_contexts)
+
+    def __call__(self, example: Example) -> np.ndarray:
+        return self._one_hot[self._context_of(example.x) or 0]
+
+
+class ColumnContexts:
+    """Probabilities or votes for each row, from people or a model that did not see the label.
+
+    Given a label they are multiplied by P(y|z), which is exact when they were judged from the part
+    of the input that the context shapes.
+    """
+
+    def __init__(self, votes: np.ndarray, train_counts: np.ndarray) -> None:
+        self._votes = votes / votes.sum(axis=1, keepdims=True)
+        smoothed = train_counts + 0.5
+        self._label_given_context = smoothed / smoothed.sum(axis=0)
+        self.digest = hashlib.sha256(self._votes.round(9).tobytes()).hexdigest()
+
+    def __call__(self, example: Example) -> np.ndarray:
+        weights = self._votes[example.id] * (1 if example.y is None else self._label_given_context[example.y])
+        return weights / weights.sum()
+
+
+def posteriors(
+    source: ContextSource,
+    own: ContextModel | None,
+    editor: Editor,
+    rows: Rows,
+    examples: Iterable[Example],
+    condition_on_label: bool,
+) -> tuple[str, np.ndarray]:
+    """The source used, and P(Z | x) or P(Z | x, y) for each training row. `own` is the dataset's model."""
+    n_contexts = len(rows.z.values)
+    if source == "recorded":
+        return source, np.eye(n_contexts)[rows.z.codes]
+    available: dict[str, ContextModel] = {}
+    if own is not None:
+        available["columns" if isinstance(own, ColumnContexts) else "exact"] = own
+    if hasattr(editor, "context_of"):
+        available.setdefault("exact", RevealedContexts(editor.context_of, n_contexts))
+    name = next(iter(available), "learned") if source == "auto" else source
+    if name == "learned":
+        return name, learned_posteriors((example.x for example in examples), rows, condition_on_label)
+    if name not in available:
+        raise UserError(
+            f"This dataset has no context_model={name}. Use {', '.join([*available, 'learned'])} or recorded; "
+            "a table names its columns of votes with contexts=A,B."
+        )
+    hidden = (e._replace(y=e.y if condition_on_label else None, z=None) for e in examples)
+    table = np.array([available[name](example) for example in hidden], dtype=float)
+    if table.shape != (len(rows), n_contexts) or not (table >= 0).all() or not np.allclose(table.sum(axis=1), 1):
+        raise UserError(f"The context model must return {n_contexts} probabilities that sum to 1 for each row.")
+    return name, table
+
+
+def learned_posteriors(inputs: Iterable[Any], rows: Rows, condition_on_label: bool) -> np.ndarray:
+    """Cross-fitted logistic regression on words or coarse pixels, calibrated by one temperature."""
+    from scipy import sparse
+    from scipy.special import softmax
+
+    from cdplugin.causal.crossfit import CrossFit
+    from cdplugin.causal.temperature import fit_temperature
+
+    features = _features(inputs)
+    if condition_on_label:
+        features = sparse.hstack([features, sparse.csr_matrix(np.eye(len(rows.classes)))[rows.y]], format="csr")
+    logits = CrossFit(features, rows.z.codes, len(rows.z.values), rows.id, np.ones(len(rows))).held_out
+    return softmax(logits / fit_temperature(logits, rows.z.codes), axis=1)
+
+
+def _features(inputs: Iterable[Any]) -> Any:
+    from scipy import sparse
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    small = [x if isinstance(x, str) else np.asarray(x.convert("RGB").resize((8, 8))).ravel() for x in inputs]
+    if isinstance(small[0], str):
+        words = CountVectorizer(binary=True, token_pattern=r"\w+|[^\w\s]", max_features=50_000, dtype=float)
+        return words.fit_transform(small)
+    pixels = np.array(small) / 255
+    return sparse.csr_matrix(pixels - pixels.mean(axis=0))

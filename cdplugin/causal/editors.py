@@ -1,0 +1,91 @@
+"""Editors for the suffix and colour shortcuts, and for tables of rewrites."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+class OneOutcomeEditor:
+    """An editor whose rewrite depends on the input and the target alone."""
+
+    ignores_assumed = True
+
+    def edit(self, x: Any, target: int) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
+        return self.edit(x, target)
+
+    def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
+        return [self.edit(x, target)]
+
+
+class SuffixEditor(OneOutcomeEditor):
+    """Ends the whole words "and" and "the" in yyyy (context 0) or xxxx (context 1)."""
+
+    SUFFIXES = ("yyyy", "xxxx")
+    _WORD = re.compile(r"\b((?i:and|the))(xxxx|yyyy)?\b")
+
+    def edit(self, x: str, target: int) -> str:
+        return self._WORD.sub(rf"\1{self.SUFFIXES[target]}", x)
+
+    def context_of(self, x: str) -> int | None:
+        return next((self.SUFFIXES.index(suffix) for _, suffix in self._WORD.findall(x) if suffix), None)
+
+
+class ColorEditor(OneOutcomeEditor):
+    """Draws an image in the red (context 0), green (1) or blue (2) channel alone."""
+
+    def edit(self, x: Image.Image, target: int) -> Image.Image:
+        brightness = np.asarray(x.convert("RGB")).max(axis=2)
+        pixels = np.zeros((*brightness.shape, 3), np.uint8)
+        pixels[..., target] = brightness
+        return Image.fromarray(pixels)
+
+    def context_of(self, x: Image.Image) -> int | None:
+        totals = np.asarray(x.convert("RGB")).sum(axis=(0, 1))
+        return int(totals.argmax()) if np.count_nonzero(totals) == 1 else None
+
+
+def text_key(text: str) -> str:
+    return " ".join(text.split())
+
+
+class RewriteTable:
+    """Looks rewrites up. Entries are (key, assumed, target, rewrite), where None assumes any context.
+
+    For images, `key` identifies an input and `load` turns a stored rewrite into one.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[tuple[Hashable, int | None, int, Any]],
+        key: Callable[[Any], Hashable] = text_key,
+        load: Callable[[Any], Any] = str,
+    ) -> None:
+        self._key, self._load = key, load
+        self._rewrites: dict[tuple[Hashable, int | None, int], list[Any]] = defaultdict(list)
+        for source, assumed, target, rewrite in entries:
+            if rewrite not in self._rewrites[source, assumed, target]:
+                self._rewrites[source, assumed, target].append(rewrite)
+        self.ignores_assumed = all(assumed is None for _, assumed, _ in self._rewrites)
+        texts = self._rewrites if load is str else list(self._rewrites)  # image paths may move
+        self.digest = hashlib.sha256(ascii(texts).encode()).hexdigest()
+
+    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
+        rewrites = self._stored(x, assumed, target)
+        if rewrites:
+            return self._load(rewrites[rng.integers(len(rewrites))])
+        return x if assumed == target and not self.ignores_assumed else None
+
+    def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
+        return [self._load(rewrite) for rewrite in self._stored(x, assumed, target)]
+
+    def _stored(self, x: Any, assumed: int, target: int) -> list[Any]:
+        key = self._key(x)
+        return self._rewrites.get((key, assumed, target)) or self._rewrites.get((key, None, target), [])

@@ -1,0 +1,51 @@
+"""What counterfactual augmentation asks of a dataset."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+
+class Example(NamedTuple):
+    """A raw training example. `y` and `z` are None where the reader may not see them."""
+
+    id: int
+    x: Any
+    y: int | None
+    z: int | None
+
+
+class Editor(Protocol):
+    """Draws X(target) given X=x and Z=assumed, or returns None where it has no rewrite.
+
+    An editor may also have `ignores_assumed = True`; `context_of(x)`, where the input gives its
+    context away; `outcomes(x, assumed=, target=)`, which lists all that it can return; and a
+    `digest` of the data it was built from.
+    """
+
+    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any: ...
+
+
+class ContextModel(Protocol):
+    """P(Z | x, y), or P(Z | x) where `example.y` is None."""
+
+    def __call__(self, example: Example) -> np.ndarray: ...
+
+
+def draw(probabilities: Any, rng: np.random.Generator) -> int:
+    """An index drawn with these weights. Several times quicker than `rng.choice`."""
+    weights = list(probabilities)
+    remaining = rng.random() * sum(weights)
+    for index, weight in enumerate(weights):
+        remaining -= weight
+        if remaining < 0:
+            return index
+    return int(np.argmax(weights))
+
+
+def outcomes_of(editor: Editor, x: Any, n_contexts: int) -> list[Any]:
+    """Every counterfactual of x, if the editor can list them; otherwise none."""
+    outcomes = getattr(editor, "outcomes", None)
+    if outcomes is None:
+        return []
+    assumptions = range(1 if getattr(editor, "ignores_assumed", False) else n_contexts)
+    return [o for a in assumptions for t in range(n_contexts) for o in outcomes(x, assumed=a, target=t)]

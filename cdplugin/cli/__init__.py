@@ -1,0 +1,1 @@
+"""The two commands: run_expt.py and cdplugin."""

@@ -1,0 +1,5 @@
+"""Datasets, as real WILDSDataset classes."""
+
+from cdplugin.mends import mend_wilds
+
+mend_wilds()

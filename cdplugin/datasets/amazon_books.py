@@ -1,0 +1,62 @@
+"""The prior-correction paper's second experiment."""
+
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
+from cdplugin.datasets.benchmarks import bundle_folder
+from cdplugin.datasets.reviews import read_reviews, sample_distinct
+from cdplugin.errors import UserError
+from cdplugin.options import Count, Index, Probability
+
+_CELLS = list(product((0, 1), (0, 1)))
+
+
+class AmazonBooks(AttributeDataset):
+    """Books (y=1) against other products. In training, most book reviews are negative (z=0)."""
+
+    defaults = {**TEXT_DEFAULTS, "max_token_length": 300}
+
+    def __init__(
+        self,
+        root_dir: str = "data",
+        download: bool = False,
+        *,
+        path: str | None = None,
+        n_per_class: Count = 10_000,
+        correlation: Probability = 0.75,
+        data_seed: Index = 0,
+    ) -> None:
+        source = Path(path).expanduser() if path else bundle_folder("amazon", root_dir, download)
+        file = source / "reviews.csv" if source.is_dir() else source
+        reviews = (
+            ((int(category.casefold() in ("books", "book")), sentiment), text)
+            for text, sentiment, category in read_reviews(file, need_category=True)
+        )
+        texts = sample_distinct(reviews, 2 * n_per_class + 2, data_seed)
+
+        def fits(n: int) -> bool:
+            return all(sum(_sizes(n, correlation, *cell).values()) <= len(texts[cell]) for cell in _CELLS)
+
+        if not fits(n_per_class):
+            largest = next((n for n in range(min(n_per_class, 2 * sum(map(len, texts.values()))), 0, -1) if fits(n)), 0)
+            raise UserError(
+                f"{file} has too few distinct reviews for n_per_class={n_per_class}: books have "
+                f"{len(texts[1, 0]):,} negative and {len(texts[1, 1]):,} positive, other products "
+                f"{len(texts[0, 0]):,} and {len(texts[0, 1]):,}. The most it allows is n_per_class={largest}."
+            )
+        rows = []
+        for y, z in _CELLS:
+            splits = [split for split, n in _sizes(n_per_class, correlation, y, z).items() for _ in range(n)]
+            rows += [(text, y, z, split) for text, split in zip(texts[y, z], splits, strict=False)]
+        inputs, labels, sentiments, names = zip(*rows, strict=True)
+        super().__init__(inputs, np.array(labels), {"z": np.array(sentiments)}, names)
+
+
+def _sizes(n_per_class: int, correlation: float, y: int, z: int) -> dict[str, int]:
+    """`n_per_class` counts training rows. Validation and test come on top, equal in all four groups."""
+    usual = round(correlation * n_per_class)
+    train = usual if y != z else n_per_class - usual
+    return {"test": max(1, n_per_class // 10), "val": max(1, n_per_class // 20), "train": train}

@@ -1,0 +1,146 @@
+"""The base of our datasets, and questions that hosts ask of any dataset."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
+
+from cdplugin.causal.protocols import ContextModel, Editor
+from cdplugin.errors import UserError, listing, unknown
+from cdplugin.evaluation.predictions import Predictions
+from cdplugin.evaluation.summary import flat, readable, summarise
+from cdplugin.files.images import content_key
+from cdplugin.rows import Column, Rows
+
+SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
+FLIPPED = "_flipped"
+_OWN_FIELDS = ("y", "z", "group", "from_source_domain")
+TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
+
+
+class AttributeDataset(WILDSDataset):
+    """A WILDS dataset of texts or PIL images whose rows have a label and one or more attributes.
+
+    Labels and attributes are names, or integer codes. `splits` holds "train", "val" or "test" for each
+    row. `strata` divide the evaluation groups without being part of z. Rows that share an entry of
+    `pairs` are counterfactuals of one another.
+    """
+
+    defaults: ClassVar[Any] = {}  # run_expt.py flags, or a function of the dataset's options that returns them
+    _version = "1.0"
+
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        labels: Any,
+        attributes: Mapping[str, Any],
+        splits: Sequence[str] | np.ndarray,
+        *,
+        editor: Editor | None = None,
+        context_model: ContextModel | None = None,
+        strata: Mapping[str, Any] | None = None,
+        pairs: np.ndarray | None = None,
+        min_group_size: int | None = None,
+    ) -> None:
+        def columns(named: Mapping[str, Any]) -> list[Column]:
+            return [data if isinstance(data, Column) else Column.of(name, data) for name, data in named.items()]
+
+        label, names = columns({"y": labels})[0], np.asarray(splits)
+        if not len(inputs) == len(label.codes) == len(names):
+            raise UserError(f"There are {len(inputs)} inputs, {len(label.codes)} labels and {len(names)} splits.")
+        present = np.unique(names).tolist()
+        if odd := [name for name in present if name not in SPLIT_NAMES]:
+            raise unknown("split", odd[0], SPLIT_NAMES)
+        if lacking := [name for name in ("train", "val", "test") if name not in present]:
+            raise UserError(f"No row is in the {lacking[0]} split: {len(names):,} rows are too few, or unevenly marked.")
+        self.inputs, self.editor, self.context_model = inputs, editor, context_model
+        self.notes: dict[str, Any] = {}
+        rows = Rows.build(label, columns(attributes), columns(strata or {}), pairs, min_group_size, names == "train")
+        if absent := sorted(set(rows.classes) - set(rows.label.names()[names == "train"])):
+            raise UserError(f"No training row has the label {listing(absent)}. Correct or remove those rows.")
+        self._split_names = {name: title for name, title in SPLIT_NAMES.items() if name in present}
+        self._split_dict = {name: i for i, name in enumerate(self._split_names)}
+        self._split_array = np.select([names == name for name in self._split_dict], list(self._split_dict.values()))
+        self._dataset_name, self._data_dir, self._split_scheme = type(self).__name__, ".", "official"
+        self._adopt(rows, {})
+        super().__init__(".", False, "official")
+
+    def _adopt(self, rows: Rows, other_fields: dict[str, Column]) -> None:
+        self.rows = rows
+        fields = other_fields | {_field(column): column for column in (*rows.attributes, *rows.strata)}
+        fields |= {"z": rows.z, "y": rows.label, "group": rows.group}
+        self._metadata_fields = list(fields)
+        self._metadata_map = {field: list(column.values) for field, column in fields.items()}
+        self._metadata_array = torch.from_numpy(np.column_stack([column.codes for column in fields.values()]))
+        self._y_array, self._y_size, self._n_classes = torch.from_numpy(rows.y), 1, len(rows.classes)
+
+    def get_input(self, idx: int) -> Any:
+        return self.inputs[idx]
+
+    def get_subset(self, split: str, frac: float = 1.0, transform: Any = None) -> WILDSSubset:
+        """`frac` keeps or drops an id as a whole, alike in a split and its flipped twin."""
+        indices = super().get_subset(split).indices
+        if frac < 1:
+            ids = np.unique(self.rows.id[split_rows(self, split.removesuffix(FLIPPED))])
+            kept = np.random.default_rng(0).permutation(ids)[: round(frac * len(ids))]
+            indices = indices[np.isin(self.rows.id[indices], kept)]
+        return WILDSSubset(self, indices, transform)
+
+    def eval(
+        self, y_pred: torch.Tensor, y_true: torch.Tensor, metadata: torch.Tensor, prediction_fn: Any = None
+    ) -> tuple[dict[str, float], str]:
+        """WILDS's interface: predicted labels of one split. Hosts add what needs logits or pairs."""
+
+        def coded(column: Column, field: str | None = None) -> Column:
+            codes = metadata[:, self.metadata_fields.index(field or _field(column))].numpy()
+            return replace(column, codes=codes, numbers=None)
+
+        rows = replace(
+            self.rows,
+            id=np.arange(len(y_true)),
+            label=replace(self.rows.label, codes=y_true.numpy()),
+            attributes=tuple(map(coded, self.rows.attributes)),
+            strata=tuple(map(coded, self.rows.strata)),
+            z=coded(self.rows.z, "z"),
+            group=coded(self.rows.group, "group"),
+        )
+        pred = y_pred if prediction_fn is None else prediction_fn(y_pred)
+        summary = summarise(Predictions(rows, None, pred.numpy()))
+        return flat(summary), readable({"": summary}) + "\n"
+
+
+def _field(column: Column) -> str:
+    return f"attribute_{column.name}" if column.name in _OWN_FIELDS else column.name
+
+
+def split_rows(dataset: WILDSDataset, split: str) -> np.ndarray:
+    return np.flatnonzero(np.asarray(dataset.split_array) == dataset.split_dict[split])
+
+
+def modality_of(dataset: WILDSDataset) -> Any:
+    x = dataset.get_input(0)
+    return "text" if isinstance(x, str) else "image" if isinstance(x, Image.Image) else None
+
+
+def fingerprint(dataset: WILDSDataset) -> str:
+    """Changes with any label, attribute, split, input or rewrite. WILDS's own images count by file name."""
+    digest, rows = hashlib.sha256(), dataset.rows
+    for column in (rows.label, *rows.attributes, *rows.strata):
+        digest.update((column.codes.astype(np.int64) if column.numbers is None else column.numbers).tobytes())
+    digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
+    for helper in ("editor", "context_model"):
+        digest.update(getattr(getattr(dataset, helper, None), "digest", "").encode())
+    source = getattr(dataset, "original", dataset)  # flipped rows follow from the originals and the editor
+    if hasattr(source, "input_digest"):
+        digest.update(source.input_digest)
+    elif isinstance(source, AttributeDataset) or modality_of(source) == "text":
+        for i in range(len(source)):
+            digest.update(content_key(source.get_input(i)))
+    else:
+        digest.update(ascii([str(name) for name in getattr(source, "_input_array", ())]).encode())
+    return digest.hexdigest()[:16]

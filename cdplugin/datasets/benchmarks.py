@@ -1,0 +1,161 @@
+"""WILDS's own dataset classes, with an attribute named and a download that works."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from wilds.datasets.wilds_dataset import WILDSDataset
+
+from cdplugin.datasets.base import TEXT_DEFAULTS, split_rows
+from cdplugin.errors import UserError, unknown
+from cdplugin.files.downloads import Remote, fetch_folder
+from cdplugin.files.tables import split_names
+from cdplugin.mends import object_strings
+from cdplugin.options import Count
+from cdplugin.rows import Column, Rows
+
+IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
+_CLASSES = {  # the class, and a file that shows the data is there
+    "waterbirds": ("WaterbirdsDataset", "metadata.csv"),
+    "celebA": ("CelebADataset", "list_attr_celeba.csv"),
+    "civilcomments": ("CivilCommentsDataset", "all_data_with_identities.csv"),
+    "amazon": ("AmazonDataset", "reviews.csv"),
+}
+MIRRORS = {
+    "waterbirds": [
+        Remote(
+            "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz",
+            "waterbird_complete95_forest2water2.tar.gz",
+        )
+    ],
+    "civilcomments": [
+        Remote(
+            "https://huggingface.co/datasets/shlomihod/civil-comments-wilds/resolve/"
+            "3fbfeca80bad0f3aec37e72fa07eff222b6e752f/all_data_with_identities.csv",
+            "all_data_with_identities.csv",
+            272_542_670,
+            "403e638c83a225d738a937ff98b61fd0631e30f710d57928c7766d413526b77f",
+        )
+    ],
+}
+
+
+def metadata_column(dataset: WILDSDataset, field: str) -> Column:
+    """Names lose their spaces, as they do in the columns of WILDS's eval files."""
+    codes = dataset.metadata_array[:, dataset.metadata_fields.index(field)].numpy()
+    names = (dataset.metadata_map or {}).get(field)
+    if field == "y" and names is None:
+        names = range(dataset.n_classes)
+    return Column.of(field, codes, None if names is None else [str(name).replace(" ", "") for name in names])
+
+
+def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | None = None) -> WILDSDataset:
+    """The same object, now with the `rows` that our algorithms and metrics read."""
+    if not dataset.is_classification or dataset.y_size != 1:
+        raise UserError(f"{dataset.dataset_name} is not single-label classification, which cdplugin needs.")
+    choices = [field for field in dataset.metadata_fields if field != "y"]
+    for name in split_names(attribute):
+        if name not in choices:
+            raise unknown("attribute", name, choices)
+    is_train = np.isin(np.arange(len(dataset)), split_rows(dataset, "train"))
+    columns = [metadata_column(dataset, name) for name in split_names(attribute)]
+    dataset.rows = Rows.build(metadata_column(dataset, "y"), columns, min_group_size=min_group_size, is_train=is_train)
+    return dataset
+
+
+def bundle_folder(name: str, root_dir: str, download: bool, version: str | None = None) -> Path:
+    versions = _wilds_class(name)._versions_dict
+    version = version or max(versions)
+    if version not in versions:
+        raise unknown(f"{name} version", version, versions)
+    remotes = [*MIRRORS.get(name, []), Remote(versions[version]["download_url"], f"{name}_v{version}.tar.gz")]
+    folder = Path(root_dir) / f"{name}_v{version}"
+    return fetch_folder(remotes, folder, _CLASSES[name][1], download, stamp=f"RELEASE_v{version}.txt")
+
+
+def _wilds_class(name: str) -> Any:
+    return getattr(import_module(f"wilds.datasets.{name}_dataset"), _CLASSES[name][0])
+
+
+def _benchmark(name: str, description: str, default_attribute: str, **defaults: Any) -> Any:
+    def load(
+        root_dir: str = "data",
+        download: bool = False,
+        version: str | None = None,
+        split_scheme: str = "official",
+        *,
+        attribute: str = default_attribute,
+        min_group_size: Count | None = None,
+    ) -> WILDSDataset:
+        folder = bundle_folder(name, root_dir, download, version)
+        try:
+            with object_strings():
+                dataset = _wilds_class(name)(version=version, root_dir=root_dir, split_scheme=split_scheme)
+        except (OSError, KeyError, ValueError) as error:
+            raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None
+        dataset._split_array = np.asarray(dataset.split_array, np.int64)
+        return with_attribute(dataset, attribute, min_group_size)
+
+    load.__doc__ = description
+    vars(load).update(defaults=defaults, is_wilds_benchmark=True)
+    return load
+
+
+# The settings are WILDS's own for each benchmark.
+_RESNET = {"model": "resnet50", "optimizer": "SGD", "optimizer_kwargs": {"momentum": 0.9}, "scheduler": "none"}
+waterbirds = _benchmark(
+    "waterbirds",
+    "Landbirds and waterbirds on land and water (WILDS's class). See also --preset paper.",
+    "background",
+    **_RESNET,
+    transform="image_resize_and_center_crop",
+    resize_scale=256 / 224,
+    groupby_fields=["background", "y"],
+    batch_size=128,
+    lr=1e-5,
+    weight_decay=1.0,
+    n_epochs=300,
+)
+waterbirds.presets = {
+    "paper": {
+        "model": "resnet50",
+        "model_kwargs": {"freeze_batchnorm": True},
+        "optimizer": "Adam",
+        "lr": 3e-5,
+        "weight_decay": 0.0,
+        "n_epochs": 50,
+    }
+}
+celeba = _benchmark(
+    "celebA",
+    "Blond hair, tied to gender (WILDS's class).",
+    "male",
+    **_RESNET,
+    transform="image_base",
+    groupby_fields=["male", "y"],
+    batch_size=64,
+    lr=1e-3,
+    weight_decay=0.0,
+    n_epochs=200,
+)
+civilcomments = _benchmark(
+    "civilcomments",
+    "Toxic comments, tied to the identities they mention (WILDS's class).",
+    IDENTITIES,
+    **TEXT_DEFAULTS,
+    max_token_length=300,
+    groupby_fields=["black", "y"],
+)
+amazon = _benchmark(
+    "amazon",
+    "Star ratings across reviewers and categories (WILDS's class).",
+    "category",
+    **TEXT_DEFAULTS,
+    max_token_length=512,
+    groupby_fields=["user"],
+    no_group_logging=True,
+    val_metric="acc_avg",
+    batch_size=8,
+    n_epochs=3,
+)

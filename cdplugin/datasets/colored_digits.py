@@ -1,0 +1,29 @@
+"""scikit-learn's handwritten digits (Alpaydin and Kaynak, UCI), drawn in red or green."""
+
+import numpy as np
+from PIL import Image
+
+from cdplugin.causal.editors import ColorEditor
+from cdplugin.datasets.base import AttributeDataset
+from cdplugin.datasets.splitting import is_usual, stratified_splits
+from cdplugin.options import Index, Probability
+from cdplugin.rows import Column
+
+
+class ColoredDigits(AttributeDataset):
+    """Digits 0-4 (y=0) against 5-9 (y=1). Colour follows the label in training only."""
+
+    defaults = {"transform": "image_base", "model": "small_cnn"}
+    _original_resolution = (8, 8)
+
+    def __init__(self, *, correlation: Probability = 0.95, data_seed: Index = 0) -> None:
+        from sklearn.datasets import load_digits
+
+        digits, rng, editor = load_digits(), np.random.default_rng(data_seed), ColorEditor()
+        y = (digits.target >= 5).astype(np.int64)
+        splits = stratified_splits(digits.target, rng)
+        cells = np.char.add(splits, y.astype(str))
+        color = np.where(is_usual(cells, np.where(splits == "train", correlation, 0.5), rng), y, 1 - y)
+        grey = (digits.images * (255 / 16)).round().astype(np.uint8)
+        images = [editor.edit(Image.fromarray(pixels), z) for pixels, z in zip(grey, color, strict=True)]
+        super().__init__(images, y, {"color": Column("color", ("red", "green"), color)}, splits, editor=editor)

@@ -1,0 +1,60 @@
+"""The values of the `editor` option, and the files that some of them name."""
+
+from typing import Any
+
+from wilds.datasets.wilds_dataset import WILDSDataset
+
+from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor, text_key
+from cdplugin.causal.protocols import Editor
+from cdplugin.causal.word_swap import GenderSwap, WordSwap
+from cdplugin.datasets.base import modality_of
+from cdplugin.errors import UserError, unknown
+from cdplugin.files.tables import Table, code_of
+from cdplugin.files.writing import unprotect
+from cdplugin.options import import_named
+
+_BUILT_IN: dict[str, tuple[Any, str, int]] = {  # class, input, most contexts
+    "suffix": (SuffixEditor, "text", 2),
+    "color": (ColorEditor, "image", 3),
+    "gender": (GenderSwap, "text", 2),
+}
+
+
+def editor_named(name: str, dataset: WILDSDataset) -> Editor:
+    kind, _, argument = name.partition(":")
+    contexts = dataset.rows.z.values
+
+    def require(modality: str, most_contexts: int = len(contexts)) -> None:
+        if modality_of(dataset) != modality:
+            raise UserError(f"editor={kind} edits {modality}, but this dataset holds {modality_of(dataset)}.")
+        if not 2 <= len(contexts) <= most_contexts:
+            raise UserError(f"editor={kind} needs 2 to {most_contexts} attribute values, not {len(contexts)}.")
+
+    if name in _BUILT_IN:
+        require(*_BUILT_IN[name][1:])
+        return _BUILT_IN[name][0]()
+    if not argument:
+        raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
+    if kind == "words":
+        require("text")
+        table = Table.read(argument, contexts).complete([], contexts)
+        return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True)))
+    if kind == "rewrites":
+        require("text")
+        return _rewrites(argument, contexts)
+    return import_named(name)
+
+
+def _rewrites(path: str, contexts: tuple[str, ...]) -> RewriteTable:
+    columns = ["text", "target", "rewrite"]
+    table = Table.read(path, columns, ["assumed"]).complete([], columns, " (a worksheet must be imported first)")
+    assumed = table.texts("assumed") if "assumed" in table else [""] * len(table)
+    texts, targets, rewrites = (map(unprotect, table.texts(column)) for column in columns)
+
+    def code(name: str) -> int:
+        return code_of(name, contexts, f"context in {path},")
+
+    return RewriteTable(
+        (text_key(text), code(unprotect(source)) if source else None, code(target), rewrite)
+        for text, source, target, rewrite in zip(texts, assumed, targets, rewrites, strict=True)
+    )

@@ -1,0 +1,96 @@
+"""Adds counterfactual test rows to any dataset."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from wilds.datasets.wilds_dataset import WILDSDataset
+
+from cdplugin.causal.protocols import Editor
+from cdplugin.datasets.base import FLIPPED, AttributeDataset, split_rows
+from cdplugin.datasets.benchmarks import metadata_column, with_attribute
+from cdplugin.errors import UserError
+from cdplugin.files.images import content_key
+from cdplugin.rows import Rows
+
+log = logging.getLogger(__name__)
+
+
+class FlippedTest(AttributeDataset):
+    """`dataset` with a split `test_flipped`, which holds each test row in every other context.
+
+    A flipped row has its original's id. A row that the editor cannot rewrite is left out. For a plain
+    WILDS dataset, `attribute` names the metadata field that the editor changes.
+    """
+
+    def __init__(
+        self, dataset: WILDSDataset, editor: Editor, val_flipped: bool = False, attribute: str | None = None
+    ) -> None:
+        if attribute is not None:
+            with_attribute(dataset, attribute)
+        if not hasattr(dataset, "rows"):
+            raise UserError("Say which metadata field the editor changes, with attribute=NAME.")
+        if not dataset.rows.has_few_contexts:
+            raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
+        self.original, self.editor = dataset, editor
+        self.context_model = getattr(dataset, "context_model", None)
+        self.notes = dict(getattr(dataset, "notes", {}))
+        self._split_dict, self._split_names = dict(dataset.split_dict), dict(dataset.split_names)
+        for name in ("_dataset_name", "_data_dir", "_split_scheme", "_original_resolution", "_source_domain_splits"):
+            if hasattr(dataset, name):
+                setattr(self, name, getattr(dataset, name))
+        self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite if it is text
+        splits = [np.asarray(dataset.split_array, np.int64)]
+        for split in ("val", "test") if val_flipped else ("test",):
+            splits.append(self._add_split(split))
+        self._split_array = np.concatenate(splits)
+        sources, targets = (np.array([edit[i] for edit in self._edits], np.int64) for i in (0, 1))
+        index = np.r_[np.arange(len(dataset)), sources]
+        copied = dataset.rows.take(index)
+        attributes = copied.attributes_at(np.r_[dataset.rows.z.codes, targets])
+        rows = Rows.build(copied.label, attributes, copied.strata, copied.id, copied.min_group_size)
+        inherited = [field for field in dataset.metadata_fields if field != "from_source_domain"]
+        self._adopt(rows, {field: metadata_column(dataset, field).take(index) for field in inherited})
+        WILDSDataset.__init__(self, ".", False, self._split_scheme)
+
+    def get_input(self, idx: int) -> Any:
+        if idx < len(self.original):
+            return self.original.get_input(idx)
+        row, target, text = self._edits[idx - len(self.original)]
+        return text if text is not None else self._edit(row, self.original.get_input(row), target)
+
+    def _edit(self, row: int, x: Any, target: int) -> Any:
+        assert self.editor is not None
+        assumed, rng = int(self.original.rows.z.codes[row]), np.random.default_rng([row, target])
+        try:
+            edited = self.editor(x, assumed=assumed, target=target, rng=rng)
+        except UserError:
+            raise
+        except Exception as error:  # the user's own code, met here for the first time
+            raise UserError(
+                f"The editor failed on row {row} ({type(error).__name__}: {error}). "
+                "It is called as editor(x, assumed=int, target=int, rng=Generator)."
+            ) from None
+        if edited is not None and not (isinstance(edited, str) if isinstance(x, str) else hasattr(edited, "mode")):
+            raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on row {row}.")
+        return edited
+
+    def _add_split(self, split: str) -> np.ndarray:
+        z, rows, n_before = self.original.rows.z, split_rows(self.original, split), len(self._edits)
+        changed = set()
+        for row in rows.tolist():
+            x = self.original.get_input(row)
+            for target in range(len(z.values)):
+                if target != z.codes[row] and (edited := self._edit(row, x, target)) is not None:
+                    self._edits.append((row, target, edited if isinstance(edited, str) else None))
+                    if content_key(edited) != content_key(x):
+                        changed.add(row)
+        self.notes[f"{split}_editable_share"] = len(changed) / len(rows)
+        log.info("The editor changes %.1f%% of the %s rows; the rest cannot flip.", 100 * len(changed) / len(rows), split)
+        code = max(self._split_dict.values()) + 1
+        if len(self._edits) > n_before:
+            self._split_dict[split + FLIPPED] = code
+            self._split_names[split + FLIPPED] = f"{self._split_names[split]}, flipped"
+        else:
+            log.warning("No %s row has a rewrite, so there is no %s split and no flip rate.", split, split + FLIPPED)
+        return np.full(len(self._edits) - n_before, code)

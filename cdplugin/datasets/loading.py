@@ -1,0 +1,62 @@
+"""From a name and options to a dataset, with its flipped splits."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from wilds.datasets.wilds_dataset import WILDSDataset
+
+from cdplugin import registry
+from cdplugin.datasets.editor_names import editor_named
+from cdplugin.datasets.flipped import FlippedTest
+from cdplugin.errors import UserError, unknown
+from cdplugin.options import checked_options, options_of
+
+_OTHER_BENCHMARKS = "WILDS's other datasets run under --wilds_dir."
+
+
+def with_counterfactuals(dataset: WILDSDataset, *, editor: Any = None, val_flipped: bool = False) -> WILDSDataset:
+    """Options that every dataset takes."""
+    if isinstance(editor, str):
+        editor = editor_named(editor, dataset)
+    elif editor is not None and not callable(editor):
+        raise UserError(f"editor must be an editor's name or a function, not {editor!r}.")
+    editor = editor or getattr(dataset, "editor", None)
+    if editor is None and val_flipped:
+        raise UserError("Flip rate on validation needs an editor or pairs. Add editor=... to --dataset_kwargs.")
+    return dataset if editor is None else FlippedTest(dataset, editor, val_flipped)
+
+
+def checked_dataset_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    builder, common = registry.datasets.load(name, _OTHER_BENCHMARKS), options_of(with_counterfactuals)
+    known = {**options_of(builder), **common}
+    if odd := [key for key in options if key not in known]:
+        raise unknown(f"{name} option", odd[0], known)
+    own = checked_options(builder, {k: v for k, v in options.items() if k not in common}, name)
+    return own | checked_options(with_counterfactuals, {k: v for k, v in options.items() if k in common}, name)
+
+
+def get_dataset(
+    name: str,
+    root_dir: str = "data",
+    download: bool = False,
+    version: str | None = None,
+    split_scheme: str = "official",
+    **options: Any,
+) -> WILDSDataset:
+    """A registered dataset as run_expt.py would build it. `options` are its --dataset_kwargs."""
+    options = checked_dataset_options(name, options)
+    common = {key: options.pop(key) for key in options_of(with_counterfactuals) if key in options}
+    builder = registry.datasets.load(name)
+    parameters = inspect.signature(builder).parameters
+    options |= {key: value for key, value in (("root_dir", root_dir), ("download", download)) if key in parameters}
+    for key, value, default in (("version", version, None), ("split_scheme", split_scheme, "official")):
+        if value != default:
+            if key not in parameters:
+                raise UserError(f"{name} has one {key} only. Drop --{key} {value}.")
+            options[key] = value
+    dataset = builder(**options)
+    if not hasattr(dataset, "rows"):
+        raise UserError(f"The dataset {name} must be a cdplugin.AttributeDataset.")
+    dataset._dataset_name = name
+    return with_counterfactuals(dataset, **common)

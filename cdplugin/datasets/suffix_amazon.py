@@ -1,0 +1,65 @@
+"""The prior-correction paper's first experiment, on Amazon reviews (Ni, Li and McAuley, 2019)."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from cdplugin.causal.editors import SuffixEditor
+from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
+from cdplugin.datasets.reviews import read_reviews, sample_distinct
+from cdplugin.datasets.splitting import is_usual, stratified_splits
+from cdplugin.errors import UserError
+from cdplugin.files.downloads import Remote, fetch_file
+from cdplugin.options import Count, Index, Probability
+
+CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFiles"
+_KNOWN_SIZES = {"Appliances": 68_569_830}  # no checksum is published
+
+
+class SuffixAmazon(AttributeDataset):
+    """Negative (y=0) or positive (y=1) reviews, with xxxx (z=1) or yyyy (z=0) after "and" and "the"."""
+
+    defaults = TEXT_DEFAULTS
+
+    def __init__(
+        self,
+        root_dir: str = "data",
+        download: bool = False,
+        *,
+        path: str | None = None,
+        category: str | None = None,
+        n_per_class: Count = 18_000,
+        correlation: Probability = 0.9,
+        max_words: Count = 20,
+        data_seed: Index = 0,
+    ) -> None:
+        file = path or _category_file(category or "Appliances", root_dir, download)
+        wanted = category.casefold() if path and category else None
+        # Cutting by words before suffixing keeps both members of a pair the same in content.
+        cut = (
+            (sentiment, " ".join(text.split(maxsplit=max_words)[:max_words]))
+            for text, sentiment, found in read_reviews(file)
+            if wanted is None or found.casefold() in (wanted, "")
+        )
+        texts = sample_distinct(cut, n_per_class, data_seed)
+        if min(len(texts[0]), len(texts[1])) < n_per_class:
+            found = [f"{'at least ' * (len(texts[y]) == n_per_class)}{len(texts[y]):,}" for y in (0, 1)]
+            raise UserError(
+                f"{file} has too few distinct reviews{f' of {category}' if wanted else ''} for "
+                f"n_per_class={n_per_class}: {found[0]} negative and {found[1]} positive. Lower n_per_class, "
+                "or use a larger file (a file named *_5 is a small subset, full of copies)."
+            )
+        rng, editor, y = np.random.default_rng(data_seed), SuffixEditor(), np.repeat([0, 1], n_per_class)
+        splits = stratified_splits(y, rng)
+        z = np.where(is_usual(np.char.add(splits, y.astype(str)), correlation, rng), 1 - y, y)
+        inputs = [editor.edit(text, context) for text, context in zip(texts[0] + texts[1], z, strict=True)]
+        super().__init__(inputs, y, {"z": z}, splits, editor=editor)
+
+
+def _category_file(category: str, root_dir: str, download: bool) -> Path:
+    if not re.fullmatch(r"\w+", category):
+        raise UserError(f"category={category!r} must be a name such as Video_Games. For a file, use path=.")
+    name = f"{category}.json.gz"
+    remote = Remote(f"{CATEGORY_FILES}/{name}", name, _KNOWN_SIZES.get(category))
+    return fetch_file([remote], Path(root_dir) / "amazon_reviews" / name, download)

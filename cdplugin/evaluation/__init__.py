@@ -1,0 +1,1 @@
+"""Metrics as plain functions of one Predictions record. Nothing here imports torch."""

@@ -1,0 +1,145 @@
+"""Each metric returns a number, a number for each class, or None where it does not apply."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy.special import logsumexp
+
+from cdplugin.evaluation import calibration
+from cdplugin.evaluation.predictions import Predictions
+from cdplugin.rows import Column
+
+Function = TypeVar("Function", bound=Callable[[Predictions], Any])
+
+
+def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable[[Function], Function]:
+    """Says how to rank by a metric, and whether it reads a split joined with its flipped twin."""
+
+    def mark(function: Function) -> Function:
+        vars(function).update(lower_is_better=lower_is_better, on_pairs=on_pairs)
+        return function
+
+    return mark
+
+
+def acc_avg(predictions: Predictions) -> float:
+    """Accuracy over all rows."""
+    return float((predictions.pred == predictions.y).mean())
+
+
+def group_accuracies(predictions: Predictions) -> np.ndarray:
+    """NaN for a group that is empty or under the minimum size."""
+    groups = predictions.rows.groups
+    accuracies = groups.means(predictions.pred == predictions.y)
+    return np.where(groups.sizes() >= predictions.rows.min_group_size, accuracies, np.nan)
+
+
+def acc_wg(predictions: Predictions) -> float:
+    """Accuracy in the worst group."""
+    return float(np.fmin.reduce(group_accuracies(predictions)))
+
+
+@metric(lower_is_better=True)
+def corr_within_y(predictions: Predictions) -> dict[str, float]:
+    """|Correlation| of the predicted probability with the attribute, within each class."""
+    return _within_y(predictions, own_class_score(predictions))
+
+
+@metric(lower_is_better=True)
+def corr_within_y_logit(predictions: Predictions) -> dict[str, float] | None:
+    """The same for the log-odds."""
+    if predictions.logits is None:
+        return None
+    is_own = predictions.y[:, None] == np.arange(predictions.logits.shape[1])
+    others = logsumexp(np.where(is_own, -np.inf, predictions.logits), axis=1)
+    return _within_y(predictions, predictions.logits[is_own] - others)
+
+
+@metric(lower_is_better=True)
+def corr_within_y_label(predictions: Predictions) -> dict[str, float]:
+    """The same for the predicted label."""
+    return _within_y(predictions, (predictions.pred == predictions.y).astype(float))
+
+
+@metric(lower_is_better=True, on_pairs=True)
+def flip_rate(predictions: Predictions) -> float:
+    """Share of examples whose prediction changes with the context."""
+    flips = predictions.flips()
+    return float(flips.mean()) if len(flips) else np.nan
+
+
+@metric(lower_is_better=True)
+def ece(predictions: Predictions) -> float | None:
+    """Expected calibration error, over 15 bins of confidence."""
+    return None if predictions.logits is None else calibration.expected_error(predictions)
+
+
+@metric(lower_is_better=True)
+def log_loss(predictions: Predictions) -> float | None:
+    """Mean negative log-probability of the label."""
+    return None if predictions.logits is None else float(calibration.row_losses(predictions).mean())
+
+
+@metric(lower_is_better=True)
+def ece_corrected(predictions: Predictions) -> float | None:
+    """Calibration error of the prior-corrected output G, under the training mix of groups."""
+    corrected = predictions.corrected()
+    return corrected and calibration.expected_error(corrected, corrected.train_weight)
+
+
+@metric(lower_is_better=True)
+def log_loss_corrected(predictions: Predictions) -> float | None:
+    """Log loss of G, under the training mix of groups."""
+    corrected = predictions.corrected()
+    return corrected and float(np.average(calibration.row_losses(corrected), weights=corrected.train_weight))
+
+
+def own_class_score(predictions: Predictions) -> np.ndarray:
+    """The probability given to each row's label; for a model with only labels, 1 or 0."""
+    if predictions.logits is None:
+        return (predictions.pred == predictions.y).astype(float)
+    return np.exp(-calibration.row_losses(predictions))
+
+
+Sum = Callable[[np.ndarray, np.ndarray, int], np.ndarray]  # (cell of each row, values, number of cells)
+
+
+def association(scores: np.ndarray, label: Column, column: Column, total: Sum = np.bincount) -> np.ndarray:
+    """By class: the correlation ratio with a nominal attribute, or |Pearson| with a continuous one.
+
+    The two agree for two values. `total` may return leading axes, such as bootstrap replicates.
+    """
+    y, n_classes, ones = label.codes, len(label.values), np.ones(len(scores))
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return values - (np.bincount(y, values, n_classes) / np.maximum(np.bincount(y, None, n_classes), 1))[y]
+
+    def scatter(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return total(y, a * b, n_classes) - total(y, a, n_classes) * total(y, b, n_classes) / n
+
+    scores, n = centred(scores), total(y, ones, n_classes)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        if column.numbers is None:
+            width = len(column.values)
+            cell, shape = y * width + column.codes, (*n.shape, width)
+            sizes = total(cell, ones, n_classes * width).reshape(shape)
+            sums = total(cell, scores, n_classes * width).reshape(shape)
+            explained = (sums**2 / np.maximum(sizes, 1)).sum(axis=-1) - sums.sum(axis=-1) ** 2 / n
+            attribute_varies = (sizes > 0).sum(axis=-1) > 1
+        else:
+            numbers = centred(column.numbers)
+            explained = scatter(scores, numbers) ** 2 / scatter(numbers, numbers)
+            attribute_varies = scatter(numbers, numbers) > 1e-24 * n
+        spread = scatter(scores, scores)
+        ratio = np.sqrt(np.clip(explained / spread, 0, 1))
+    return np.where(attribute_varies & (spread > 1e-24 * n), ratio, np.nan)
+
+
+def strongest_association(predictions: Predictions, scores: np.ndarray, total: Sum = np.bincount) -> np.ndarray:
+    rows = predictions.rows
+    return np.fmax.reduce([association(scores, rows.label, column, total) for column in rows.attributes])
+
+
+def _within_y(predictions: Predictions, scores: np.ndarray) -> dict[str, float]:
+    return dict(zip(predictions.rows.classes, strongest_association(predictions, scores).tolist(), strict=True))

@@ -1,0 +1,103 @@
+"""predictions/{split}.csv, and the schema.json beside it that names the codes."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdplugin.errors import UserError
+from cdplugin.evaluation.predictions import Predictions
+from cdplugin.files.tables import Table
+from cdplugin.files.writing import csv_text, write_json, write_text
+from cdplugin.rows import Column, Rows
+
+FORMAT = 1
+SCHEMA = "schema.json"
+_REQUIRED = ["id", "y", "z", "group", "pred", "logit_*"]
+
+
+def write_predictions(path: Path, predictions: Predictions) -> None:
+    rows, logits = predictions.rows, predictions.logits
+    assert logits is not None
+    columns = {"id": rows.id, "y": rows.y, "z": predictions.z, "group": predictions.group, "pred": predictions.pred}
+    columns |= {f"logit_{k}": values for k, values in enumerate(logits.T)}
+    if predictions.offsets is not None:
+        columns |= {f"offset_{k}": values for k, values in enumerate(predictions.offsets.T)}
+    if predictions.train_weight is not None:
+        columns["train_weight"] = predictions.train_weight
+    columns |= {"y_name": rows.label.names(), "pred_name": replace(rows.label, codes=predictions.pred).names()}
+    for column in (*rows.attributes, *rows.strata):
+        columns[f"attribute:{column.name}"] = column.codes
+        columns[f"value:{column.name}"] = column.names() if column.numbers is None else column.numbers
+    write_text(path, csv_text(list(columns), zip(*(c.tolist() for c in columns.values()), strict=True)))
+
+
+def write_schema(folder: Path, rows: Rows, train_counts: np.ndarray) -> None:
+    def described(columns: tuple[Column, ...]) -> list[dict[str, Any]]:
+        return [{"name": c.name, "values": c.values, "continuous": c.numbers is not None} for c in columns]
+
+    schema = {
+        "format": FORMAT,
+        "classes": rows.classes,
+        "attributes": described(rows.attributes),
+        "strata": described(rows.strata),
+        "z": rows.z.values,
+        "groups": rows.group.values,
+        "min_group_size": rows.min_group_size,
+        "train_counts": train_counts.tolist() if rows.has_few_contexts else None,
+    }
+    write_json(folder / SCHEMA, schema)
+
+
+def read_versioned_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version = content["format"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole cdplugin file ({type(error).__name__}: {error}).") from None
+    if not isinstance(version, int) or version > newest:
+        raise UserError(f"{path} has format {version}, and this cdplugin reads up to {newest}. Upgrade cdplugin.")
+    return content
+
+
+def read_predictions(path: Path) -> Predictions:
+    """Without its schema.json a file still opens, with codes for names and z as its one attribute."""
+    schema = read_versioned_json(path.with_name(SCHEMA)) if path.with_name(SCHEMA).exists() else None
+    continuous = [f"value:{c['name']}" for c in (schema["attributes"] if schema else []) if c["continuous"]]
+    table = Table.read(path, [*_REQUIRED, *continuous], ["offset_*", "train_weight", "attribute:*"])
+
+    def matrix(prefix: str) -> np.ndarray | None:
+        names = sorted(table.matches[f"{prefix}*"], key=lambda name: (len(name), name))
+        return np.column_stack([table.numbers(name) for name in names]) if names else None
+
+    def codes(name: str) -> np.ndarray:
+        found = {column.casefold(): column for column in table.cells}.get(name.casefold())
+        if found is None:
+            raise UserError(f"{path} has no column {name!r}, which the {SCHEMA} beside it lists.")
+        return table.numbers(found).astype(np.int64)
+
+    def columns(described: list[dict[str, Any]]) -> tuple[Column, ...]:
+        return tuple(
+            Column(
+                c["name"],
+                tuple(c["values"]),
+                codes(f"attribute:{c['name']}"),
+                table.numbers(f"value:{c['name']}") if c["continuous"] else None,
+            )
+            for c in described
+        )
+
+    logits = matrix("logit_")
+    assert logits is not None
+    label = Column.of("y", codes("y"), schema["classes"] if schema else range(logits.shape[1]))
+    z = Column.of("z", codes("z"), schema and schema["z"])
+    group = Column.of("group", codes("group"), schema and schema["groups"])
+    if schema:
+        attributes, strata = columns(schema["attributes"]), columns(schema["strata"])
+        rows = Rows(codes("id"), label, attributes, strata, z, group, schema["min_group_size"])
+    else:
+        rows = Rows(codes("id"), label, (z,), (), z, group, 1)
+    train_weight = table.numbers("train_weight") if "train_weight" in table else None
+    return Predictions(rows, logits, Column("pred", label.values, codes("pred")).codes, matrix("offset_"), train_weight)

@@ -1,0 +1,1 @@
+"""Reading, writing and downloading files. Nothing here imports torch."""

@@ -1,0 +1,44 @@
+"""Any saved image as upright RGB."""
+
+import hashlib
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from cdplugin.errors import UserError
+
+MAX_PIXELS = 150_000_000
+_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
+
+
+def load_image(path: str | Path) -> Image.Image:
+    too_large = UserError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            return upright_rgb(image)
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"The image {path} cannot be read ({cause}). Replace it or remove its row.") from None
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would clip all but the darkest pixels to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def content_key(x: str | Image.Image) -> bytes:
+    """Sixteen bytes that identify a text or an image's pixels."""
+    content = x.encode(errors="replace") if isinstance(x, str) else f"{x.mode}{x.size}".encode() + x.tobytes()
+    return hashlib.blake2b(content, digest_size=16).digest()

@@ -1,0 +1,243 @@
+"""The one reader behind every table: datasets, audits, worksheets and word lists."""
+
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cdplugin.errors import UserError, listing, unknown
+from cdplugin.files.formats import open_source
+from cdplugin.files.text import existing_file
+from cdplugin.rows import MOST_JOINT_VALUES, Column
+
+MAX_CLASSES = 10_000
+_ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
+# Among numbers these mean "missing". Among words they may be real: NA is also North America.
+_MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
+_TEXT = "string[pyarrow]"
+log = logging.getLogger(__name__)
+
+
+def folded(name: str) -> str:
+    """A name without what people vary by accident: letter case, spacing, and 1.0 for 1."""
+    return tidy(name).casefold()
+
+
+def tidy(name: str) -> str:
+    name = " ".join(unicodedata.normalize("NFC", name).strip("\ufeff\u200b").split())
+    return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name)
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        text = value.strip()
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        # JSON can hold half an emoji, which no tokenizer accepts.
+        return text if text.isascii() else unicodedata.normalize("NFC", text).encode(errors="replace").decode()
+    if value is None or value is pd.NA or (isinstance(value, float) and value != value):
+        return ""
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+
+
+class Records:
+    """Streams (row number, texts) for the wanted columns.
+
+    A wanted name may hold `*`, which selects every match, or be a tuple of alternatives.
+    An optional column that the file lacks is left out of `names`.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        required: Sequence[str | tuple[str, ...]],
+        optional: Sequence[str | tuple[str, ...]] = (),
+    ) -> None:
+        self.path = existing_file(path)
+        self.source = open_source(self.path, lambda header: sum(not _find(w, header) for w in required))
+        header = self.source.header
+        self.columns: dict[str, int] = {}
+        self.matches: dict[str, list[str]] = {}
+        for wanted in (*required, *optional):
+            key = wanted if isinstance(wanted, str) else wanted[0]
+            found = _find(wanted, header)
+            if not found and wanted in required:
+                raise unknown("column", key, filter(None, map(tidy, header)), f"(File: {self.path})")
+            is_pattern = "*" in key and folded(key) not in map(folded, header)
+            names = [tidy(header[i]) if is_pattern else key for i in found]
+            if len(set(map(folded, names))) < len(names):
+                raise UserError(f"{self.path} has several columns named {key!r}. Rename all but one.")
+            self.columns.update(zip(names, found, strict=True))
+            self.matches[key] = names
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
+    def where(self, number: object) -> str:
+        return f"{self.path}, {self.source.unit} {number}"
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        positions = list(self.columns.values())
+        heading = [self.source.header[i].strip() for i in positions]
+        for number, cells in self.source.rows:
+            texts = [cell_text(cells[i]) for i in positions]
+            if texts == heading and list(cells) == self.source.header:
+                log.warning("%s repeats the header and is skipped.", self.where(number))
+            elif any(texts) or any(map(cell_text, cells)):
+                yield number, texts
+
+
+def _find(wanted: str | tuple[str, ...], header: Sequence[str]) -> list[int]:
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        key = folded(name)
+        found = [i for i, cell in enumerate(header) if len(cell) < 1000 and folded(cell) == key]
+        if not found and "*" in name:
+            found = [i for i, cell in enumerate(header) if cell.strip() and fnmatchcase(folded(cell), key)]
+        if found:
+            return found
+    return []
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text, indexed by their row number in the file."""
+
+    cells: pd.DataFrame
+    origin: str
+    matches: dict[str, list[str]]
+    decimal_comma: bool = False
+
+    @classmethod
+    def read(
+        cls, path: str | Path, required: Sequence[str | tuple[str, ...]], optional: Sequence[str] = ()
+    ) -> "Table":
+        records = Records(path, required, optional)
+        stream, parts = iter(records), []
+        while chunk := list(islice(stream, 20_000)):  # Arrow holds text in a fraction of Python's memory
+            numbers, texts = zip(*chunk, strict=True)
+            parts.append(pd.DataFrame(list(texts), list(numbers), records.names, dtype=object).astype(_TEXT))
+        if not parts:
+            raise UserError(f"{records.path} has a header but no rows.")
+        return cls(pd.concat(parts), records.where("").rstrip(), records.matches, records.source.decimal_comma)
+
+    @classmethod
+    def of_arrays(cls, arrays: dict[str, Any]) -> "Table":
+        columns = {name: array.tolist() if hasattr(array, "tolist") else array for name, array in arrays.items()}
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            raise UserError(f"The columns must be of one length and not empty, but their lengths are {lengths}.")
+        cells = {name: pd.array(list(map(cell_text, column)), dtype=_TEXT) for name, column in columns.items()}
+        return cls(pd.DataFrame(cells), "Index", {name: [name] for name in arrays})
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.cells
+
+    def where(self, position: int) -> str:
+        return f"{self.origin} {self.cells.index[position]}"
+
+    def expand(self, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(match for name in names for match in self.matches[name]))
+
+    def texts(self, name: str) -> list[str]:
+        return self.cells[name].tolist()
+
+    def complete(self, categories: Sequence[str], texts: Sequence[str] = (), mend: str | None = "") -> "Table":
+        """Refuses rows with an empty cell, advising `mend`; with `mend=None`, drops and counts them."""
+        empty = {name: (self.cells[name] == "").to_numpy(bool) for name in texts}
+        empty |= {name: self._missing(name) for name in categories}
+        for name, mask in empty.items():
+            if mask.any() and mend is not None:
+                raise UserError(
+                    f"{self.origin} {listing(self.cells.index[mask].tolist(), 5)}: {name!r} is empty or "
+                    f"missing. Fill it in{mend}."
+                )
+        dropped = np.logical_or.reduce(list(empty.values()))
+        if dropped.all():
+            raise UserError(f"{self.origin} {self.cells.index[0]} and every other one has an empty cell.")
+        if dropped.any():
+            causes = ", ".join(f"{name}: {mask.sum():,}" for name, mask in empty.items() if mask.any())
+            log.warning("Dropped %s of %s rows for empty cells (%s).", dropped.sum(), len(self), causes)
+        return replace(self, cells=self.cells[~dropped])
+
+    def numbers(self, name: str) -> np.ndarray:
+        numbers = self._as_numbers(self.cells[name])
+        if not np.isfinite(numbers).all():
+            first = int(np.isfinite(numbers).argmin())
+            raise UserError(f"{self.where(first)}: {name!r} is {self.cells[name].iloc[first]!r}, not a number.")
+        return numbers
+
+    def categories(self, name: str) -> Column:
+        """Spellings that differ only by accident are one value, named by its commonest spelling."""
+        codes, spellings = pd.factorize(self.cells[name])
+        spellings = [tidy(spelling) for spelling in spellings.tolist()]
+        shown: dict[str, str] = {}
+        for i in np.argsort(-np.bincount(codes), kind="stable"):
+            shown.setdefault(spellings[i].casefold(), spellings[i])
+        keys = sorted(shown)
+        numbers = self._as_numbers(pd.Series(keys, dtype=_TEXT))
+        if np.isfinite(numbers).all():
+            keys = [keys[i] for i in np.argsort(numbers, kind="stable")]
+        rank = {key: i for i, key in enumerate(keys)}
+        recode = np.array([rank[spelling.casefold()] for spelling in spellings], np.int64)
+        return Column(name, tuple(shown[key] for key in keys), recode[codes])
+
+    def labels(self, name: str) -> Column:
+        column = self.categories(name)
+        if not 2 <= len(column.values) <= MAX_CLASSES:
+            raise UserError(
+                f"The label column {name!r} has {len(column.values):,} distinct values "
+                f"({listing(column.values, 3)}); it needs from 2 to {MAX_CLASSES:,}. Is it the right column?"
+            )
+        return column
+
+    def attribute(self, name: str, continuous: bool = False) -> Column:
+        """Continuous if so declared, or if it holds many numbers that are not all whole."""
+        distinct = self._as_numbers(pd.Series(self.cells[name].unique()))
+        is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
+        if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
+            return Column.continuous(name, self.numbers(name))
+        return self.categories(name)
+
+    def _as_numbers(self, texts: pd.Series) -> np.ndarray:
+        if self.decimal_comma:
+            texts = texts.str.replace(",", ".", regex=False)
+        try:
+            return texts.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+        except ValueError:
+            return pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
+
+    def _missing(self, name: str) -> np.ndarray:
+        codes, spellings = pd.factorize(self.cells[name])
+        keys = pd.Series(spellings).str.lower()
+        missing, doubtful = keys.isin(_ALWAYS_MISSING), keys.isin(_MISSING_AMONG_NUMBERS)
+        if doubtful.any():
+            others = keys[~missing & ~doubtful]
+            if len(others) and (np.isfinite(self._as_numbers(others)) | others.isin(["true", "false"])).all():
+                missing |= doubtful
+        return missing.to_numpy(bool)[codes]
+
+
+def code_of(value: str, values: Sequence[str], what: str) -> int:
+    keys = [folded(name) for name in values]
+    if folded(value) not in keys:
+        raise unknown(what, value, values)
+    return keys.index(folded(value))
+
+
+def split_names(names: str | Sequence[str] | None) -> list[str]:
+    """The columns in an option such as `attribute=a,b`."""
+    parts = names.split(",") if isinstance(names, str) else names or []
+    return [part.strip() for part in parts if part.strip()]

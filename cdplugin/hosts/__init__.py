@@ -1,0 +1,1 @@
+"""Training loops that run our algorithms. No host imports another."""

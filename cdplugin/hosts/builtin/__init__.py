@@ -1,0 +1,1 @@
+"""The runner for people who have only pip."""

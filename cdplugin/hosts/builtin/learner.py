@@ -1,0 +1,166 @@
+"""A model with its algorithm and optimiser: one training step, and prediction."""
+
+import copy
+import logging
+import random
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.causal.protocols import outcomes_of
+from cdplugin.hosts.builtin.feeding import EvaluationBatches, Inputs, Loader, Step, TrainingSteps, epoch_batches
+from cdplugin.hosts.builtin.optimizing import Optimization
+from cdplugin.hosts.builtin.processes import Processes
+from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.building import build_model
+from cdplugin.models.frozen import FrozenFeatures, linear_head
+from cdplugin.models.huggingface import TextClassifier
+from cdplugin.models.tokens import to_device
+
+log = logging.getLogger(__name__)
+
+
+class Seen(NamedTuple):
+    """One training batch as it was trained on. It stays on the device until the epoch ends."""
+
+    id: Tensor
+    logits: Tensor
+    objective: Tensor  # repeated for each row
+
+
+class Learner:
+    def __init__(
+        self,
+        dataset: Any,
+        splits: Mapping[str, np.ndarray],
+        train: TrainingSummary,
+        algorithm: Algorithm,
+        spec: ModelSpec,
+        config: Namespace,
+        processes: Processes,
+    ) -> None:
+        self.train, self.algorithm, self.config, self.processes = train, algorithm, config, processes
+        self.n_batches = len(epoch_batches(train, config, 0))
+        self.model = self._model(dataset, splits, spec).to(processes.device)
+        self.inputs = Inputs(dataset, self.model.preprocess)
+        self.loader = Loader(config, self.model.preprocess, processes.on_gpu)
+        self.n_steps = -(-self.n_batches // config.gradient_accumulation_steps)
+        is_text_encoder = isinstance(self.model, TextClassifier)
+        self.optimization = Optimization(self.model, config, self.n_steps * config.n_epochs, is_text_encoder)
+        self._parallel = processes.parallel(self.model)
+        # Loader workers call augment, and must not be sent tensors that live on a GPU.
+        self._augmenter = algorithm
+        if processes.on_gpu:
+            self._augmenter = _on_cpu(algorithm)
+            algorithm.to(processes.device)
+        if not processes.is_main:  # dropout must differ between processes
+            torch.manual_seed(config.seed + 2**32 * processes.rank + processes.rank)
+
+    def _model(self, dataset: Any, splits: Mapping[str, np.ndarray], spec: ModelSpec) -> Classifier:
+        def inputs() -> Iterator[Any]:
+            yield from map(dataset.get_input, chain.from_iterable(rows.tolist() for rows in splits.values()))
+            if self.algorithm.augments and self.train.editor is not None:
+                for example in self.train.examples():
+                    yield from outcomes_of(self.train.editor, example.x, len(self.train.rows.z.values))
+
+        if not self.config.freeze_featurizer:
+            model = build_model(spec, self.config.model_kwargs)
+            model.preprocess.prime(inputs())
+            return model
+        cache = Path(self.config.root_dir) / "feature_cache"
+        features = FrozenFeatures(spec, self.config.model_kwargs, self.processes.device, cache)
+        features.prime(inputs())
+        return linear_head(features, torch.stack([features(e.x) for e in self.train.examples()]), spec.n_classes)
+
+    def steps(self, epoch: int, start: int = 0, batches: list[np.ndarray] | None = None) -> Iterator[Step]:
+        batches = epoch_batches(self.train, self.config, epoch) if batches is None else batches
+        self.model.train()
+        steps = TrainingSteps(self.inputs, self.train, self._augmenter, batches, self.config, epoch, self.processes)
+        return self.loader(steps, range(start, len(batches)))
+
+    def learn(self, step: Step, is_last_of_step: bool = True) -> Seen:
+        """Every process computes the loss of the whole batch, so any algorithm is right on any number."""
+        processes = self.processes
+        labels = processes.summed(step.labels.to(processes.device, non_blocking=True))
+        with nullcontext() if is_last_of_step else getattr(self._parallel, "no_sync", nullcontext)():
+            with processes.autocast():
+                logits = self._parallel(to_device(step.x, processes.device)).float()
+            if processes.count > 1:
+                mine = torch.arange(labels.shape[1], device=processes.device)[processes.rank :: processes.count]
+                spread = logits.new_zeros(labels.shape[1], logits.shape[1]).index_copy(0, mine, logits[: len(mine)])
+                logits = processes.summed(spread.detach()) + (spread - spread.detach())
+            loss = self.algorithm.loss(logits, Batch(*labels))
+            self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
+        if is_last_of_step:
+            self.optimization.step()
+        return Seen(labels[0].clone(), logits.detach(), loss.detach().expand(len(logits)))
+
+    def evaluation_batches(self, rows: np.ndarray) -> EvaluationBatches:
+        return EvaluationBatches(self.inputs, rows, self.config.batch_size, self.processes.on_gpu)
+
+    @torch.no_grad()
+    def predict(
+        self, batches: EvaluationBatches, features: bool = False, after_batch: Callable[[], None] = lambda: None
+    ) -> np.ndarray:
+        """Logits or last-layer inputs. Processes take whole batches in turn, so each row counts once."""
+        processes, compute = self.processes, self.model.features if features else self.model
+        self.model.eval()
+        processes.share_buffers(self.model)
+        parts = []
+        for batch in self.loader(batches, range(processes.rank, len(batches.batches), processes.count)):
+            with processes.autocast():
+                parts.append(compute(to_device(batch, processes.device)).float())
+            after_batch()
+        shares = processes.gathered([part.cpu().numpy() for part in parts])
+        outputs = np.empty((len(batches.rows), shares[0][0].shape[1]), np.float32)
+        for index, positions in enumerate(batches.batches):
+            outputs[positions] = shares[index % processes.count][index // processes.count]
+        return outputs[batches.distinct_of_row]
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([parameter.detach().sum() for parameter in self.model.parameters()]).isfinite().all())
+
+    def state_dict(self) -> dict[str, Any]:
+        """All processes must call this together."""
+        name, keys, *rest = np.random.get_state()
+        random_state = {
+            "torch": torch.get_rng_state().tolist(),
+            "cuda": torch.cuda.get_rng_state().tolist() if self.processes.on_gpu else None,
+            "numpy": (name, np.asarray(keys).tolist(), *rest),
+            "python": random.getstate(),
+        }
+        return {
+            "model": self.model.state_dict(),
+            "algorithm": self.algorithm.state_dict(),
+            **self.optimization.state_dict(),
+            "random": self.processes.gathered(random_state),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.optimization.load_state_dict(state)
+        if len(state["random"]) != self.processes.count:
+            log.warning("The number of processes has changed. Batches stay the same, but dropout's draws do not.")
+            return
+        random_state = state["random"][self.processes.rank]
+        torch.set_rng_state(torch.tensor(random_state["torch"], dtype=torch.uint8))
+        if self.processes.on_gpu and random_state["cuda"]:
+            torch.cuda.set_rng_state(torch.tensor(random_state["cuda"], dtype=torch.uint8))
+        np.random.set_state(random_state["numpy"])
+        random.setstate(random_state["python"])
+
+
+def _on_cpu(algorithm: Algorithm) -> Algorithm:
+    """A twin that shares everything but the buffers, which `to` replaces in the original."""
+    twin = copy.copy(algorithm)
+    twin._buffers = dict(algorithm._buffers)
+    return twin

@@ -1,0 +1,94 @@
+"""WILDS's optimisers and schedules, fused where torch allows."""
+
+import math
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import lr_scheduler
+
+from cdplugin.errors import UserError
+from cdplugin.mends import ADAMW_DEFAULTS
+
+_NO_DECAY = ("bias", "LayerNorm.weight")  # WILDS's rule, for text encoders
+
+
+def _linear(step: int, n_steps: int, num_warmup_steps: int = 0) -> float:
+    if step < num_warmup_steps:
+        return step / num_warmup_steps
+    return max(0.0, (n_steps - step) / max(1, n_steps - num_warmup_steps))
+
+
+def _cosine(step: int, n_steps: int, num_warmup_steps: int = 0, num_cycles: float = 0.5) -> float:
+    remaining = _linear(step, n_steps, num_warmup_steps)
+    return remaining if step < num_warmup_steps else (1 + math.cos(2 * math.pi * num_cycles * (1 - remaining))) / 2
+
+
+_PER_STEP: dict[str, Any] = {"linear_schedule_with_warmup": _linear, "cosine_schedule_with_warmup": _cosine}
+
+
+class Optimization:
+    def __init__(self, model: nn.Module, config: Namespace, n_steps: int, is_text_encoder: bool) -> None:
+        self.config, self.parameters = config, list(model.parameters())
+        self.scaler = torch.amp.GradScaler("cuda", enabled=config.precision == "fp16")
+        try:
+            self.optimizer = self._optimizer(model, is_text_encoder)
+            self.schedule = self._schedule(n_steps)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"--optimizer_kwargs or --scheduler_kwargs do not fit: {error}.") from None
+
+    def _optimizer(self, model: nn.Module, is_text_encoder: bool) -> torch.optim.Optimizer:
+        config, is_adamw = self.config, self.config.optimizer == "AdamW"
+        groups: dict[float, list[Tensor]] = {}
+        for name, parameter in model.named_parameters():
+            is_exempt = is_adamw and is_text_encoder and any(part in name for part in _NO_DECAY)
+            groups.setdefault(0.0 if is_exempt else config.weight_decay, []).append(parameter)
+        options = {"fused": True, **(ADAMW_DEFAULTS if is_adamw else {}), **config.optimizer_kwargs}
+        decayed = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
+        return getattr(torch.optim, config.optimizer)(decayed, lr=config.lr, **options)
+
+    def _schedule(self, n_steps: int) -> Any:
+        name, options = self.config.scheduler, self.config.scheduler_kwargs
+        if name == "none":
+            if options:
+                raise TypeError("there is no --scheduler")
+            return None
+        if name in _PER_STEP:
+            factor = partial(_PER_STEP[name], n_steps=n_steps, **options)
+            return lr_scheduler.LambdaLR(self.optimizer, lambda step: factor(step))
+        return getattr(lr_scheduler, name)(self.optimizer, **({"step_size": 1} if name == "StepLR" else {}) | options)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self) -> None:
+        if most := self.config.max_grad_norm:
+            if self.scaler.is_enabled() or not self.optimizer.defaults["fused"]:
+                self.scaler.unscale_(self.optimizer)
+                nn.utils.clip_grad_norm_(self.parameters, most)
+            else:  # the fused kernel divides as it goes, which saves a pass over every gradient
+                norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+                vars(self.optimizer)["grad_scale"] = ((norm + 1e-6) / most).clamp(min=1.0)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.config.scheduler in _PER_STEP:
+            self.schedule.step()
+
+    def end_epoch(self, metrics: dict[str, float]) -> None:
+        if self.config.scheduler == "ReduceLROnPlateau":
+            self.schedule.step(metrics[self.config.scheduler_metric_name])
+        elif self.schedule is not None and self.config.scheduler not in _PER_STEP:
+            self.schedule.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        schedule = self.schedule and self.schedule.state_dict()
+        return {"optimizer": self.optimizer.state_dict(), "schedule": schedule, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+        if self.schedule is not None:
+            self.schedule.load_state_dict(state["schedule"])

@@ -1,0 +1,99 @@
+"""The device, and the other processes of a run started by torchrun or accelerate launch."""
+
+import ctypes
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from cdplugin.errors import RunStopped, UserError
+
+Result = TypeVar("Result")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Processes:
+    def __init__(self, config: Namespace) -> None:
+        self.rank, self.count, self._accelerator = 0, 1, None
+        if any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES):
+            from accelerate import Accelerator, DistributedDataParallelKwargs
+
+            ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+            accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
+            self.rank, self.count, self._accelerator = accelerator.process_index, accelerator.num_processes, accelerator
+            self.device = accelerator.device if accelerator.device.type == "cuda" else torch.device("cpu")
+        elif torch.cuda.is_available():
+            index = (config.device or [0])[0]
+            if index >= torch.cuda.device_count():
+                raise UserError(f"--device {index} does not exist: there are {torch.cuda.device_count()} GPU(s).")
+            self.device = torch.device("cuda", index)
+            torch.cuda.set_device(self.device)
+        else:
+            self.device = torch.device("cpu")
+        if config.precision == "fp16" and not self.on_gpu:
+            raise UserError("--precision fp16 needs a GPU. On a CPU use fp32, which is also the fastest there.")
+        self._dtype = _DTYPES[config.precision]
+        if self.on_gpu:
+            torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False  # as in WILDS
+        else:
+            _keep_freed_memory()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._dtype == torch.float32 else torch.autocast(self.device.type, self._dtype)
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        return self._accelerator.prepare_model(model) if self._accelerator else model
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        return self._accelerator.reduce(tensor.to(self.device), "sum") if self._accelerator else tensor
+
+    def gathered(self, value: Any) -> list[Any]:
+        if self._accelerator is None:
+            return [value]
+        from accelerate.utils import gather_object
+
+        return gather_object([value])
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Batch-norm statistics drift apart, and evaluation must see the ones that are saved."""
+        for buffer in model.buffers() if self._accelerator else ():
+            torch.distributed.broadcast(buffer, 0)
+
+    def on_main(self, action: Callable[[], Result]) -> Result | None:
+        """Runs on the first process. If it refuses or fails, all processes do, instead of hanging."""
+        result, failure = None, None
+        if self.is_main:
+            try:
+                result = action()
+            except (UserError, RunStopped, OSError) as error:
+                failure = error
+        failure = self.gathered(failure)[0]
+        if failure is not None:
+            raise failure
+        return result
+
+    def close(self) -> None:
+        if self._accelerator:
+            self._accelerator.state.destroy_process_group()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and every step then pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

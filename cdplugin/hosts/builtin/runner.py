@@ -1,0 +1,153 @@
+"""One run from start to end. All that can refuse it comes before the first write."""
+
+import logging
+import random
+from argparse import Namespace
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdplugin.datasets.base import fingerprint
+from cdplugin.datasets.loading import get_dataset
+from cdplugin.errors import RunStopped, UserError
+from cdplugin.evaluation.prediction_files import read_versioned_json
+from cdplugin.evaluation.summary import readable
+from cdplugin.hosts.builtin.learner import Learner
+from cdplugin.hosts.builtin.loop import Loop
+from cdplugin.hosts.builtin.processes import Processes
+from cdplugin.hosts.builtin.wilds_files import write_pred
+from cdplugin.runs.folder import CHECKPOINT, RESULTS, RunFolder, RunLog
+from cdplugin.runs.results import hardware_of, log_results, write_results
+from cdplugin.runs.scoring import History, Scorer
+from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
+from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Namespace) -> None:
+    processes, folder = Processes(config), RunFolder(config)
+    with RunLog(quiet=not processes.is_main).listening() as run_log, ExitStack() as stack:
+        stack.callback(processes.close)
+        processes.on_main(lambda: stack.enter_context(folder.claimed()))
+        try:
+            _run_in(folder, processes, run_log)
+        except OSError as error:
+            raise RunStopped(
+                f"Cannot write to {error.filename or folder.path}: {error.strerror or error}. The last checkpoint "
+                "is whole; mend that, then continue with --resume."
+            ) from None
+        except RunStopped as error:
+            if processes.is_main and error.exit_status == 1:
+                folder.note_failure(str(error))
+            raise
+
+
+def load_data(config: Namespace) -> tuple[Any, dict[str, np.ndarray]]:
+    """Seeds every random stream, then loads the dataset and the row numbers of its splits."""
+    random.seed(config.seed)
+    np.random.seed(config.seed)
+    torch.manual_seed(config.seed)
+    location = config.root_dir, config.download, config.version, config.split_scheme
+    dataset = get_dataset(config.dataset, *location, **config.dataset_kwargs)
+    return dataset, {split: dataset.get_subset(split, config.frac).indices for split in dataset.split_dict}
+
+
+def assemble(dataset: Any, splits: dict[str, np.ndarray], config: Namespace, processes: Processes) -> Loop:
+    from wilds.common.grouper import CombinatorialGrouper
+
+    describe(dataset, splits)
+    grouper = CombinatorialGrouper(dataset, groupby_fields(dataset, config.groupby_fields))
+    train = training_summary(dataset, splits["train"], grouper, config)
+    algorithm = build_algorithm(train, config)
+    scorer = Scorer(dataset, splits, algorithm, config)
+    used = {split: splits[split] for split in ("train", *scorer.evaluated)}
+    learner = Learner(dataset, used, train, algorithm, model_spec(dataset, config), config, processes)
+    if algorithm.fits_on_validation:
+        learner.model.head_name()
+    return Loop(learner, scorer, grouper, RunFolder(config))
+
+
+def _run_in(folder: RunFolder, processes: Processes, run_log: RunLog) -> None:
+    config, settings = folder.config, vars(folder.config)
+    log.debug("".join(f"{name}: {value}\n" for name, value in settings.items()))
+    dataset, splits = load_data(config)
+    data_fingerprint = fingerprint(dataset)
+    folder.check_same_run(settings, data_fingerprint)
+    has_checkpoint = (folder.path / CHECKPOINT).exists()
+    if config.resume and not config.eval_only and not has_checkpoint and _report_if_finished(folder):
+        return
+    loop = assemble(dataset, splits, config, processes)
+    hardware = hardware_of(processes.device, processes.count)
+    log.info("%s with %s on %s (%s).", config.algorithm, config.model, hardware, config.precision)
+    if config.eval_only:
+        content = load_tensors(folder.model_file("best" if config.eval_epoch is None else config.eval_epoch))
+        restore_model(loop.learner.model, model_weights(content))
+    elif config.resume and has_checkpoint:
+        loop.restore()
+    elif config.resume:
+        log.info("There is nothing to resume in %s, so this run starts afresh.", folder.path)
+    processes.on_main(lambda: folder.begin(settings, data_fingerprint, run_log))
+    if config.eval_only:
+        if not _evaluate_only(loop, folder, content["epoch"]):
+            return
+        earlier = read_versioned_json(folder.path / RESULTS)
+        settings, hardware = earlier["config"], earlier["hardware"]
+    else:
+        _train(loop, folder)
+    processes.on_main(
+        lambda: write_results(
+            loop.scorer,
+            loop.history,
+            settings=settings,
+            fingerprint=data_fingerprint,
+            spec=model_spec(dataset, config),
+            algorithm=loop.learner.algorithm,
+            hardware=hardware,
+            warnings=run_log.warnings,
+        )
+    )
+
+
+def _train(loop: Loop, folder: RunFolder) -> None:
+    if len(loop.history.epochs) < loop.config.n_epochs:
+        loop.processes.on_main(lambda: (folder.path / RESULTS).unlink(missing_ok=True))
+    if loop.wandb:
+        loop.wandb.start()
+    try:
+        loop.train()
+    finally:
+        if loop.wandb:
+            loop.wandb.finish()
+
+
+def _report_if_finished(folder: RunFolder) -> bool:
+    """For --resume without a checkpoint, which a sweep deletes once a run is done."""
+    if (folder.path / RESULTS).exists():
+        results = read_versioned_json(folder.path / RESULTS)
+        if len(results["history"]) >= folder.config.n_epochs:
+            log.info("This run has already finished.")
+            log_results(results, folder.path)
+            return True
+    if any(folder.path.glob("*_model.pth")):
+        raise UserError(
+            f"{folder.path} holds models but no {CHECKPOINT}, so its training cannot be continued here. "
+            "Use --eval_only, --overwrite or another --log_dir."
+        )
+    return False
+
+
+def _evaluate_only(loop: Loop, folder: RunFolder, epoch: int) -> bool:
+    """Writes that epoch's predictions. Returns whether results.json should be written again from them."""
+    logits = loop.evaluate()
+    loop.processes.on_main(lambda: write_pred(folder, logits, epoch))
+    earlier = read_versioned_json(folder.path / RESULTS) if (folder.path / RESULTS).exists() else None
+    if earlier and loop.config.eval_epoch is None and set(logits) >= set(earlier["splits"]):
+        loop.processes.on_main(lambda: write_pred(folder, logits, "best"))
+        tensors = {split: torch.from_numpy(values) for split, values in logits.items()}
+        loop.history = History(earlier["history"], epoch, tensors, train_seconds=earlier["train_seconds"])
+        return True
+    log.info("Epoch %d:\n%s", epoch, readable({split: loop.scorer.summary(split, logits) for split in logits}))
+    return False

@@ -1,0 +1,1 @@
+"""The adapter for a user's own WILDS checkout."""

@@ -1,0 +1,1 @@
+"""Sweeps, and reports over their runs."""

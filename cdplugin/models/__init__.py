@@ -1,0 +1,1 @@
+"""Classifiers by name, their preprocessing, and the fast paths."""

@@ -1,0 +1,63 @@
+"""Small models that need no download. Each carries the settings that it trains well with."""
+
+import re
+import zlib
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
+from cdplugin.options import Count
+
+_RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
+
+
+class _HashedWords(TextPreprocess):
+    _WORD = re.compile(r"\w+|[!?]")
+
+    def __init__(self, max_length: int, n_buckets: int) -> None:
+        super().__init__(max_length)
+        self.n_buckets = n_buckets
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        words = (self._WORD.findall(text.lower())[: self.max_length] or [""] for text in texts)
+        return [[zlib.crc32(word.encode()) % self.n_buckets for word in text] for text in words]
+
+
+class _BagOfWords(nn.Module):
+    def __init__(self, n_buckets: int, width: int, n_classes: int) -> None:
+        super().__init__()
+        self.words = nn.EmbeddingBag(n_buckets, width, mode="sum")
+        nn.init.zeros_(self.words.weight)  # a word that training never saw adds nothing
+        self.head = nn.Linear(width, n_classes)
+
+    def forward(self, batch: Tokens | Tensor) -> Tensor:
+        ids = Tokens.of(batch).ids
+        is_word = (ids != PAD).float()
+        weights = is_word * is_word.sum(dim=1, keepdim=True).rsqrt()
+        return self.head(self.words(ids.clamp(min=0), per_sample_weights=weights))
+
+
+def bag_of_words(spec: ModelSpec, *, n_buckets: Count = 2**15, width: Count = 4) -> Classifier:
+    """A linear model of hashed word counts, factored through a few features."""
+    spec.require("text")
+    network = _BagOfWords(n_buckets, max(width, spec.n_classes), spec.n_classes)
+    return Classifier(network, _HashedWords(spec.max_token_length or 512, n_buckets))
+
+
+def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:
+    """Two convolutions and two linear layers, for images of up to 32 pixels a side."""
+    from cdplugin.models.pixels import ImagePreprocess
+
+    features = nn.Sequential(
+        *(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2, padding=1), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * width, 4 * width), nn.ReLU()),
+    )
+    network = nn.Sequential(OrderedDict(body=features, head=nn.Linear(4 * width, spec.n_classes)))
+    side = min(32, *(spec.original_resolution or [32]))
+    return Classifier(network, ImagePreprocess(spec, (side, side)))
+
+
+vars(bag_of_words)["defaults"] = {**_RECIPE, "lr": 0.01, "n_epochs": 5}
+vars(small_cnn)["defaults"] = {**_RECIPE, "lr": 0.003, "n_epochs": 30}

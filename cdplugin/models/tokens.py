@@ -1,0 +1,78 @@
+"""Texts as token ids, tokenised once and batched by length."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from cdplugin.models.base import Preprocess
+
+PAD = -1
+_MOST_REMEMBERED = 2_000_000  # an editor may invent new texts for ever
+
+
+class Tokens(NamedTuple):
+    ids: Tensor  # batch × longest, filled up with PAD
+    lengths: list[int]  # on the host, so that laying a batch out never waits for a GPU
+
+    @classmethod
+    def of(cls, batch: "Tokens | Tensor") -> "Tokens":
+        if isinstance(batch, Tokens):
+            return batch
+        lengths = (batch != PAD).sum(dim=1).tolist()
+        return cls(batch[:, : max(lengths)], lengths)
+
+
+class TextPreprocess(Preprocess):
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
+        self._known: dict[str, Tensor] = {}
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+    def __call__(self, x: str) -> Tensor:
+        if x not in self._known:
+            if len(self._known) > _MOST_REMEMBERED:
+                self._known.clear()
+            self.prime([x])
+        return self._known[x]
+
+    def prime(self, inputs: Iterable[str]) -> None:
+        new = [text for text in dict.fromkeys(inputs) if text not in self._known]
+        for start in range(0, len(new), 2048):
+            texts = new[start : start + 2048]
+            for text, ids in zip(texts, self.encode(texts), strict=True):
+                self._known[text] = torch.from_numpy(np.array(ids, np.int32))
+
+    def collate(self, items: list[Tensor]) -> Tokens:
+        return Tokens(pad_sequence(items, batch_first=True, padding_value=PAD).long(), [i.shape[0] for i in items])
+
+    def padded(self, x: str) -> Tensor:
+        """At full length, for loaders that can only stack."""
+        ids = self(x)
+        return F.pad(ids, (0, self.max_length - len(ids)), value=PAD).long()
+
+    def __getstate__(self) -> dict[str, object]:
+        # Sending a spawned worker each tensor through shared memory would exhaust file handles.
+        return {**vars(self), "_known": {}}
+
+
+def batches_by_length(lengths: Sequence[int], most_tokens: int) -> list[np.ndarray]:
+    """Positions, longest first, cut into batches of at most `most_tokens` with padding."""
+    order, batches, start = np.argsort(-np.asarray(lengths), kind="stable"), [], 0
+    while start < len(order):
+        size = max(1, most_tokens // lengths[order[start]])
+        batches.append(order[start : start + size])
+        start += size
+    return batches
+
+
+def to_device(batch: Tokens | Tensor, device: torch.device) -> Tokens | Tensor:
+    if isinstance(batch, Tokens):
+        return batch._replace(ids=batch.ids.to(device, non_blocking=True))
+    return batch.to(device, non_blocking=True)

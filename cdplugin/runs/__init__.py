@@ -1,0 +1,1 @@
+"""What every host shares: flags, settings, the run folder and its results."""

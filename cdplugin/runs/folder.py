@@ -1,0 +1,145 @@
+"""A run's folder: who may write to it, what it holds, and its log."""
+
+import json
+import logging
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from cdplugin.errors import UserError
+from cdplugin.evaluation.prediction_files import read_versioned_json
+from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
+from cdplugin.runs.settings import result_settings
+
+FORMAT = 1
+RESULTS, SETTINGS, CHECKPOINT, FAILURE, PREDICTIONS = "results.json", "run.json", "resume.pt", "failure.txt", "predictions"
+_RUN_FILES = [RESULTS, SETTINGS, CHECKPOINT, FAILURE, "log.txt", "*_eval.csv", "*_algo.csv", "*_epoch:*_model.pth", "*_epoch:*_pred.*"]
+_PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup", "FixMatchLR")
+
+
+class RunLog(logging.Handler):
+    """Prints at once, but writes log.txt only once the run has started: a refused command leaves no trace."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        super().__init__()
+        self.quiet = quiet
+        self.warnings: list[str] = []
+        self.path: Path | None = None
+        self._pending: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if text in self.warnings:
+                return
+            self.warnings.append(text)
+            text = f"Warning: {text}"
+        if self.quiet:
+            return
+        with suppress(OSError):  # a closed pipe must not cost a run
+            if record.levelno >= logging.INFO:
+                tqdm.write(text, file=sys.stdout)
+                sys.stdout.flush()
+        self._pending.append(text + "\n")
+        if self.path:
+            with self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self._pending)
+            self._pending.clear()
+
+    @contextmanager
+    def listening(self) -> Iterator["RunLog"]:
+        logger = logging.getLogger("cdplugin")
+        level, propagate = logger.level, logger.propagate
+        logger.addHandler(self)
+        logger.setLevel(logging.DEBUG)  # debug lines go to log.txt alone
+        logger.propagate = False
+        try:
+            yield self
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+
+class RunFolder:
+    def __init__(self, config: Namespace) -> None:
+        self.config, self.path = config, Path(config.log_dir)
+
+    def model_file(self, epoch: int | str) -> Path:
+        return self.path / f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth"
+
+    def pred_file(self, split: str, epoch: int | str) -> Path:
+        return self.path / f"{self.config.dataset}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Locks the folder, and refuses what would damage a run that is already in it."""
+        if self.config.eval_only and not self.path.is_dir():
+            raise UserError(f"--eval_only needs a run in --log_dir, and {self.path} does not exist.")
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another --log_dir.") from None
+        except OSError as error:
+            raise UserError(f"--log_dir {self.path} cannot be used: {error.strerror}.") from None
+        try:
+            if self._run_files() and not (self.config.resume or self.config.overwrite or self.config.eval_only):
+                raise UserError(
+                    f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
+                    "or choose another --log_dir."
+                )
+            yield
+        finally:
+            lock.release()
+
+    def recorded(self) -> dict[str, Any] | None:
+        exists = (self.path / SETTINGS).exists() and not self.config.overwrite
+        return read_versioned_json(self.path / SETTINGS) if exists else None
+
+    def check_same_run(self, settings: dict[str, Any], fingerprint: str) -> None:
+        if (recorded := self.recorded()) is None:
+            return
+        before, now = (result_settings(json.loads(strict_json(c))) for c in (recorded["config"], settings))
+        # More epochs continue the same run, unless the schedule was laid out over the old number.
+        if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _PER_STEP_SCHEDULES:
+            before["n_epochs"] = now["n_epochs"]
+        keys = ("dataset", "algorithm", "model", "seed", "freeze_featurizer") if self.config.eval_only else before
+        if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
+            raise UserError(
+                f"The run in {self.path} has other settings: {'; '.join(changes)}. Restore them, or use another --log_dir."
+            )
+        if recorded["fingerprint"] != fingerprint:
+            raise UserError(
+                f"The data has changed since the run in {self.path} began. Restore the file and "
+                "--dataset_kwargs, or start again in another --log_dir."
+            )
+
+    def begin(self, settings: dict[str, Any], fingerprint: str, log: RunLog) -> None:
+        """The first write. Everything that can refuse the command has run by now."""
+        if self.config.overwrite:
+            for file in self._run_files():
+                file.unlink()
+            shutil.rmtree(self.path / PREDICTIONS, ignore_errors=True)
+        for partial in self.path.glob(f"**/.*{PARTIAL_SUFFIX}"):
+            if self.path in (partial.parent, partial.parent.parent):
+                partial.unlink()
+        if not self.config.eval_only:
+            (self.path / FAILURE).unlink(missing_ok=True)
+            write_json(self.path / SETTINGS, {"format": FORMAT, "config": settings, "fingerprint": fingerprint})
+        log.path = self.path / "log.txt"
+
+    def note_failure(self, reason: str) -> None:
+        with suppress(OSError):
+            write_text(self.path / FAILURE, reason + "\n")
+
+    def _run_files(self) -> list[Path]:
+        return sorted({file for pattern in _RUN_FILES for file in self.path.glob(pattern)})

@@ -1,0 +1,132 @@
+"""results.json and the predictions folder."""
+
+import base64
+import io
+import logging
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import cdplugin
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.causal.temperature import fit_temperature
+from cdplugin.datasets.base import FLIPPED
+from cdplugin.evaluation.prediction_files import write_predictions, write_schema
+from cdplugin.evaluation.summary import details, readable
+from cdplugin.files.writing import write_json
+from cdplugin.models.base import ModelSpec
+from cdplugin.runs.folder import FORMAT, PREDICTIONS, RESULTS
+from cdplugin.runs.scoring import History, Logits, Scorer
+
+N_FLIPPED_PAIRS = 8
+_LONGEST_EXCERPT = 2000
+log = logging.getLogger(__name__)
+
+
+def write_results(
+    scorer: Scorer,
+    history: History,
+    *,
+    settings: dict[str, Any],
+    fingerprint: str,
+    spec: ModelSpec | None,
+    algorithm: Algorithm | None,
+    hardware: str,
+    warnings: list[str],
+) -> None:
+    """results.json is written last, so its presence marks a finished run."""
+    folder, dataset = Path(scorer.config.log_dir), scorer.dataset
+    logits = {split: values.numpy() for split, values in history.best_logits.items() if split in scorer.evaluated}
+    validation = scorer.predictions("val", logits)
+    assert validation.logits is not None
+    temperature = fit_temperature(validation.logits, validation.y)
+    write_schema(folder / PREDICTIONS, dataset.rows, scorer.train_counts)
+    splits = {}
+    for split in logits:
+        predictions = scorer.predictions(split, logits)
+        write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
+        splits[split] = scorer.summary(split, logits) | details(predictions, scorer.pairs(split, logits), temperature)
+    if "test" + FLIPPED in logits:
+        write_json(folder / PREDICTIONS / "flipped_pairs.json", {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)})
+    packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
+    results = {
+        "format": FORMAT,
+        "dataset": settings["dataset"],
+        "algorithm": settings["algorithm"],
+        "seed": settings["seed"],
+        "best_epoch": history.best_epoch,
+        "config": settings,
+        "versions": {"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
+        "hardware": hardware,
+        "train_seconds": history.train_seconds,
+        "needs": list(algorithm.needs) if algorithm is not None else [] if settings["algorithm"] == "ERM" else ["attribute labels"],
+        "fits_on_validation": bool(len(scorer.refit_rows)),
+        "classes": dataset.rows.classes,
+        "model": spec and asdict(spec),
+        "data": {
+            "fingerprint": fingerprint,
+            "rows": {split: len(rows) for split, rows in scorer.splits.items()},
+            **getattr(dataset, "notes", {}),
+        },
+        "temperature": temperature,
+        "warnings": warnings,
+        "splits": splits,
+        "history": history.epochs,
+    }
+    write_json(folder / RESULTS, results)
+    log_results(results, folder)
+
+
+def log_results(results: dict[str, Any], folder: Path) -> None:
+    log.info(
+        "\n%s on %s, seed %s: epoch %s, selected by validation %s. Brackets are 95%% intervals.\n%s\nResults: %s",
+        *(results[key] for key in ("algorithm", "dataset", "seed", "best_epoch")),
+        results["config"]["val_metric"],
+        readable(results["splits"]),
+        folder / RESULTS,
+    )
+
+
+def hardware_of(device: torch.device, n_processes: int = 1) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
+    return name if n_processes == 1 else f"{n_processes} processes, each on {name}"
+
+
+def _flipped_pairs(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]:
+    """The flipped pairs in which the less confident member is most confident."""
+    pairs = scorer.pairs("test" + FLIPPED, logits)
+    assert pairs is not None and pairs.log_probabilities is not None
+    rows, n_test = np.r_[scorer.splits["test"], scorer.splits["test" + FLIPPED]], len(scorer.splits["test"])
+    confidence = np.exp(pairs.log_probabilities.max(axis=1))
+    original = {id: i for i, id in reversed(list(enumerate(pairs.id[:n_test].tolist())))}
+    flips = [(original[id], i) for i, id in enumerate(pairs.id.tolist()) if i >= n_test]
+    flips = sorted((p for p in flips if pairs.pred[p[0]] != pairs.pred[p[1]]), key=lambda p: confidence[list(p)].min())
+    best_of_each = list(dict(flips).items())
+    best_of_each.sort(key=lambda pair: -confidence[list(pair)].min())
+
+    def member(i: int) -> dict[str, Any]:
+        return {
+            "context": pairs.rows.z.values[pairs.z[i]],
+            "pred": pairs.rows.classes[pairs.pred[i]],
+            "confidence": float(confidence[i]),
+            **_shown(scorer.dataset.get_input(int(rows[i]))),
+        }
+
+    return [
+        {"id": int(pairs.id[a]), "label": pairs.rows.classes[pairs.y[a]], "original": member(a), "edited": member(b)}
+        for a, b in best_of_each[:N_FLIPPED_PAIRS]
+    ]
+
+
+def _shown(x: Any) -> dict[str, str]:
+    if isinstance(x, str):
+        return {"text": x[:_LONGEST_EXCERPT]}
+    thumbnail, buffer = x.convert("RGB"), io.BytesIO()
+    thumbnail.thumbnail((96, 96))
+    thumbnail.save(buffer, "PNG")
+    return {"png": base64.b64encode(buffer.getvalue()).decode()}

@@ -1,0 +1,90 @@
+"""Hands a dataset to an algorithm, and describes it in the log."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cdplugin import registry
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
+from cdplugin.causal.priors import count_table
+from cdplugin.datasets.base import modality_of
+from cdplugin.errors import UserError, listing, unknown
+from cdplugin.models.base import ModelSpec
+
+THIN_GROUP = 20
+log = logging.getLogger(__name__)
+
+
+def groupby_fields(dataset: Any, fields: list[str]) -> list[str]:
+    """In metadata order: in any other, WILDS's grouper swaps the groups' names."""
+    for field in fields:
+        if field not in dataset.metadata_fields:
+            raise unknown("--groupby_fields entry", field, dataset.metadata_fields)
+    return [field for field in dataset.metadata_fields if field in fields]
+
+
+def training_summary(dataset: Any, rows: np.ndarray, grouper: Any, config: Namespace) -> TrainingSummary:
+    group = grouper.metadata_to_group(dataset.metadata_array[rows]).numpy()
+    sizes, weight = np.bincount(group), np.ones(len(rows))
+    if config.uniform_over_groups:
+        weight = len(rows) / np.count_nonzero(sizes) / sizes[group]
+    elif config.train_loader == "group" and config.distinct_groups and config.algorithm != "ERM":
+        raise UserError(
+            f"{config.algorithm} must know how often each group is drawn, which distinct groups drawn by size "
+            "obscure. Add --uniform_over_groups, or --distinct_groups false."
+        )
+    editor, contexts = getattr(dataset, "editor", None), getattr(dataset, "context_model", None)
+    return TrainingSummary(dataset.rows.take(rows), rows, group, grouper.n_groups, weight, dataset.get_input, editor, contexts)
+
+
+def build_algorithm(train: TrainingSummary, config: Namespace) -> Algorithm:
+    return registry.algorithms.load(config.algorithm)(train, **config.algorithm_kwargs)
+
+
+def augmentation_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
+    """A stream for each visit to a row, so results depend on neither loader workers nor resuming."""
+    return np.random.Generator(np.random.PCG64([seed, epoch, position, 1]))
+
+
+def model_spec(dataset: Any, config: Namespace) -> ModelSpec:
+    def pair(resolution: Any) -> tuple[int, ...] | None:
+        return None if resolution is None else tuple(resolution)
+
+    modality = modality_of(dataset)
+    if config.transform is not None and (config.transform == "bert") != (modality == "text"):
+        raise UserError(f"--transform {config.transform} does not fit this dataset, which holds {modality}.")
+    return ModelSpec(
+        config.model,
+        dataset.n_classes,
+        modality,
+        config.max_token_length,
+        config.transform,
+        pair(config.target_resolution),
+        pair(dataset.original_resolution),
+        config.resize_scale,
+        config.additional_train_transform == "weak",
+    )
+
+
+def describe(dataset: Any, splits: Mapping[str, np.ndarray]) -> None:
+    for split, rows in splits.items():
+        if not len(rows):
+            raise UserError(f"The {split} split is empty at this size. Raise --frac, or use more data.")
+    log.info("Rows: %s", ", ".join(f"{split} {len(rows):,}" for split, rows in splits.items()))
+    train = dataset.rows.take(splits["train"])
+    if train.has_few_contexts:
+        log.info("Training rows by label and attribute:\n%s", count_table(train, train.counts()))
+    for split, index in splits.items():
+        rows = dataset.rows.take(index)
+        names, sizes = rows.groups.names, rows.groups.sizes()
+        if rows.min_group_size > 1:
+            n_kept = (sizes >= rows.min_group_size).sum()
+            log.info("%s: %d of %d groups have %d rows or more, and count.", split, n_kept, len(sizes), rows.min_group_size)
+            continue
+        if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:
+            log.warning("Empty groups in %s, left out of its worst group: %s.", split, listing(empty, 6))
+        if thin := [f"{names[g]} ({sizes[g]})" for g in np.flatnonzero((sizes > 0) & (sizes < THIN_GROUP))]:
+            log.warning("Thin groups in %s, with under %d rows: %s.", split, THIN_GROUP, listing(thin, 6))

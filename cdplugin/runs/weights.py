@@ -1,0 +1,47 @@
+"""Saving and loading tensors. Nothing is ever unpickled beyond tensors and plain values."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cdplugin.errors import UserError
+from cdplugin.files.writing import atomic
+
+_PREFIX = "model."  # where WILDS's algorithms keep their model
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    with atomic(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Was that model kept (--save_best, --save_step)?") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        raise UserError(f"{path} is damaged, or holds more than tensors and plain values. It was not loaded.") from None
+
+
+def model_file_content(state: dict[str, torch.Tensor], epoch: int, best_val_metric: float) -> dict[str, Any]:
+    weights = {_PREFIX + name: tensor for name, tensor in state.items()}
+    return {"algorithm": weights, "epoch": epoch, "best_val_metric": best_val_metric}
+
+
+def model_weights(content: dict[str, Any]) -> dict[str, torch.Tensor]:
+    named = content["algorithm"].items()
+    return {name.removeprefix(_PREFIX).removeprefix("module."): t for name, t in named if name.startswith(_PREFIX)}
+
+
+def restore_model(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(f"The saved weights do not fit this model: {str(error).splitlines()[1].strip()[:200]}") from None
