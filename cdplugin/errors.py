@@ -1,5 +1,6 @@
 """Errors that are shown as one message, without a traceback."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
@@ -16,6 +17,13 @@ class RunStopped(RuntimeError):
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+def print_failure(error: UserError | RunStopped) -> int:
+    """Returns the exit status."""
+    is_stop = isinstance(error, RunStopped)
+    print(f"{'Stopped' if is_stop else 'Error'}: {error}", file=sys.stderr)
+    return getattr(error, "exit_status", 2)
 
 
 def listing(items: Sequence[object], most: int = 12) -> str:

@@ -1,11 +1,13 @@
 """Every repair to other people's code, each with its reason. Nothing on disk is changed."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +41,34 @@ def mend_examples() -> None:
     # Checkpoints written without us may hold a NumPy best_val_metric, which torch.load refuses.
     scalar = np.float64(0).__reduce__()[0]
     torch.serialization.add_safe_globals([scalar, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType])  # type: ignore[list-item]
-    import_module("utils").Logger.close = _close_file_only
+
+
+def mended_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
+    """Stand-ins for the checkout's Logger and BatchLogger, which truncate their files before any check has run."""
+    utils: Any = import_module("utils")
+
+    class Logger(utils.Logger):
+        def __init__(self, fpath: str | None = None, mode: str = "w") -> None:
+            super().__init__()
+
+        def write(self, msg: str) -> None:
+            super().write(msg)
+            add_to_log(msg)
+
+        def close(self) -> None:
+            """Theirs also closes stdout."""
+
+    class BatchLogger(utils.BatchLogger):
+        def __init__(self, csv_path: str, mode: str = "w", use_wandb: bool = False) -> None:
+            super().__init__(os.devnull, mode, use_wandb)
+            self.file.close()
+            self.path, self.split = csv_path, Path(csv_path).stem
+
+        def setup(self, log_dict: dict[str, Any]) -> None:
+            self.file: IO[str] = open(self.path, self.mode, encoding="utf-8")  # noqa: SIM115 - closed by the script
+            super().setup(log_dict)
+
+    return Logger, BatchLogger
 
 
 @contextmanager
@@ -72,12 +101,6 @@ def average_over_groups(values: "Tensor", groups: "Tensor", n_groups: int) -> tu
     values = values if values.is_floating_point() else values.float()
     sizes = values.new_zeros(n_groups).index_add(0, groups, torch.ones_like(values))
     return values.new_zeros(n_groups).index_add(0, groups, values) / sizes.clamp(min=1), sizes
-
-
-def _close_file_only(logger: Any) -> None:
-    """WILDS's Logger.close() also closes stdout."""
-    if logger.file is not None:
-        logger.file.close()
 
 
 @contextmanager

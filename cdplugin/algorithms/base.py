@@ -1,5 +1,6 @@
 """The interface between a method and any host."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -76,6 +77,12 @@ class Algorithm(nn.Module):
     def refit(self, features: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """With `fits_on_validation`: a new last layer (weight, bias) from half of the validation rows."""
         raise NotImplementedError
+
+    def for_workers(self) -> "Algorithm":
+        """A twin whose buffers stay on the CPU when this one moves to a GPU, which workers cannot use."""
+        twin = copy.copy(self)
+        twin._buffers = dict(self._buffers)
+        return twin
 
     @property
     def augments(self) -> bool:

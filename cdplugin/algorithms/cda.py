@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
-from cdplugin.causal.contexts import ContextSource, posteriors
+from cdplugin.causal.contexts import ContextSource, likely, most_likely, posteriors
 from cdplugin.causal.protocols import Example, draw
 from cdplugin.errors import UserError
 from cdplugin.options import Probability
@@ -23,17 +23,6 @@ NO_EDITOR = (
 _TRIAL_ROWS = 5000  # the trial pass is bounded, since a user's editor may be slow
 _NOTABLE_ASSOCIATION = 0.1
 log = logging.getLogger(__name__)
-
-
-def most_likely(posterior: np.ndarray) -> np.ndarray:
-    """All weight on the argmax. Ties, up to rounding, go to the lowest index."""
-    return np.eye(posterior.shape[1])[posterior.round(12).argmax(axis=1)]
-
-
-def likely(posterior: np.ndarray, threshold: float) -> np.ndarray:
-    """Equal weight on every context above the threshold, and always on the most likely."""
-    chosen = np.maximum(posterior > threshold, most_likely(posterior))
-    return chosen / chosen.sum(axis=1, keepdims=True)
 
 
 class _Augmentation(Algorithm):

@@ -41,10 +41,21 @@ class ColumnContexts:
         return weights / weights.sum()
 
 
+def most_likely(posterior: np.ndarray) -> np.ndarray:
+    """All weight on the argmax. Ties, up to rounding, go to the lowest index."""
+    return np.eye(posterior.shape[1])[posterior.round(12).argmax(axis=1)]
+
+
+def likely(posterior: np.ndarray, threshold: float) -> np.ndarray:
+    """Equal weight on every context above the threshold, and always on the most likely."""
+    chosen = np.maximum(posterior > threshold, most_likely(posterior))
+    return chosen / chosen.sum(axis=1, keepdims=True)
+
+
 def posteriors(
     source: ContextSource,
     own: ContextModel | None,
-    editor: Editor,
+    editor: Editor | None,
     rows: Rows,
     examples: Iterable[Example],
     condition_on_label: bool,
@@ -56,7 +67,7 @@ def posteriors(
     available: dict[str, ContextModel] = {}
     if own is not None:
         available["columns" if isinstance(own, ColumnContexts) else "exact"] = own
-    if hasattr(editor, "context_of"):
+    if editor is not None and hasattr(editor, "context_of"):
         available.setdefault("exact", RevealedContexts(editor.context_of, n_contexts))
     name = next(iter(available), "learned") if source == "auto" else source
     if name == "learned":

@@ -3,18 +3,14 @@
 import sys
 from collections.abc import Callable
 
-from cdplugin.errors import RunStopped, UserError
+from cdplugin.errors import RunStopped, UserError, print_failure
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
-    except RunStopped as error:
-        print(f"Stopped: {error}", file=sys.stderr)
-        return error.exit_status
+    except (UserError, RunStopped) as error:
+        return print_failure(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -122,7 +122,7 @@ def _image_keys(paths: list[str], table: Table) -> list[Any]:
 
 def _pairs(table: Table, column: str, rows: Rows) -> np.ndarray:
     """For each row, the first row of its pair. A row with an empty cell has no pair."""
-    pairs = first_alike([folded(name) or row for row, name in enumerate(table.texts(column))])
+    pairs = table.pair_ids(column)
     if len(changed := np.flatnonzero(rows.y != rows.y[pairs])):
         raise UserError(
             f"{table.where(changed[0])}: the label changes within the pair {table.texts(column)[changed[0]]!r}. "

@@ -68,16 +68,9 @@ class Records:
         self.columns: dict[str, int] = {}
         self.matches: dict[str, list[str]] = {}
         for wanted in (*required, *optional):
-            key = wanted if isinstance(wanted, str) else wanted[0]
-            found = _find(wanted, header)
-            if not found and wanted in required:
-                raise unknown("column", key, filter(None, map(tidy, header)), f"(File: {self.path})")
-            is_pattern = "*" in key and folded(key) not in map(folded, header)
-            names = [tidy(header[i]) if is_pattern else key for i in found]
-            if len(set(map(folded, names))) < len(names):
-                raise UserError(f"{self.path} has several columns named {key!r}. Rename all but one.")
-            self.columns.update(zip(names, found, strict=True))
-            self.matches[key] = names
+            found = _match(wanted, header, self.path, wanted in required)
+            self.columns |= found
+            self.matches[wanted if isinstance(wanted, str) else wanted[0]] = list(found)
 
     @property
     def names(self) -> list[str]:
@@ -95,6 +88,17 @@ class Records:
                 log.warning("%s repeats the header and is skipped.", self.where(number))
             elif any(texts) or any(map(cell_text, cells)):
                 yield number, texts
+
+
+def _match(wanted: str | tuple[str, ...], header: Sequence[str], owner: object, is_required: bool) -> dict[str, int]:
+    key, found = wanted if isinstance(wanted, str) else wanted[0], _find(wanted, header)
+    if not found and is_required:
+        raise unknown("column", key, filter(None, map(tidy, header)), f"These are the columns of {owner}.")
+    is_pattern = "*" in key and folded(key) not in map(folded, header)
+    names = [tidy(header[i]) if is_pattern else key for i in found]
+    if len(set(map(folded, names))) < len(names):
+        raise UserError(f"Several columns of {owner} are named {key!r}. Rename all but one.")
+    return dict(zip(names, found, strict=True))
 
 
 def _find(wanted: str | tuple[str, ...], header: Sequence[str]) -> list[int]:
@@ -138,6 +142,14 @@ class Table:
             raise UserError(f"The columns must be of one length and not empty, but their lengths are {lengths}.")
         cells = {name: pd.array(list(map(cell_text, column)), dtype=_TEXT) for name, column in columns.items()}
         return cls(pd.DataFrame(cells), "Index", {name: [name] for name in arrays})
+
+    @classmethod
+    def of_frame(cls, frame: Any, wanted: Sequence[str]) -> "Table":
+        header, arrays, matches = [str(name) for name in frame.columns], {}, {}
+        for key in wanted:
+            matches[key] = _match(key, header, "the DataFrame", True)
+            arrays |= {name: frame.iloc[:, i] for name, i in matches[key].items()}
+        return replace(cls.of_arrays(arrays), matches={key: list(found) for key, found in matches.items()})
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -193,6 +205,12 @@ class Table:
         rank = {key: i for i, key in enumerate(keys)}
         recode = np.array([rank[spelling.casefold()] for spelling in spellings], np.int64)
         return Column(name, tuple(shown[key] for key in keys), recode[codes])
+
+    def pair_ids(self, name: str) -> np.ndarray:
+        """For each row, the position of the first row of its pair. A row with an empty cell stands alone."""
+        keys = self.cells[name].str.lower().str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+        _, first, codes = np.unique(pd.factorize(keys)[0], return_index=True, return_inverse=True)
+        return np.where(self._missing(name), np.arange(len(self)), first[codes])
 
     def labels(self, name: str) -> Column:
         column = self.categories(name)

@@ -4,7 +4,6 @@ All tokens of a batch form one matrix, which is all that the linear layers need.
 sequences, and gets them in buckets of similar length. The last layer computes the classified position only.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +21,14 @@ class _Layer(NamedTuple):
     query: nn.Module
     key: nn.Module
     value: nn.Module
-    attention_dropout: nn.Dropout
+    weights_dropout: nn.Dropout
     attention_out: nn.Module
+    attention_dropout: nn.Dropout | None
     attention_norm: nn.Module
-    feed_forward: Callable[[Tensor], Tensor]
+    widen: nn.Module
+    activation: Any
+    narrow: nn.Module
+    output_dropout: nn.Dropout
     output_norm: nn.Module
 
 
@@ -93,7 +96,7 @@ def _embed(network: Any, tokens: Tokens, layout: _Layout) -> Tensor:
     hidden = embeddings.word_embeddings(ids) + embeddings.position_embeddings(positions)
     if hasattr(embeddings, "token_type_embeddings"):
         hidden = hidden + embeddings.token_type_embeddings.weight[0]
-    return embeddings.dropout(embeddings.LayerNorm(hidden))
+    return dropped(embeddings.LayerNorm(hidden), embeddings.dropout)
 
 
 def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> Tensor:
@@ -104,31 +107,51 @@ def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> 
         queries = list(by_head.split([rows for rows, _ in layout.shapes]))
     else:
         queries = layout.bucketed(layer.query(hidden))
-    dropout = layer.attention_dropout.p if layer.attention_dropout.training else 0.0
     parts = [
-        F.scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2).reshape(-1, hidden.shape[1])
+        _attend(query, key, value, mask, layer.weights_dropout).transpose(1, 2).reshape(-1, hidden.shape[1])
         for query, key, value, mask in zip(queries, keys, values, layout.masks, strict=True)
     ]
     attended = torch.cat(parts) if len(parts) > 1 else parts[0]
     if not first_only:
         attended = attended.index_select(0, layout.from_buckets)
-    hidden = layer.attention_norm(layer.attention_out(attended) + hidden)
-    return layer.output_norm(layer.feed_forward(hidden) + hidden)
+    hidden = layer.attention_norm(dropped(layer.attention_out(attended), layer.attention_dropout) + hidden)
+    output = layer.narrow(layer.activation(layer.widen(hidden)))
+    return layer.output_norm(dropped(output, layer.output_dropout) + hidden)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: nn.Dropout) -> Tensor:
+    if query.is_cuda or not dropout.training:
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout.p * dropout.training)
+    scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)  # CPUs have no fused kernel with dropout
+    if mask is not None:
+        scores += torch.where(mask, 0.0, -torch.inf)
+    return dropped(scores.softmax(dim=-1), dropout) @ value
+
+
+def dropped(x: Tensor, dropout: nn.Dropout | None) -> Tensor:
+    """Dropout from 16 random bits a value. torch's CPU generator took an eighth of a step on long texts."""
+    if dropout is None or not dropout.training or not dropout.p:
+        return x
+    threshold = round(dropout.p * 2**16)
+    if x.is_cuda or threshold == 2**16:
+        return dropout(x)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4)).view(np.uint16)
+    noise = (bits[: x.numel()] >= threshold) * np.float32(2**16 / (2**16 - threshold))
+    return x * torch.from_numpy(noise).view(x.shape).to(x.dtype)
 
 
 def _layers(network: Any) -> list[_Layer]:
-    if network.config.model_type == "distilbert":
-        return [
-            _Layer(
-                *(block.attention.q_lin, block.attention.k_lin, block.attention.v_lin, block.attention.dropout),
-                *(block.attention.out_lin, block.sa_layer_norm, block.ffn.ff_chunk, block.output_layer_norm),
-            )
-            for block in network.base_model.transformer.layer
-        ]
     layers = []
+    if network.config.model_type == "distilbert":
+        for block in network.base_model.transformer.layer:
+            inner, ffn = block.attention, block.ffn
+            attention = inner.q_lin, inner.k_lin, inner.v_lin, inner.dropout, inner.out_lin, None
+            output = ffn.lin1, ffn.activation, ffn.lin2, ffn.dropout, block.output_layer_norm
+            layers.append(_Layer(*attention, block.sa_layer_norm, *output))
+        return layers
     for block in network.base_model.encoder.layer:
-        inner, out = block.attention.self, block.attention.output
-        feed_forward = nn.Sequential(block.intermediate, block.output.dense, block.output.dropout)
-        attention = inner.query, inner.key, inner.value, inner.dropout, nn.Sequential(out.dense, out.dropout)
-        layers.append(_Layer(*attention, out.LayerNorm, feed_forward, block.output.LayerNorm))
+        inner, out, middle, last = block.attention.self, block.attention.output, block.intermediate, block.output
+        attention = inner.query, inner.key, inner.value, inner.dropout, out.dense, out.dropout
+        output = middle.dense, middle.intermediate_act_fn, last.dense, last.dropout, last.LayerNorm
+        layers.append(_Layer(*attention, out.LayerNorm, *output))
     return layers

@@ -1,8 +1,10 @@
 """The flags of run_expt.py. This module imports nothing heavy, so --help answers at once."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from cdplugin import registry
@@ -118,6 +120,15 @@ CHECKOUT_FLAGS = {
     "self_training_lambda self_training_threshold process_pseudolabels_function",
 }
 CHECKOUT_ONLY = {name: algorithm for algorithm, names in CHECKOUT_FLAGS.items() for name in names.split()}
+OUR_FLAGS = ("algorithm_kwargs", "wilds_dir", "overwrite", "checkpoint_every", "freeze_featurizer", "precision", "preset")
+
+
+def examples_folder(checkout: str | os.PathLike[str]) -> Path:
+    root = Path(checkout).expanduser().resolve()
+    for folder in (root / "examples", root):
+        if (folder / "configs" / "supported.py").is_file():
+            return folder
+    raise UserError(f"{checkout} is not a WILDS checkout. Clone github.com/p-lambda/wilds and give its path.")
 
 
 class Parser(argparse.ArgumentParser):

@@ -5,7 +5,7 @@ import logging
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from cdplugin.errors import UserError
+from cdplugin.errors import RunStopped, UserError
 from cdplugin.evaluation.prediction_files import read_versioned_json
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
 from cdplugin.runs.settings import result_settings
 
 FORMAT = 1
 RESULTS, SETTINGS, CHECKPOINT, FAILURE, PREDICTIONS = "results.json", "run.json", "resume.pt", "failure.txt", "predictions"
-_RUN_FILES = [RESULTS, SETTINGS, CHECKPOINT, FAILURE, "log.txt", "*_eval.csv", "*_algo.csv", "*_epoch:*_model.pth", "*_epoch:*_pred.*"]
+FLIPPED_PAIRS = "flipped_pairs.json"
+_RUN_FILES = [RESULTS, SETTINGS, CHECKPOINT, "log.txt", "*_eval.csv", "*_algo.csv", "*_epoch:*_model.pth", "*_epoch:*_pred.*"]
 _PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup", "FixMatchLR")
 
 
@@ -47,7 +48,10 @@ class RunLog(logging.Handler):
             if record.levelno >= logging.INFO:
                 tqdm.write(text, file=sys.stdout)
                 sys.stdout.flush()
-        self._pending.append(text + "\n")
+        self.add_to_file(text + "\n")
+
+    def add_to_file(self, text: str) -> None:
+        self._pending.append(text)
         if self.path:
             with self.path.open("a", encoding="utf-8", errors="replace") as file:
                 file.writelines(self._pending)
@@ -77,6 +81,10 @@ class RunFolder:
 
     def pred_file(self, split: str, epoch: int | str) -> Path:
         return self.path / f"{self.config.dataset}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv"
+
+    def write_pred(self, logits: Mapping[str, Any], epoch: int | str) -> None:
+        for split, values in logits.items() if self.config.save_pred else ():
+            write_text(self.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -112,7 +120,7 @@ class RunFolder:
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _PER_STEP_SCHEDULES:
             before["n_epochs"] = now["n_epochs"]
-        keys = ("dataset", "algorithm", "model", "seed", "freeze_featurizer") if self.config.eval_only else before
+        keys = ("dataset", "algorithm", "algorithm_kwargs", "model", "seed", "freeze_featurizer") if self.config.eval_only else before
         if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. Restore them, or use another --log_dir."
@@ -129,17 +137,30 @@ class RunFolder:
             for file in self._run_files():
                 file.unlink()
             shutil.rmtree(self.path / PREDICTIONS, ignore_errors=True)
-        for partial in self.path.glob(f"**/.*{PARTIAL_SUFFIX}"):
-            if self.path in (partial.parent, partial.parent.parent):
+        for folder in (self.path, self.path / PREDICTIONS):
+            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
                 partial.unlink()
         if not self.config.eval_only:
             (self.path / FAILURE).unlink(missing_ok=True)
             write_json(self.path / SETTINGS, {"format": FORMAT, "config": settings, "fingerprint": fingerprint})
         log.path = self.path / "log.txt"
+        log.add_to_file("")
 
-    def note_failure(self, reason: str) -> None:
-        with suppress(OSError):
-            write_text(self.path / FAILURE, reason + "\n")
+    @contextmanager
+    def noting_failures(self, is_writer: bool = True) -> Iterator[None]:
+        """A full disk becomes a plain message, and a report can say why the run stopped."""
+        try:
+            yield
+        except OSError as error:
+            raise RunStopped(
+                f"Cannot use {error.filename or self.path}: {error.strerror or error}. The last checkpoint is "
+                "whole; mend that, then continue with --resume."
+            ) from None
+        except RunStopped as error:
+            if is_writer and error.exit_status == 1:
+                with suppress(OSError):
+                    write_text(self.path / FAILURE, f"{error}\n")
+            raise
 
     def _run_files(self) -> list[Path]:
         return sorted({file for pattern in _RUN_FILES for file in self.path.glob(pattern)})

@@ -4,7 +4,8 @@ import base64
 import io
 import logging
 import platform
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,13 @@ import numpy as np
 import torch
 
 import cdplugin
-from cdplugin.algorithms.base import Algorithm
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.datasets.base import FLIPPED
-from cdplugin.evaluation.prediction_files import write_predictions, write_schema
+from cdplugin.evaluation.prediction_files import read_versioned_json, write_predictions, write_schema
 from cdplugin.evaluation.summary import details, readable
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
-from cdplugin.runs.folder import FORMAT, PREDICTIONS, RESULTS
+from cdplugin.runs.folder import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, SETTINGS
 from cdplugin.runs.scoring import History, Logits, Scorer
 
 N_FLIPPED_PAIRS = 8
@@ -28,58 +28,78 @@ _LONGEST_EXCERPT = 2000
 log = logging.getLogger(__name__)
 
 
-def write_results(
-    scorer: Scorer,
-    history: History,
-    *,
-    settings: dict[str, Any],
-    fingerprint: str,
-    spec: ModelSpec | None,
-    algorithm: Algorithm | None,
-    hardware: str,
-    warnings: list[str],
-) -> None:
-    """results.json is written last, so its presence marks a finished run."""
-    folder, dataset = Path(scorer.config.log_dir), scorer.dataset
-    logits = {split: values.numpy() for split, values in history.best_logits.items() if split in scorer.evaluated}
-    validation = scorer.predictions("val", logits)
-    assert validation.logits is not None
-    temperature = fit_temperature(validation.logits, validation.y)
-    write_schema(folder / PREDICTIONS, dataset.rows, scorer.train_counts)
-    splits = {}
-    for split in logits:
-        predictions = scorer.predictions(split, logits)
-        write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
-        splits[split] = scorer.summary(split, logits) | details(predictions, scorer.pairs(split, logits), temperature)
-    if "test" + FLIPPED in logits:
-        write_json(folder / PREDICTIONS / "flipped_pairs.json", {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)})
-    packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
-    results = {
-        "format": FORMAT,
-        "dataset": settings["dataset"],
-        "algorithm": settings["algorithm"],
-        "seed": settings["seed"],
-        "best_epoch": history.best_epoch,
-        "config": settings,
-        "versions": {"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
-        "hardware": hardware,
-        "train_seconds": history.train_seconds,
-        "needs": list(algorithm.needs) if algorithm is not None else [] if settings["algorithm"] == "ERM" else ["attribute labels"],
-        "fits_on_validation": bool(len(scorer.refit_rows)),
-        "classes": dataset.rows.classes,
-        "model": spec and asdict(spec),
-        "data": {
-            "fingerprint": fingerprint,
-            "rows": {split: len(rows) for split, rows in scorer.splits.items()},
-            **getattr(dataset, "notes", {}),
-        },
-        "temperature": temperature,
-        "warnings": warnings,
-        "splits": splits,
-        "history": history.epochs,
-    }
-    write_json(folder / RESULTS, results)
-    log_results(results, folder)
+@dataclass
+class Results:
+    """Writes a run's outcome. results.json comes last, so its presence marks a finished run."""
+
+    scorer: Scorer
+    settings: dict[str, Any]
+    fingerprint: str
+    spec: ModelSpec | None
+    needs: Sequence[str]
+    hardware: str
+    warnings: list[str]
+
+    def write(self, history: History) -> None:
+        scorer, settings, folder = self.scorer, self.settings, Path(self.scorer.config.log_dir)
+        logits = {split: values.numpy() for split, values in history.best_logits.items() if split in scorer.evaluated}
+        validation = scorer.predictions("val", logits)
+        assert validation.logits is not None
+        temperature = fit_temperature(validation.logits, validation.y)
+        write_schema(folder / PREDICTIONS, scorer.dataset.rows, scorer.train_counts)
+        splits = {}
+        for split in logits:
+            predictions = scorer.predictions(split, logits)
+            write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
+            splits[split] = scorer.summary(split, logits) | details(predictions, scorer.pairs(split, logits), temperature)
+        if "test" + FLIPPED in logits:
+            write_json(folder / PREDICTIONS / FLIPPED_PAIRS, {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)})
+        packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
+        results = {
+            "format": FORMAT,
+            **{key: settings[key] for key in ("dataset", "algorithm", "seed")},
+            "best_epoch": history.best_epoch,
+            "config": settings,
+            "versions": {"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
+            "hardware": self.hardware,
+            "train_seconds": history.train_seconds,
+            "needs": list(self.needs),
+            "fits_on_validation": bool(len(scorer.refit_rows)),
+            "classes": scorer.dataset.rows.classes,
+            "model": self.spec and asdict(self.spec),
+            "data": {
+                "fingerprint": self.fingerprint,
+                "rows": {split: len(rows) for split, rows in scorer.splits.items()},
+                **getattr(scorer.dataset, "notes", {}),
+            },
+            "temperature": temperature,
+            "warnings": self.warnings,
+            "splits": splits,
+            "history": history.epochs,
+        }
+        write_json(folder / RESULTS, results)
+        log_results(results, folder)
+
+    def write_evaluation(self, logits: Logits, epoch: int) -> None:
+        """For --eval_only. Only the selected epoch of a finished run may replace its results, and none is lost."""
+        scorer, folder = self.scorer, Path(self.scorer.config.log_dir)
+        summaries = {split: scorer.summary(split, logits) for split in logits}
+        earlier = read_versioned_json(folder / RESULTS) if (folder / RESULTS).exists() else None
+        is_from_plain_wilds = not earlier and not (folder / SETTINGS).exists()
+        covers_earlier = earlier and set(logits) >= set(earlier["splits"]) and earlier["data"]["rows"]["val"] == len(logits["val"])
+        if scorer.config.eval_epoch is not None or not (covers_earlier or is_from_plain_wilds):
+            return log.info("Epoch %d:\n%s", epoch, readable(summaries))
+        history = History()
+        history.add(summaries, logits, scorer.config)
+        history.best_epoch = history.epochs[0]["epoch"] = epoch
+        if not earlier:
+            return self.write(history)
+        history.epochs, history.train_seconds = earlier["history"], earlier["train_seconds"]
+        for entry in history.epochs:
+            if entry["epoch"] == epoch:
+                entry["splits"] = summaries
+        as_trained = {"settings": earlier["config"], "hardware": earlier["hardware"], "warnings": earlier["warnings"]}
+        replace(self, **as_trained).write(history)
 
 
 def log_results(results: dict[str, Any], folder: Path) -> None:

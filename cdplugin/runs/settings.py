@@ -118,6 +118,18 @@ def check_algorithm_flags(algorithm: str, given: Layer) -> None:
                 raise UserError(f"--{name} is an option of {owner}, not of {algorithm}. Drop it.")
 
 
+def check_checkout_flags(given: Layer, their_algorithms: list[str]) -> None:
+    name = given["algorithm"]
+    check_algorithm_flags(name, given)
+    for flag in ("checkpoint_every", "freeze_featurizer", "precision"):
+        if given.get(flag, FLAGS[flag].default) != FLAGS[flag].default:
+            raise UserError(f"--{flag} belongs to the built-in runner. Drop it, or drop --wilds_dir.")
+    if name in their_algorithms and given.get("algorithm_kwargs"):
+        raise UserError(f"Under --wilds_dir, {name} is WILDS's own and takes WILDS's flags, not --algorithm_kwargs.")
+    if name not in their_algorithms and registry.algorithms.load(name).fits_on_validation:
+        raise UserError(f"{name} refits on validation data, which only the built-in runner does. Drop --wilds_dir.")
+
+
 def check_folder_flags(config: Namespace) -> None:
     if config.overwrite and (config.resume or config.eval_only):
         raise UserError("--overwrite would delete the run that --resume or --eval_only needs. Choose one.")

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from cdplugin import registry
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.causal.priors import count_table
+from cdplugin.causal.protocols import Example
 from cdplugin.datasets.base import modality_of
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.models.base import ModelSpec
@@ -44,9 +46,20 @@ def build_algorithm(train: TrainingSummary, config: Namespace) -> Algorithm:
     return registry.algorithms.load(config.algorithm)(train, **config.algorithm_kwargs)
 
 
-def augmentation_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
-    """A stream for each visit to a row, so results depend on neither loader workers nor resuming."""
-    return np.random.Generator(np.random.PCG64([seed, epoch, position, 1]))
+def visit(
+    example: Example, augment: Any, transform: Any, is_random: bool, when: tuple[int, int, int]
+) -> Example:
+    """Augments and transforms with a stream of its own for `when`, which is (seed, epoch, position).
+
+    So results depend neither on the number of loader workers nor on resuming.
+    """
+    rng = np.random.Generator(np.random.PCG64([*when, 1]))
+    id, x, y, z = example if augment is None else augment(example, rng)
+    if not is_random:
+        return Example(id, transform(x), y, z)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        return Example(id, transform(x), y, z)
 
 
 def model_spec(dataset: Any, config: Namespace) -> ModelSpec:

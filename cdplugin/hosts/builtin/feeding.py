@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from cdplugin.hosts.builtin.signals import ignore_signals
 from cdplugin.models.base import Preprocess
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.tokens import TextPreprocess, batches_by_length
-from cdplugin.runs.training_set import augmentation_rng
+from cdplugin.runs.training_set import visit
 
 _MOST_REMEMBERED_BYTES = 16_384  # a row: features and tiny images, but not photographs
 _LOADER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "persistent_workers", "timeout")
@@ -81,7 +80,7 @@ class TrainingSteps(Dataset[Step]):
         self.inputs, self.batches = inputs, batches
         self.augment = algorithm.augment if algorithm.augments else None
         self.labels = np.stack([train.id, train.y, train.z, train.group])
-        self.seed, self.epoch, self.batch_size = config.seed, epoch, config.batch_size
+        self.stream, self.batch_size = (config.seed, epoch), config.batch_size
         self.is_random = config.additional_train_transform is not None
         self.rank, self.n_processes = processes.rank, processes.count
 
@@ -90,21 +89,16 @@ class TrainingSteps(Dataset[Step]):
         mine = range(self.rank, len(positions), self.n_processes)
         labels = np.zeros((4, len(positions)), np.int64)
         labels[:, mine] = self.labels[:, positions[mine]]
-        items = []
-        for slot in mine:
-            id, y, z, _ = labels[:, slot].tolist()
-            if self.augment is None and not self.is_random:
-                items.append(self.inputs[id])
-                continue
-            rng = augmentation_rng(self.seed, self.epoch, index * self.batch_size + slot)
-            example = Example(id, self.inputs.dataset.get_input(id), y, z)
-            if self.augment is not None:
-                example = self.augment(example, rng)
-                labels[1:3, slot] = example.y, example.z
-            with torch.random.fork_rng(devices=[]) if self.is_random else nullcontext():
-                if self.is_random:
-                    torch.default_generator.manual_seed(int(rng.integers(2**63)))
-                items.append(self.inputs.preprocess.for_training(example.x))
+        if self.augment is None and not self.is_random:
+            items = [self.inputs[id] for id in labels[0, mine].tolist()]
+        else:
+            transform, get_input = self.inputs.preprocess.for_training, self.inputs.dataset.get_input
+            visits = [
+                visit(Example(id, get_input(id), y, z), self.augment, transform, self.is_random, (*self.stream, index * self.batch_size + slot))
+                for slot, (id, y, z) in zip(mine, labels[:3, mine].T.tolist(), strict=True)
+            ]
+            labels[1, mine], labels[2, mine] = [e.y for e in visits], [e.z for e in visits]
+            items = [example.x for example in visits]
         # A process with no share of the last batch still has to take part in the backward pass.
         items = items or [self.inputs[int(self.labels[0, positions[0]])]]
         return Step(self.inputs.preprocess.collate(items), torch.from_numpy(labels))

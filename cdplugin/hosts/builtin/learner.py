@@ -56,11 +56,8 @@ class Learner:
         is_text_encoder = isinstance(self.model, TextClassifier)
         self.optimization = Optimization(self.model, config, self.n_steps * config.n_epochs, is_text_encoder)
         self._parallel = processes.parallel(self.model)
-        # Loader workers call augment, and must not be sent tensors that live on a GPU.
-        self._augmenter = algorithm
-        if processes.on_gpu:
-            self._augmenter = _on_cpu(algorithm)
-            algorithm.to(processes.device)
+        self._augmenter = algorithm.for_workers()
+        algorithm.to(processes.device)
         if not processes.is_main:  # dropout must differ between processes
             torch.manual_seed(config.seed + 2**32 * processes.rank + processes.rank)
 
@@ -157,10 +154,3 @@ class Learner:
             torch.cuda.set_rng_state(torch.tensor(random_state["cuda"], dtype=torch.uint8))
         np.random.set_state(random_state["numpy"])
         random.setstate(random_state["python"])
-
-
-def _on_cpu(algorithm: Algorithm) -> Algorithm:
-    """A twin that shares everything but the buffers, which `to` replaces in the original."""
-    twin = copy.copy(algorithm)
-    twin._buffers = dict(algorithm._buffers)
-    return twin

@@ -109,7 +109,9 @@ class Loop:
             part, step = slice(start, start + window), min(i * self.config.log_every, self.learner.n_steps)
             self._add_algo_row("train", epoch, step, ids[part], train_logits[part], float(objective[part].mean()))
         self._add_row("train_eval", {"epoch": epoch, **train_row})
-        self.add_evaluation_rows(epoch, logits, summaries)
+        for split, values in logits.items():
+            self._add_algo_row(split, epoch, -(-len(values) // self.config.batch_size), self.scorer.splits[split], values)
+            self._add_row(f"{split}_eval", {"epoch": epoch, **flat(summaries[split])})
         is_best = self.history.add(summaries, logits, self.config)
         is_train_metric = self.config.scheduler_metric_split == "train"
         self.learner.optimization.end_epoch(train_row if is_train_metric else flat(summaries["val"]))
@@ -130,11 +132,6 @@ class Loop:
         logits = self.learner.predict(self._evaluation, after_batch=stop_if_asked)
         edges = np.cumsum([len(self.scorer.splits[split]) for split in self.scorer.evaluated])
         return {split: part.copy() for split, part in zip(self.scorer.evaluated, np.split(logits, edges[:-1]), strict=True)}
-
-    def add_evaluation_rows(self, epoch: int, logits: dict[str, np.ndarray], summaries: dict[str, Summary]) -> None:
-        for split, values in logits.items():
-            self._add_algo_row(split, epoch, -(-len(values) // self.config.batch_size), self.scorer.splits[split], values)
-            self._add_row(f"{split}_eval", {"epoch": epoch, **flat(summaries[split])})
 
     def _add_algo_row(
         self, split: str, epoch: int, batch: int, ids: np.ndarray, logits: np.ndarray, objective: float | None = None

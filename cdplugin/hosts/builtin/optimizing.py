@@ -69,7 +69,7 @@ class Optimization:
                 self.scaler.unscale_(self.optimizer)
                 nn.utils.clip_grad_norm_(self.parameters, most)
             else:  # the fused kernel divides as it goes, which saves a pass over every gradient
-                norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+                norm = _total_norm([p.grad for p in self.parameters if p.grad is not None])
                 vars(self.optimizer)["grad_scale"] = ((norm + 1e-6) / most).clamp(min=1.0)
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -92,3 +92,10 @@ class Optimization:
         self.scaler.load_state_dict(state["scaler"])
         if self.schedule is not None:
             self.schedule.load_state_dict(state["schedule"])
+
+
+def _total_norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].is_cuda:
+        return nn.utils.get_total_norm(gradients)
+    flat = [gradient.flatten() for gradient in gradients]
+    return torch.stack([values @ values for values in flat]).sum().sqrt()  # BLAS is the quicker on a CPU

@@ -4,6 +4,7 @@ import logging
 import random
 from argparse import Namespace
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,8 @@ from cdplugin.evaluation.summary import readable
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.hosts.builtin.processes import Processes
-from cdplugin.hosts.builtin.wilds_files import write_pred
 from cdplugin.runs.folder import CHECKPOINT, RESULTS, RunFolder, RunLog
-from cdplugin.runs.results import hardware_of, log_results, write_results
+from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.scoring import History, Scorer
 from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
@@ -32,17 +32,8 @@ def run(config: Namespace) -> None:
     with RunLog(quiet=not processes.is_main).listening() as run_log, ExitStack() as stack:
         stack.callback(processes.close)
         processes.on_main(lambda: stack.enter_context(folder.claimed()))
-        try:
+        with folder.noting_failures(processes.is_main):
             _run_in(folder, processes, run_log)
-        except OSError as error:
-            raise RunStopped(
-                f"Cannot write to {error.filename or folder.path}: {error.strerror or error}. The last checkpoint "
-                "is whole; mend that, then continue with --resume."
-            ) from None
-        except RunStopped as error:
-            if processes.is_main and error.exit_status == 1:
-                folder.note_failure(str(error))
-            raise
 
 
 def load_data(config: Namespace) -> tuple[Any, dict[str, np.ndarray]]:
@@ -90,25 +81,16 @@ def _run_in(folder: RunFolder, processes: Processes, run_log: RunLog) -> None:
     elif config.resume:
         log.info("There is nothing to resume in %s, so this run starts afresh.", folder.path)
     processes.on_main(lambda: folder.begin(settings, data_fingerprint, run_log))
+    spec, needs = model_spec(dataset, config), loop.learner.algorithm.needs
+    results = Results(loop.scorer, settings, data_fingerprint, spec, needs, hardware, run_log.warnings)
     if config.eval_only:
-        if not _evaluate_only(loop, folder, content["epoch"]):
-            return
-        earlier = read_versioned_json(folder.path / RESULTS)
-        settings, hardware = earlier["config"], earlier["hardware"]
+        logits = loop.evaluate()
+        for name in (content["epoch"], "best") if config.eval_epoch is None else (config.eval_epoch,):
+            processes.on_main(partial(folder.write_pred, logits, name))
+        processes.on_main(lambda: results.write_evaluation(logits, content["epoch"]))
     else:
         _train(loop, folder)
-    processes.on_main(
-        lambda: write_results(
-            loop.scorer,
-            loop.history,
-            settings=settings,
-            fingerprint=data_fingerprint,
-            spec=model_spec(dataset, config),
-            algorithm=loop.learner.algorithm,
-            hardware=hardware,
-            warnings=run_log.warnings,
-        )
-    )
+        processes.on_main(lambda: results.write(loop.history))
 
 
 def _train(loop: Loop, folder: RunFolder) -> None:
@@ -136,18 +118,4 @@ def _report_if_finished(folder: RunFolder) -> bool:
             f"{folder.path} holds models but no {CHECKPOINT}, so its training cannot be continued here. "
             "Use --eval_only, --overwrite or another --log_dir."
         )
-    return False
-
-
-def _evaluate_only(loop: Loop, folder: RunFolder, epoch: int) -> bool:
-    """Writes that epoch's predictions. Returns whether results.json should be written again from them."""
-    logits = loop.evaluate()
-    loop.processes.on_main(lambda: write_pred(folder, logits, epoch))
-    earlier = read_versioned_json(folder.path / RESULTS) if (folder.path / RESULTS).exists() else None
-    if earlier and loop.config.eval_epoch is None and set(logits) >= set(earlier["splits"]):
-        loop.processes.on_main(lambda: write_pred(folder, logits, "best"))
-        tensors = {split: torch.from_numpy(values) for split, values in logits.items()}
-        loop.history = History(earlier["history"], epoch, tensors, train_seconds=earlier["train_seconds"])
-        return True
-    log.info("Epoch %d:\n%s", epoch, readable({split: loop.scorer.summary(split, logits) for split in logits}))
     return False

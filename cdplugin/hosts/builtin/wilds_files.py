@@ -37,11 +37,6 @@ def write_tables(folder: Path, tables: Mapping[str, list[Row]]) -> None:
         write_text(folder / f"{name}.csv", csv_text(columns, ([row.get(c, "") for c in columns] for row in rows)))
 
 
-def write_pred(folder: RunFolder, logits: Mapping[str, Any], epoch: int | str) -> None:
-    for split, values in logits.items() if folder.config.save_pred else ():
-        write_text(folder.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
-
-
 def write_epoch(folder: RunFolder, history: History, weights: dict[str, torch.Tensor]) -> None:
     config, epoch = folder.config, len(history.epochs) - 1
     kept: dict[int | str, bool] = {
@@ -53,7 +48,7 @@ def write_epoch(folder: RunFolder, history: History, weights: dict[str, torch.Te
         for split in history.last_logits:  # a kill may leave predictions missing, but never another epoch's
             folder.pred_file(split, name).unlink(missing_ok=True)
         save_tensors(folder.model_file(name), model_file_content(weights, epoch, history.best_score))
-        write_pred(folder, history.last_logits, name)
+        folder.write_pred(history.last_logits, name)
 
 
 class Wandb:

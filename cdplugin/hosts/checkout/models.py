@@ -1,0 +1,76 @@
+"""Our models inside a checkout. The names that WILDS knows stay its own."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cdplugin.causal.protocols import outcomes_of
+from cdplugin.errors import UserError
+from cdplugin.hosts.checkout.configuring import is_our_model
+from cdplugin.mends import PaddedTokens
+from cdplugin.models.base import Classifier
+from cdplugin.models.building import build_model
+from cdplugin.models.hub import model_folder
+from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.tokens import TextPreprocess
+from cdplugin.runs.training_set import model_spec
+from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+
+
+class Models:
+    def __init__(self, their_models: list[str]) -> None:
+        self._their_models = their_models
+        self._unused: Classifier | None = None
+
+    def initialize_transform(
+        self,
+        original: Callable[..., Any],
+        transform_name: str | None,
+        config: Namespace,
+        dataset: Any,
+        is_training: bool,
+        additional_transform_name: str | None = None,
+    ) -> Any:
+        if is_our_model(config, self._their_models):
+            self._spec = model_spec(dataset, config)
+            self._unused = self._unused or build_model(self._spec, config.model_kwargs)
+            preprocess = self._unused.preprocess
+            if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
+                return preprocess.padded if isinstance(preprocess, TextPreprocess) else preprocess
+            config.target_resolution, transform_name = preprocess.resolution, transform_name or "image_base"
+        elif transform_name == "bert":
+            if "bert" not in config.model:
+                raise UserError(f"The model {config.model} does not read text, which this dataset holds.")
+            return _bert_transform(config, dataset)
+        return original(transform_name, config, dataset, is_training, additional_transform_name)
+
+    def initialize_model(self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:
+        if not is_our_model(config, self._their_models):
+            return original(config, d_out, is_featurizer)
+        if config.use_data_parallel or config.load_featurizer_only:
+            raise UserError(f"Under --wilds_dir, {config.model} takes neither several --device nor --load_featurizer_only.")
+        model, self._unused = self._unused or build_model(self._spec, config.model_kwargs), None
+        if config.pretrained_model_path:
+            restore_model(model, model_weights(load_tensors(Path(config.pretrained_model_path))))
+        vars(model)["needs_y"] = False
+        if not is_featurizer:
+            return model
+        head = model.head()
+        model.set_submodule(model.head_name(), nn.Identity())
+        vars(model)["d_out"], head.needs_y = head.in_features, False
+        return model, head
+
+
+def _bert_transform(config: Namespace, dataset: Any) -> PaddedTokens:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(config.model))
+    if config.max_token_length is None:  # WILDS pads every text to this, so take the least that cuts nothing
+        texts = [dataset.get_input(i) for i in range(len(dataset))]
+        if getattr(dataset, "editor", None) is not None:
+            texts += [edit for x in texts for edit in outcomes_of(dataset.editor, x, len(dataset.rows.z.values))]
+        config.max_token_length = max(map(len, tokenizer(list(set(texts)), truncation=True)["input_ids"]))
+    return PaddedTokens(tokenizer, config.max_token_length, with_types=config.model == "bert-base-uncased")

@@ -1,0 +1,63 @@
+"""Prior correction inside transformers.Trainer."""
+
+from typing import Any
+
+from torch.utils.data import Dataset
+from transformers import Trainer
+
+from cdplugin.algorithms.prior_corrected_loss import PriorCorrectedLoss
+from cdplugin.errors import UserError
+from cdplugin.options import options_of
+
+_INDEX = "prior_index"
+
+
+class _Numbered(Dataset[dict[str, Any]]):
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {**self._rows[index], _INDEX: index}
+
+
+class PriorCorrectedTrainer(Trainer):
+    """A Trainer that also takes `z`, the attributes of `train_dataset`'s rows, and PriorCorrectedLoss's options.
+
+    Evaluation and prediction use the plain logits and need no z.
+    """
+
+    def __init__(self, *arguments: Any, train_dataset: Any, z: Any, **options: Any) -> None:
+        prior_options = {key: options.pop(key) for key in options_of(PriorCorrectedLoss) if key in options}
+        key = next((key for key in ("labels", "label") if key in train_dataset[0]), None)
+        if key is None:
+            raise UserError("The rows of train_dataset need a 'labels' or 'label' entry.")
+        y = [int(train_dataset[i][key]) for i in range(len(train_dataset))]
+        self._corrected = PriorCorrectedLoss(y, z, **{**prior_options, "reduction": "sum"})
+        super().__init__(*arguments, train_dataset=_Numbered(train_dataset), **options)
+        if self.args.label_smoothing_factor or self.compute_loss_func:
+            raise UserError("Prior correction replaces the loss, so drop label_smoothing_factor and compute_loss_func.")
+        # Trainer then counts the rows of a whole accumulated step, and leaves the division to us.
+        self.model_accepts_loss_kwargs: bool = True
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        if _INDEX not in self._signature_columns:
+            self._signature_columns.append(_INDEX)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None) -> Any:
+        if _INDEX not in inputs:
+            if model.training:
+                raise UserError(f"The data collator must pass {_INDEX!r} on, as transformers' own collators do.")
+            return super().compute_loss(model, inputs, return_outputs)
+        outputs = model(**{key: value for key, value in inputs.items() if key not in (_INDEX, "labels")})
+        total = self._corrected(outputs["logits"].float(), inputs["labels"], index=inputs[_INDEX])
+        if num_items_in_batch is None:
+            loss = total / len(inputs["labels"])
+        else:
+            loss = total / num_items_in_batch
+            if self.args.average_tokens_across_devices:  # the count covers all processes, whose gradients are averaged
+                loss = loss * (self.accelerator.num_processes if self.args.n_gpu <= 1 else self.args.n_gpu)
+        return (loss, outputs) if return_outputs else loss
