@@ -13,10 +13,10 @@ from cdplugin.causal.priors import PriorKind
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
-from cdplugin.evaluation.prediction_files import read_predictions
+from cdplugin.evaluation.prediction_files import SCHEMA, read_predictions
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, details, summarise
-from cdplugin.files.tables import Table, code_of, folded, split_names
+from cdplugin.files.tables import Records, Table, code_of, folded, split_names
 from cdplugin.rows import Column, Rows
 
 _SMALLEST_SCORE = 1e-15
@@ -49,7 +49,10 @@ def audit(
     roles = {role: value for role, value in roles.items() if value is not None}
     if data is None:
         attributes = dict(attribute) if isinstance(attribute, Mapping) else {"z": attribute}
-        table, names = Table.of_arrays({**attributes, **{f"<{role}>": v for role, v in roles.items()}}), list(attributes)
+        table, names = (
+            Table.of_arrays({**attributes, **{f"<{role}>": v for role, v in roles.items()}}),
+            list(attributes),
+        )
         roles = {role: f"<{role}>" for role in roles}
     else:
         wanted = [*roles.values(), *split_names(attribute)]
@@ -68,16 +71,27 @@ def audit(
     return _summary(predictions, predictions if ids is not None else None)
 
 
-def audit_run_files(paths: Sequence[Path], correct: PriorKind | None = None, calibrate: bool = False) -> dict[str, Summary]:
+def audit_run_files(
+    paths: Sequence[Path], correct: PriorKind | None = None, calibrate: bool = False
+) -> dict[str, Summary]:
     """A summary for each of our predictions files. The last one carries the flip rate over them all."""
     if len({path.resolve().parent for path in paths}) > 1:
         raise UserError("Files are paired by id, so they must lie in one run's predictions folder.")
+    for path in paths:
+        if not Records(path, [], ["logit_0"]).names and not path.with_name(SCHEMA).exists():
+            raise UserError(
+                f"{path} is not from a run. Name its columns with --label, --attribute, and --score or --pred."
+            )
     paths, folder = sorted(paths, key=lambda path: "flipped" in path.name), paths[0].parent
     offsets = post_hoc_offsets(folder, correct) if correct else None
 
     def read(path: Path) -> Predictions:
         predictions = read_predictions(path)
-        return predictions if offsets is None else Predictions.of(predictions.rows, predictions.logits - offsets[predictions.z])
+        return (
+            predictions
+            if offsets is None
+            else Predictions.of(predictions.rows, predictions.logits - offsets[predictions.z])
+        )
 
     if correct:
         log.warning("These figures use each row's z, so they hold only where z is known at prediction time.")
@@ -120,6 +134,8 @@ def _logits(table: Table, column: str, labels: Column, positive: Any) -> np.ndar
         raise UserError(f"One score describes two classes, and there are {len(labels.values)}. Use --pred.")
     scores = table.numbers(column)
     if len(outside := np.flatnonzero((scores < 0) | (scores > 1))):
-        raise UserError(f"{table.where(outside[0])}: the score {scores[outside[0]]:g} is not a probability from 0 to 1.")
+        raise UserError(
+            f"{table.where(outside[0])}: the score {scores[outside[0]]:g} is not a probability from 0 to 1."
+        )
     is_last = positive is None or code_of(str(positive), labels.values, "positive label") == 1
     return np.log(np.column_stack([1 - scores, scores][:: 1 if is_last else -1]).clip(_SMALLEST_SCORE))

@@ -54,12 +54,19 @@ class Run:
         restore_model(self._model, weights)
         self._model.to(self._device).eval()
 
-    def predict(self, inputs: Sequence[Any], *, z: Sequence[Any] | None = None, prior: PriorKind = "paper") -> list[str]:
+    def predict(
+        self, inputs: Sequence[Any], *, z: Sequence[Any] | None = None, prior: PriorKind = "paper"
+    ) -> list[str]:
         """A class name for each text, PIL image or image path."""
         return [self.classes[k] for k in self.predict_proba(inputs, z=z, prior=prior).argmax(axis=1)]
 
     def predict_proba(
-        self, inputs: Sequence[Any], *, calibrated: bool = False, z: Sequence[Any] | None = None, prior: PriorKind = "paper"
+        self,
+        inputs: Sequence[Any],
+        *,
+        calibrated: bool = False,
+        z: Sequence[Any] | None = None,
+        prior: PriorKind = "paper",
     ) -> np.ndarray:
         """Rows × classes. `calibrated` applies the temperature fitted on validation.
 
@@ -82,7 +89,11 @@ class Run:
 
     @torch.no_grad()
     def _logits(self, inputs: Sequence[Any]) -> np.ndarray:
-        preprocess, stream, parts = self._model.preprocess, map(self._raw, inputs), [torch.empty(0, len(self.classes))]
+        preprocess, stream, parts = (
+            self._model.preprocess,
+            map(self._raw, inputs),
+            [torch.empty(0, len(self.classes))],
+        )
         while chunk := list(islice(stream, _BATCH_SIZE)):
             preprocess.prime(chunk)
             parts.append(self._model(to_device(preprocess.collate([preprocess(x) for x in chunk]), self._device)).cpu())

@@ -203,9 +203,7 @@ def _joint(attributes: Sequence[Column]) -> Column:
         return Column("z", tuple("+".join(value) for value in values), codes)
     codes = np.zeros(len(attributes[0].codes), np.int64)
     for column in attributes:
-        _, first, codes = np.unique(
-            codes * len(column.values) + column.codes, return_index=True, return_inverse=True
-        )
+        _, first, codes = np.unique(codes * len(column.values) + column.codes, return_index=True, return_inverse=True)
     return Column("z", tuple(str(code) for code in range(len(first))), codes)
 
 

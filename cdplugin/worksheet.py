@@ -76,8 +76,16 @@ def import_sheet(sheet: Path, path: Path) -> dict[str, list[int]]:
         else:
             outcome["rewritten"].append(number)
             # A sampled context was drawn once for all, so its rewrites serve whatever training assumes.
-            entries += [(text, "", target, rewrite), (text, "", assumed, text)] if key[0] == "s" else [(text, assumed, target, rewrite)]
-    for kind, cause in (("blank", "have no rewrite"), ("unchanged", "repeat the text"), ("unknown", "do not match their id")):
+            entries += (
+                [(text, "", target, rewrite), (text, "", assumed, text)]
+                if key[0] == "s"
+                else [(text, assumed, target, rewrite)]
+            )
+    for kind, cause in (
+        ("blank", "have no rewrite"),
+        ("unchanged", "repeat the text"),
+        ("unknown", "do not match their id"),
+    ):
         if outcome[kind]:
             log.warning("%d %s row(s) %s: %s.", len(outcome[kind]), kind, cause, listing(outcome[kind]))
     if not entries:

@@ -39,7 +39,7 @@ class _Augmentation(Algorithm):
                 "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
                 "Run counterfactual augmentation with --train_loader standard --uniform_over_groups false."
             )
-        self.editor, self.keep_original, self.n_contexts = train.editor, keep_original, len(train.rows.z.values)
+        self.editor, self.keep_original, self.n_contexts = (train.editor, keep_original, len(train.rows.z.values))
         name, posterior = posteriors(
             source, train.context_model, train.editor, train.rows, train.examples(), condition_on_label
         )

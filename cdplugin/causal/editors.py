@@ -42,7 +42,7 @@ class ColorEditor(OneOutcomeEditor):
     """Draws an image in the red (context 0), green (1) or blue (2) channel alone."""
 
     def edit(self, x: Image.Image, target: int) -> Image.Image:
-        brightness = np.asarray(x.convert("RGB")).max(axis=2)
+        brightness = np.asarray(x if x.mode == "RGB" else x.convert("RGB")).max(axis=2)
         pixels = np.zeros((*brightness.shape, 3), np.uint8)
         pixels[..., target] = brightness
         return Image.fromarray(pixels)

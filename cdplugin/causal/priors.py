@@ -23,9 +23,7 @@ class Prior(Protocol):
     def offsets(self, rows: Rows) -> np.ndarray: ...
 
 
-def fit_prior(
-    rows: Rows, weights: np.ndarray, kind: PriorKind, estimator: Estimator, smoothing: float | None
-) -> Prior:
+def fit_prior(rows: Rows, weights: np.ndarray, kind: PriorKind, estimator: Estimator, smoothing: float | None) -> Prior:
     """`weights` says how often the sampler delivers each row: the prior must be the one the model meets."""
     if estimator == "auto":
         estimator, reason = _choose_estimator(rows)
@@ -119,7 +117,7 @@ class LearnedPrior:
         if len(rows.attributes) > 1:
             blocks.append(one_hot(rows.z.codes, len(rows.z.values), self._is_common[rows.z.codes]))
         features = sparse.hstack(blocks, format="csr")
-        features.indices, features.indptr = features.indices.astype(np.int32), features.indptr.astype(np.int32)
+        features.indices, features.indptr = (features.indices.astype(np.int32), features.indptr.astype(np.int32))
         return features
 
 

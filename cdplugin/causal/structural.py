@@ -26,9 +26,7 @@ class StructuralModel:
     names one variable or several; with several, a context is a tuple of their values.
     """
 
-    def __init__(
-        self, context: str | Sequence[str] = "z", /, **variables: Distribution | Callable[..., Any]
-    ) -> None:
+    def __init__(self, context: str | Sequence[str] = "z", /, **variables: Distribution | Callable[..., Any]) -> None:
         self._context_names = (context,) if isinstance(context, str) else tuple(context)
         self._is_single = isinstance(context, str)
         for name in ("x", *self._context_names):

@@ -57,7 +57,9 @@ class AttributeDataset(WILDSDataset):
         if odd := [name for name in present if name not in SPLIT_NAMES]:
             raise unknown("split", odd[0], SPLIT_NAMES)
         if lacking := [name for name in ("train", "val", "test") if name not in present]:
-            raise UserError(f"No row is in the {lacking[0]} split: {len(names):,} rows are too few, or unevenly marked.")
+            raise UserError(
+                f"No row is in the {lacking[0]} split: {len(names):,} rows are too few, or unevenly marked."
+            )
         self.inputs, self.editor, self.context_model = inputs, editor, context_model
         self.notes: dict[str, Any] = {}
         rows = Rows.build(label, columns(attributes), columns(strata or {}), pairs, min_group_size, names == "train")

@@ -49,7 +49,9 @@ class CEBaB(AttributeDataset):
     ) -> None:
         if label == attribute:
             raise UserError(f"label and attribute are both {label}. Choose two different aspects.")
-        source = Path(path).expanduser() if path else fetch_folder([REMOTE], Path(root_dir) / "cebab", "dev.json", download)
+        source = (
+            Path(path).expanduser() if path else fetch_folder([REMOTE], Path(root_dir) / "cebab", "dev.json", download)
+        )
         reviews = list(_rated_reviews(source, label, attribute))
         originals = {(r.split, r.family): r for r in reviews if r.edited_aspect is None}
         if not originals:
@@ -63,7 +65,9 @@ class CEBaB(AttributeDataset):
             and edit.z != original.z
         ]
         rows = list(originals.values())
-        entries = [(r.text, r.z, r.text) for r in rows] + [(original.text, edit.z, edit.text) for original, edit in pairs]
+        entries = [(r.text, r.z, r.text) for r in rows] + [
+            (original.text, edit.z, edit.text) for original, edit in pairs
+        ]
         super().__init__(
             [r.text for r in rows],
             Column("y", _VALUES, np.array([r.y for r in rows])),

@@ -16,7 +16,7 @@ class ColoredDigits(AttributeDataset):
     defaults = {"transform": "image_base", "model": "small_cnn"}
     _original_resolution = (8, 8)
 
-    def __init__(self, *, correlation: Probability = 0.95, data_seed: Index = 0) -> None:
+    def __init__(self, *, correlation: Probability = 0.98, data_seed: Index = 0) -> None:
         from sklearn.datasets import load_digits
 
         digits, rng, editor = load_digits(), np.random.default_rng(data_seed), ColorEditor()

@@ -86,7 +86,9 @@ class FlippedTest(AttributeDataset):
                     if content_key(edited) != content_key(x):
                         changed.add(row)
         self.notes[f"{split}_editable_share"] = len(changed) / len(rows)
-        log.info("The editor changes %.1f%% of the %s rows; the rest cannot flip.", 100 * len(changed) / len(rows), split)
+        log.info(
+            "The editor changes %.1f%% of the %s rows; the rest cannot flip.", 100 * len(changed) / len(rows), split
+        )
         code = max(self._split_dict.values()) + 1
         if len(self._edits) > n_before:
             self._split_dict[split + FLIPPED] = code

@@ -17,7 +17,12 @@ N_REMARKS, FITTING_REMARK = 5, 0.7
 HELD_OUT_PER_GROUP = 500
 _PARTS = ["battery", "handle", "lid", "cable", "motor", "filter", "screen", "strap", "hinge", "switch"]
 _VAGUE = ["is sort of there", "seems like something", "is whatever you expect", "looks kind of usual"]
-_SPECIFIC = ["weighs ninety grams exactly", "lasted fourteen months", "measures six inches across", "detaches with two screws"]
+_SPECIFIC = [
+    "weighs ninety grams exactly",
+    "lasted fourteen months",
+    "measures six inches across",
+    "detaches with two screws",
+]
 _CLOSINGS = {
     "positive": ["Simply wonderful, bravo!", "What pure delight!", "Truly fantastic, thanks!"],
     "negative": ["Utterly dreadful, avoid!", "Such awful junk!", "Deeply disappointing, sadly!"],

@@ -13,8 +13,12 @@ def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
     """[z, y] offsets to subtract: ERM learned P(y | x, z), and the prior that it absorbed is divided out."""
     algorithm = read_versioned_json(predictions_folder.resolve().parent / "results.json")["algorithm"]
     if algorithm != "ERM":
-        raise UserError(f"Correction after training is for ERM runs. This is {algorithm}, and would be corrected twice.")
+        raise UserError(
+            f"Correction after training is for ERM runs. This is {algorithm}, and would be corrected twice."
+        )
     counts = read_versioned_json(predictions_folder / SCHEMA)["train_counts"]
     if counts is None:
-        raise UserError("Correction after training needs an attribute with few values. Train PriorCorrectedERM instead.")
+        raise UserError(
+            "Correction after training needs an attribute with few values. Train PriorCorrectedERM instead."
+        )
     return offset_table(np.array(counts), prior)

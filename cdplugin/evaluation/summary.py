@@ -123,5 +123,7 @@ def readable(splits: Mapping[str, Summary]) -> str:
         if summary["is_constant"]
     ]
     if last.get("min_group_size", 1) > 1:
-        notes.append(f"{len(last['acc_by_group'])} groups have {last['min_group_size']} rows or more; others are left out.")
+        notes.append(
+            f"{len(last['acc_by_group'])} groups have {last['min_group_size']} rows or more; others are left out."
+        )
     return "\n".join([table, *notes])

@@ -122,9 +122,7 @@ class Table:
     decimal_comma: bool = False
 
     @classmethod
-    def read(
-        cls, path: str | Path, required: Sequence[str | tuple[str, ...]], optional: Sequence[str] = ()
-    ) -> "Table":
+    def read(cls, path: str | Path, required: Sequence[str | tuple[str, ...]], optional: Sequence[str] = ()) -> "Table":
         records = Records(path, required, optional)
         stream, parts = iter(records), []
         while chunk := list(islice(stream, 20_000)):  # Arrow holds text in a fraction of Python's memory

@@ -101,9 +101,7 @@ class TextFile:
         if wide or not first_bad_line:
             return wide or "utf-8-sig"
         if has_utf8 or start.startswith(codecs.BOM_UTF8):
-            raise UserError(
-                f"{self.path} mixes UTF-8 with another encoding (line {first_bad_line}). Save it as UTF-8."
-            )
+            raise UserError(f"{self.path} mixes UTF-8 with another encoding (line {first_bad_line}). Save it as UTF-8.")
         log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", self.path, first_bad_line)
         return "cp1252"
 

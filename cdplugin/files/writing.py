@@ -71,8 +71,7 @@ def aligned(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
-        "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row))
-        for row in cells
+        "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)) for row in cells
     ]
     return "\n".join(line.rstrip() for line in lines)
 

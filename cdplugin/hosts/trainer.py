@@ -47,7 +47,9 @@ class PriorCorrectedTrainer(Trainer):
         if _INDEX not in self._signature_columns:
             self._signature_columns.append(_INDEX)
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None) -> Any:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         if _INDEX not in inputs:
             if model.training:
                 raise UserError(f"The data collator must pass {_INDEX!r} on, as transformers' own collators do.")

@@ -40,7 +40,10 @@ class TextClassifier(Classifier):
 
     def _padded(self, tokens: Tokens) -> dict[str, Tensor]:
         is_token = tokens.ids != PAD
-        return {"input_ids": tokens.ids.where(is_token, self.network.config.pad_token_id), "attention_mask": is_token.long()}
+        return {
+            "input_ids": tokens.ids.where(is_token, self.network.config.pad_token_id),
+            "attention_mask": is_token.long(),
+        }
 
 
 class ImageClassifier(Classifier):

@@ -70,7 +70,9 @@ class _Layout:
                 edges.append(i)
         buckets = np.split(np.arange(len(lengths)), edges[1:])
         is_token = [np.arange(lengths[rows[0]]) < lengths[rows, None] for rows in buckets]
-        slots = [(starts[rows, None] + np.arange(real.shape[1])) * real for rows, real in zip(buckets, is_token, strict=True)]
+        slots = [
+            (starts[rows, None] + np.arange(real.shape[1])) * real for rows, real in zip(buckets, is_token, strict=True)
+        ]
 
         def sent(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(device, non_blocking=True)
@@ -150,7 +152,7 @@ def _layers(network: Any) -> list[_Layer]:
             layers.append(_Layer(*attention, block.sa_layer_norm, *output))
         return layers
     for block in network.base_model.encoder.layer:
-        inner, out, middle, last = block.attention.self, block.attention.output, block.intermediate, block.output
+        inner, out, middle, last = (block.attention.self, block.attention.output, block.intermediate, block.output)
         attention = inner.query, inner.key, inner.value, inner.dropout, out.dense, out.dropout
         output = middle.dense, middle.intermediate_act_fn, last.dense, last.dropout, last.LayerNorm
         layers.append(_Layer(*attention, out.LayerNorm, *output))

@@ -1,7 +1,10 @@
 """Images as tensors, by the same steps as WILDS's transforms of the same names."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from torchvision import transforms
@@ -32,9 +35,9 @@ class ImagePreprocess(Preprocess):
         else:
             if original and min(original) != max(original):
                 steps.append(transforms.CenterCrop(min(original)))
-            steps.append(transforms.Resize(self.resolution))
+            steps.append(partial(_resized, size=self.resolution[::-1]))
         weak = [transforms.RandomHorizontalFlip(), transforms.RandomCrop(self.resolution)]
-        finish = [transforms.ToTensor(), transforms.Normalize(mean, std)]
+        finish = [partial(_normalised, mean=np.array(mean, np.float32), std=np.array(std, np.float32))]
         self._plain = transforms.Compose([*steps, *finish])
         self._training = transforms.Compose([*steps, *weak, *finish]) if spec.weak_augmentation else self._plain
 
@@ -43,3 +46,13 @@ class ImagePreprocess(Preprocess):
 
     def for_training(self, x: Image.Image) -> Tensor:
         return self._training(x)
+
+
+def _normalised(image: Image.Image, mean: np.ndarray, std: np.ndarray) -> Tensor:
+    """ToTensor and Normalize in one step, without their overhead, which dominates on small images."""
+    pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
+    return torch.from_numpy((pixels.astype(np.float32, "C") / 255 - mean[:, None, None]) / std[:, None, None])
+
+
+def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)

@@ -50,13 +50,12 @@ def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:
     """Two convolutions and two linear layers, for images of up to 32 pixels a side."""
     from cdplugin.models.pixels import ImagePreprocess
 
-    features = nn.Sequential(
-        *(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2, padding=1), nn.ReLU()),
-        *(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * width, 4 * width), nn.ReLU()),
-    )
-    network = nn.Sequential(OrderedDict(body=features, head=nn.Linear(4 * width, spec.n_classes)))
     side = min(32, *(spec.original_resolution or [32]))
-    return Classifier(network, ImagePreprocess(spec, (side, side)))
+    preprocess = ImagePreprocess(spec, (side, side))
+    convolutions = nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2, padding=1), nn.ReLU()
+    pool = nn.Identity() if preprocess.resolution == (8, 8) else nn.AdaptiveAvgPool2d(4)
+    body = nn.Sequential(*convolutions, pool, nn.Flatten(), nn.Linear(32 * width, 4 * width), nn.ReLU())
+    return Classifier(nn.Sequential(OrderedDict(body=body, head=nn.Linear(4 * width, spec.n_classes))), preprocess)
 
 
 vars(bag_of_words)["defaults"] = {**_RECIPE, "lr": 0.01, "n_epochs": 5}

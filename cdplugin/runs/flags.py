@@ -2,8 +2,9 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
@@ -120,7 +121,15 @@ CHECKOUT_FLAGS = {
     "self_training_lambda self_training_threshold process_pseudolabels_function",
 }
 CHECKOUT_ONLY = {name: algorithm for algorithm, names in CHECKOUT_FLAGS.items() for name in names.split()}
-OUR_FLAGS = ("algorithm_kwargs", "wilds_dir", "overwrite", "checkpoint_every", "freeze_featurizer", "precision", "preset")
+OUR_FLAGS = (
+    "algorithm_kwargs",
+    "wilds_dir",
+    "overwrite",
+    "checkpoint_every",
+    "freeze_featurizer",
+    "precision",
+    "preset",
+)
 
 
 def examples_folder(checkout: str | os.PathLike[str]) -> Path:
@@ -137,7 +146,9 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         points_to_wilds = "must be one of" in message and self.prog == "run_expt.py"
-        raise UserError(f"{message}. " + ("WILDS's other choices need --wilds_dir." if points_to_wilds else "See --help."))
+        raise UserError(
+            f"{message}. " + ("WILDS's other choices need --wilds_dir." if points_to_wilds else "See --help.")
+        )
 
 
 class KeyValues(argparse.Action):
@@ -153,18 +164,24 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, merged)
 
 
-def add_flag(parser: Any, name: str, help: str | None = None) -> None:
-    """Flags that were not typed are absent from the namespace."""
-    flag = FLAGS[name]
-    kind = get_args(flag.kind)[0] if get_origin(flag.kind) is list else flag.kind
-
+def typed_as(kind: Any) -> Callable[[str], Any]:
     def typed(text: str) -> Any:
         try:
             return convert(text, kind)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    options: dict[str, Any] = {"type": typed, "metavar": "N" if get_args(kind) else name.split("_")[-1].upper()}
+    return typed
+
+
+def add_flag(parser: Any, name: str, help: str | None = None) -> None:
+    """Flags that were not typed are absent from the namespace."""
+    flag = FLAGS[name]
+    kind = get_args(flag.kind)[0] if get_origin(flag.kind) is list else flag.kind
+    options: dict[str, Any] = {
+        "type": typed_as(kind),
+        "metavar": "N" if get_args(kind) else name.split("_")[-1].upper(),
+    }
     if get_origin(kind) is Literal:
         options["metavar"] = "|".join(get_args(kind))
     if kind is bool:
@@ -173,10 +190,13 @@ def add_flag(parser: Any, name: str, help: str | None = None) -> None:
         options = {"nargs": "*", "action": KeyValues, "metavar": "KEY=VALUE"}
     elif kind is not flag.kind:
         options["nargs"] = "+"
-    text = (help or flag.help) + ("" if flag.default is None or flag.default is False else f" (default: {flag.default})")
+    text = (help or flag.help) + (
+        "" if flag.default is None or flag.default is False else f" (default: {flag.default})"
+    )
     parser.add_argument(*["-d"] * (name == "dataset"), f"--{name}", default=argparse.SUPPRESS, help=text, **options)
 
 
+@cache
 def run_parser() -> Parser:
     parser = Parser(
         prog="run_expt.py",

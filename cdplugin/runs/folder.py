@@ -19,9 +19,24 @@ from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, writ
 from cdplugin.runs.settings import result_settings
 
 FORMAT = 1
-RESULTS, SETTINGS, CHECKPOINT, FAILURE, PREDICTIONS = "results.json", "run.json", "resume.pt", "failure.txt", "predictions"
+RESULTS, SETTINGS, CHECKPOINT, FAILURE, PREDICTIONS = (
+    "results.json",
+    "run.json",
+    "resume.pt",
+    "failure.txt",
+    "predictions",
+)
 FLIPPED_PAIRS = "flipped_pairs.json"
-_RUN_FILES = [RESULTS, SETTINGS, CHECKPOINT, "log.txt", "*_eval.csv", "*_algo.csv", "*_epoch:*_model.pth", "*_epoch:*_pred.*"]
+_RUN_FILES = [
+    RESULTS,
+    SETTINGS,
+    CHECKPOINT,
+    "log.txt",
+    "*_eval.csv",
+    "*_algo.csv",
+    "*_epoch:*_model.pth",
+    "*_epoch:*_pred.*",
+]
 _PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup", "FixMatchLR")
 
 
@@ -120,7 +135,11 @@ class RunFolder:
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _PER_STEP_SCHEDULES:
             before["n_epochs"] = now["n_epochs"]
-        keys = ("dataset", "algorithm", "algorithm_kwargs", "model", "seed", "freeze_featurizer") if self.config.eval_only else before
+        keys = (
+            ("dataset", "algorithm", "algorithm_kwargs", "model", "seed", "freeze_featurizer")
+            if self.config.eval_only
+            else before
+        )
         if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. Restore them, or use another --log_dir."

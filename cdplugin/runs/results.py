@@ -51,9 +51,13 @@ class Results:
         for split in logits:
             predictions = scorer.predictions(split, logits)
             write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
-            splits[split] = scorer.summary(split, logits) | details(predictions, scorer.pairs(split, logits), temperature)
+            splits[split] = scorer.summary(split, logits) | details(
+                predictions, scorer.pairs(split, logits), temperature
+            )
         if "test" + FLIPPED in logits:
-            write_json(folder / PREDICTIONS / FLIPPED_PAIRS, {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)})
+            write_json(
+                folder / PREDICTIONS / FLIPPED_PAIRS, {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)}
+            )
         packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
         results = {
             "format": FORMAT,
@@ -86,7 +90,9 @@ class Results:
         summaries = {split: scorer.summary(split, logits) for split in logits}
         earlier = read_versioned_json(folder / RESULTS) if (folder / RESULTS).exists() else None
         is_from_plain_wilds = not earlier and not (folder / SETTINGS).exists()
-        covers_earlier = earlier and set(logits) >= set(earlier["splits"]) and earlier["data"]["rows"]["val"] == len(logits["val"])
+        covers_earlier = (
+            earlier and set(logits) >= set(earlier["splits"]) and earlier["data"]["rows"]["val"] == len(logits["val"])
+        )
         if scorer.config.eval_epoch is not None or not (covers_earlier or is_from_plain_wilds):
             return log.info("Epoch %d:\n%s", epoch, readable(summaries))
         history = History()

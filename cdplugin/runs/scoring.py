@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 
 class Scorer:
-    def __init__(self, dataset: Any, splits: Mapping[str, np.ndarray], algorithm: Algorithm | None, config: Namespace) -> None:
+    def __init__(
+        self, dataset: Any, splits: Mapping[str, np.ndarray], algorithm: Algorithm | None, config: Namespace
+    ) -> None:
         self.dataset, self.splits, self.config = dataset, splits, config
         self.evaluated = _evaluated_splits(list(splits), config)
         self.refit_rows = np.empty(0, np.int64)
@@ -72,7 +74,9 @@ class Scorer:
         self.refit_rows = self.splits["val"][is_refit]
         for split in {"val", "val" + FLIPPED} & set(self.evaluated):
             self._scored[split] = np.flatnonzero(~np.isin(self.dataset.rows.id[self.splits[split]], rows.id[is_refit]))
-        log.info("%d validation rows refit the last layer; the other %d select the epoch.", is_refit.sum(), (~is_refit).sum())
+        log.info(
+            "%d validation rows refit the last layer; the other %d select the epoch.", is_refit.sum(), (~is_refit).sum()
+        )
 
     def _correction(self, algorithm: Algorithm | None, split: str) -> dict[str, np.ndarray | None]:
         rows = self._rows[split]

@@ -39,16 +39,16 @@ def training_summary(dataset: Any, rows: np.ndarray, grouper: Any, config: Names
             "obscure. Add --uniform_over_groups, or --distinct_groups false."
         )
     editor, contexts = getattr(dataset, "editor", None), getattr(dataset, "context_model", None)
-    return TrainingSummary(dataset.rows.take(rows), rows, group, grouper.n_groups, weight, dataset.get_input, editor, contexts)
+    return TrainingSummary(
+        dataset.rows.take(rows), rows, group, grouper.n_groups, weight, dataset.get_input, editor, contexts
+    )
 
 
 def build_algorithm(train: TrainingSummary, config: Namespace) -> Algorithm:
     return registry.algorithms.load(config.algorithm)(train, **config.algorithm_kwargs)
 
 
-def visit(
-    example: Example, augment: Any, transform: Any, is_random: bool, when: tuple[int, int, int]
-) -> Example:
+def visit(example: Example, augment: Any, transform: Any, is_random: bool, when: tuple[int, int, int]) -> Example:
     """Augments and transforms with a stream of its own for `when`, which is (seed, epoch, position).
 
     So results depend neither on the number of loader workers nor on resuming.
@@ -95,7 +95,9 @@ def describe(dataset: Any, splits: Mapping[str, np.ndarray]) -> None:
         names, sizes = rows.groups.names, rows.groups.sizes()
         if rows.min_group_size > 1:
             n_kept = (sizes >= rows.min_group_size).sum()
-            log.info("%s: %d of %d groups have %d rows or more, and count.", split, n_kept, len(sizes), rows.min_group_size)
+            log.info(
+                "%s: %d of %d groups have %d rows or more, and count.", split, n_kept, len(sizes), rows.min_group_size
+            )
             continue
         if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:
             log.warning("Empty groups in %s, left out of its worst group: %s.", split, listing(empty, 6))

@@ -44,4 +44,6 @@ def restore_model(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(f"The saved weights do not fit this model: {str(error).splitlines()[1].strip()[:200]}") from None
+        raise UserError(
+            f"The saved weights do not fit this model: {str(error).splitlines()[1].strip()[:200]}"
+        ) from None

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.causal.protocols import Example
 from cdplugin.errors import UserError, unknown
@@ -21,21 +20,30 @@ from cdplugin.models.tokens import TextPreprocess, batches_by_length
 from cdplugin.runs.training_set import visit
 
 _MOST_REMEMBERED_BYTES = 16_384  # a row: features and tiny images, but not photographs
-_LOADER_OPTIONS = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "persistent_workers", "timeout")
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "persistent_workers",
+    "timeout",
+)
 
 
 def epoch_batches(train: TrainingSummary, config: Namespace, epoch: int) -> list[np.ndarray]:
     """Positions in the training split, drawn by the same rules as WILDS's loaders."""
     rng, n = np.random.default_rng([config.seed, epoch]), len(train.id)
     if config.train_loader == "standard":
-        order = rng.choice(n, n, p=train.weight / train.weight.sum()) if config.uniform_over_groups else rng.permutation(n)
+        order = (
+            rng.choice(n, n, p=train.weight / train.weight.sum()) if config.uniform_over_groups else rng.permutation(n)
+        )
         return [order[start : start + config.batch_size] for start in range(0, n, config.batch_size)]
     from wilds.common.data_loaders import GroupSampler
 
     state = np.random.get_state()  # WILDS's sampler draws from the global stream
     np.random.seed(rng.integers(2**32))
     try:
-        settings = config.batch_size, config.n_groups_per_batch, config.uniform_over_groups, config.distinct_groups
+        settings = (config.batch_size, config.n_groups_per_batch, config.uniform_over_groups, config.distinct_groups)
         return list(GroupSampler(torch.from_numpy(train.group), *settings))
     except ValueError as error:
         raise UserError(f"--train_loader group cannot fill a batch: {error}") from None
@@ -94,7 +102,13 @@ class TrainingSteps(Dataset[Step]):
         else:
             transform, get_input = self.inputs.preprocess.for_training, self.inputs.dataset.get_input
             visits = [
-                visit(Example(id, get_input(id), y, z), self.augment, transform, self.is_random, (*self.stream, index * self.batch_size + slot))
+                visit(
+                    Example(id, get_input(id), y, z),
+                    self.augment,
+                    transform,
+                    self.is_random,
+                    (*self.stream, index * self.batch_size + slot),
+                )
                 for slot, (id, y, z) in zip(mine, labels[:3, mine].T.tolist(), strict=True)
             ]
             labels[1, mine], labels[2, mine] = [e.y for e in visits], [e.z for e in visits]
@@ -148,7 +162,13 @@ class Loader:
     def _loader(self, items: Dataset[Any], indices: range) -> DataLoader[Any]:
         # With its own generator, starting the loader does not shift dropout's random stream.
         return DataLoader(
-            items, None, sampler=indices, collate_fn=_unchanged, generator=torch.Generator(), worker_init_fn=ignore_signals, **self.options
+            items,
+            None,
+            sampler=indices,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),
+            worker_init_fn=ignore_signals,
+            **self.options,
         )
 
 

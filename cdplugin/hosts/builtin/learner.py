@@ -1,6 +1,5 @@
 """A model with its algorithm and optimiser: one training step, and prediction."""
 
-import copy
 import logging
 import random
 from argparse import Namespace

@@ -110,7 +110,9 @@ class Loop:
             self._add_algo_row("train", epoch, step, ids[part], train_logits[part], float(objective[part].mean()))
         self._add_row("train_eval", {"epoch": epoch, **train_row})
         for split, values in logits.items():
-            self._add_algo_row(split, epoch, -(-len(values) // self.config.batch_size), self.scorer.splits[split], values)
+            self._add_algo_row(
+                split, epoch, -(-len(values) // self.config.batch_size), self.scorer.splits[split], values
+            )
             self._add_row(f"{split}_eval", {"epoch": epoch, **flat(summaries[split])})
         is_best = self.history.add(summaries, logits, self.config)
         is_train_metric = self.config.scheduler_metric_split == "train"
@@ -131,7 +133,9 @@ class Loop:
 
         logits = self.learner.predict(self._evaluation, after_batch=stop_if_asked)
         edges = np.cumsum([len(self.scorer.splits[split]) for split in self.scorer.evaluated])
-        return {split: part.copy() for split, part in zip(self.scorer.evaluated, np.split(logits, edges[:-1]), strict=True)}
+        return {
+            split: part.copy() for split, part in zip(self.scorer.evaluated, np.split(logits, edges[:-1]), strict=True)
+        }
 
     def _add_algo_row(
         self, split: str, epoch: int, batch: int, ids: np.ndarray, logits: np.ndarray, objective: float | None = None
@@ -148,7 +152,10 @@ class Loop:
         rows, name = self.scorer.refit_rows, self.learner.model.head_name()
         features = self.learner.predict(self.learner.evaluation_batches(rows), features=True)
         weight, bias = self.learner.algorithm.refit(features.astype(np.float64), self.scorer.dataset.rows.take(rows))
-        self.progress.refitted_head = {f"{name}.weight": torch.tensor(weight).float(), f"{name}.bias": torch.tensor(bias).float()}
+        self.progress.refitted_head = {
+            f"{name}.weight": torch.tensor(weight).float(),
+            f"{name}.bias": torch.tensor(bias).float(),
+        }
 
     @contextmanager
     def _head_refitted(self) -> Iterator[None]:

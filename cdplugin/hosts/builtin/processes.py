@@ -26,7 +26,11 @@ class Processes:
 
             ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
             accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
-            self.rank, self.count, self._accelerator = accelerator.process_index, accelerator.num_processes, accelerator
+            self.rank, self.count, self._accelerator = (
+                accelerator.process_index,
+                accelerator.num_processes,
+                accelerator,
+            )
             self.device = accelerator.device if accelerator.device.type == "cuda" else torch.device("cpu")
         elif torch.cuda.is_available():
             index = (config.device or [0])[0]

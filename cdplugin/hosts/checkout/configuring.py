@@ -69,7 +69,9 @@ def configure(
                 setattr(config, key, dict(value) if isinstance(value, dict) else value)
         if not is_benchmark:
             settle_selection(config)
-            rates = dict.fromkeys(("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"])
+            rates = dict.fromkeys(
+                ("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"]
+            )
             tables["dataset"][config.dataset] |= rates | {"dann_penalty_weight": 1.0}
     else:
         preset_of(config.dataset, config.preset)

@@ -47,11 +47,15 @@ class Models:
             return _bert_transform(config, dataset)
         return original(transform_name, config, dataset, is_training, additional_transform_name)
 
-    def initialize_model(self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False) -> Any:
+    def initialize_model(
+        self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False
+    ) -> Any:
         if not is_our_model(config, self._their_models):
             return original(config, d_out, is_featurizer)
         if config.use_data_parallel or config.load_featurizer_only:
-            raise UserError(f"Under --wilds_dir, {config.model} takes neither several --device nor --load_featurizer_only.")
+            raise UserError(
+                f"Under --wilds_dir, {config.model} takes neither several --device nor --load_featurizer_only."
+            )
         model, self._unused = self._unused or build_model(self._spec, config.model_kwargs), None
         if config.pretrained_model_path:
             restore_model(model, model_weights(load_tensors(Path(config.pretrained_model_path))))

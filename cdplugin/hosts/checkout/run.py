@@ -38,8 +38,12 @@ log = logging.getLogger(__name__)
 
 
 class CheckoutRun:
-    def __init__(self, our_flags: dict[str, Any], their_algorithms: list[str], their_models: list[str], stack: ExitStack) -> None:
-        self._configure = partial(configure, our_flags=our_flags, their_algorithms=their_algorithms, their_models=their_models)
+    def __init__(
+        self, our_flags: dict[str, Any], their_algorithms: list[str], their_models: list[str], stack: ExitStack
+    ) -> None:
+        self._configure = partial(
+            configure, our_flags=our_flags, their_algorithms=their_algorithms, their_models=their_models
+        )
         self._their_algorithms, self._stack = their_algorithms, stack
         self.log, self.models = RunLog(), Models(their_models)
         self.dataset: Any = None  # stays None for a dataset that is not single-label classification
@@ -56,11 +60,17 @@ class CheckoutRun:
             self._stack.enter_context(context)
         return self.config
 
-    def get_dataset(self, original: Original, dataset: str, version: Any = None, unlabeled: bool = False, **options: Any) -> Any:
+    def get_dataset(
+        self, original: Original, dataset: str, version: Any = None, unlabeled: bool = False, **options: Any
+    ) -> Any:
         if dataset in registry.datasets and not unlabeled:
             loaded = get_dataset(dataset, version=version, **options)
         else:
-            ours = {key: options.pop(key) for key in ("attribute", "min_group_size", "editor", "val_flipped") if key in options}
+            ours = {
+                key: options.pop(key)
+                for key in ("attribute", "min_group_size", "editor", "val_flipped")
+                if key in options
+            }
             try:
                 with object_strings():
                     loaded = original(dataset, version, unlabeled, **{key: literal(v) for key, v in options.items()})
@@ -70,7 +80,9 @@ class CheckoutRun:
             if unlabeled or not attribute:
                 return loaded
             with_attribute(loaded, attribute, literal(ours.pop("min_group_size", None)))
-            loaded = with_counterfactuals(loaded, editor=ours.get("editor"), val_flipped=literal(ours.get("val_flipped", False)))
+            loaded = with_counterfactuals(
+                loaded, editor=ours.get("editor"), val_flipped=literal(ours.get("val_flipped", False))
+            )
         self.dataset, self._fingerprint = loaded, fingerprint(loaded)
         if self.config.groupby_fields:
             self.config.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
@@ -92,16 +104,24 @@ class CheckoutRun:
         except (ValueError, TypeError) as error:
             raise UserError(f"WILDS cannot build the training loader: {error}") from None
 
-    def initialize_algorithm(self, original: Original, config: Namespace, datasets: Any, train_grouper: Any, **options: Any) -> Any:
+    def initialize_algorithm(
+        self, original: Original, config: Namespace, datasets: Any, train_grouper: Any, **options: Any
+    ) -> Any:
         self._folder.check_same_run(self._settings, self._fingerprint)
         is_ours = config.algorithm not in self._their_algorithms
         if self._tagged is None:
             if is_ours:
-                raise UserError(f"{config.algorithm} needs single-label classification and --dataset_kwargs attribute=FIELD.")
+                raise UserError(
+                    f"{config.algorithm} needs single-label classification and --dataset_kwargs attribute=FIELD."
+                )
             return original(config, datasets, train_grouper, **options)
         splits = {split: np.asarray(parts["dataset"].indices) for split, parts in datasets.items()}
         describe(self.dataset, splits)
-        ours = build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config) if is_ours else None
+        ours = (
+            build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config)
+            if is_ours
+            else None
+        )
         self._scorer = Scorer(self.dataset, splits, ours, config)
         config.eval_splits = [split for split in self._scorer.evaluated if split != "val" or config.eval_only]
         as_erm = Namespace(**{**vars(config), "algorithm": "ERM"})
@@ -119,7 +139,9 @@ class CheckoutRun:
         needs = ours.needs if ours is not None else () if config.algorithm == "ERM" else ("attribute labels",)
         spec = model_spec(self.dataset, Namespace(**self._settings)) if modality_of(self.dataset) else None
         hardware = hardware_of(config.device)
-        self._results = Results(self._scorer, self._settings, self._fingerprint, spec, needs, hardware, self.log.warnings)
+        self._results = Results(
+            self._scorer, self._settings, self._fingerprint, spec, needs, hardware, self.log.warnings
+        )
         return theirs
 
     def train(self, original: Original, **arguments: Any) -> None:
@@ -134,7 +156,17 @@ class CheckoutRun:
         original(**arguments)
         self._results.write(self._history)
 
-    def run_epoch(self, original: Original, algorithm: Any, dataset: Any, logger: Any, epoch: int, config: Namespace, train: bool, **options: Any) -> Any:
+    def run_epoch(
+        self,
+        original: Original,
+        algorithm: Any,
+        dataset: Any,
+        logger: Any,
+        epoch: int,
+        config: Namespace,
+        train: bool,
+        **options: Any,
+    ) -> Any:
         started = time.monotonic()
         if self._tagged is not None:
             self._tagged.epoch.fill_(epoch)
@@ -190,7 +222,9 @@ class CheckoutRun:
         return ["val", *(split for split in self._scorer.evaluated if split != "val")][-1]
 
     def _close_epoch(self) -> None:
-        self._history.add({s: self._scorer.summary(s, self._logits) for s in self._scorer.evaluated}, self._logits, self.config)
+        self._history.add(
+            {s: self._scorer.summary(s, self._logits) for s in self._scorer.evaluated}, self._logits, self.config
+        )
         save_tensors(self._folder.path / CHECKPOINT, {"format": FORMAT, "history": vars(self._history)})
 
     def _restore_history(self, n_epochs_done: int) -> None:
@@ -204,7 +238,9 @@ class CheckoutRun:
             for name in ("last", "best")[: 1 + (self._history.best_epoch == n_epochs_done - 1)]:
                 self._folder.write_pred(self._logits, name)
         if len(self._history.epochs) != n_epochs_done:
-            raise UserError(f"{self._folder.path} lacks our record of its earlier epochs. Use --eval_only or --overwrite.")
+            raise UserError(
+                f"{self._folder.path} lacks our record of its earlier epochs. Use --eval_only or --overwrite."
+            )
 
 
 def _objective(theirs: Any, plain: Original, ours: Algorithm, results: dict[str, Any]) -> torch.Tensor:

@@ -58,7 +58,12 @@ def install(examples: Path, our_flags: dict[str, Any]) -> ExitStack:
         original = getattr(import_module(module), name)
         _rebind(examples, module, name, partial(hook, original))
     logger, batch_logger = mended_loggers(run.log.add_to_file)
-    stand_ins = {"Logger": logger, "BatchLogger": batch_logger, "ParseKwargs": TypedKeyValues, "save_model": run.save_model}
+    stand_ins = {
+        "Logger": logger,
+        "BatchLogger": batch_logger,
+        "ParseKwargs": TypedKeyValues,
+        "save_model": run.save_model,
+    }
     for name, stand_in in stand_ins.items():
         _rebind(examples, "utils", name, stand_in)
     return stack

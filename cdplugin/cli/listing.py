@@ -1,0 +1,47 @@
+"""cdplugin list."""
+
+import inspect
+from typing import Any, Literal, get_args, get_origin
+
+from cdplugin import registry
+from cdplugin.options import options_of
+
+
+def listing(kinds: list[str]) -> str:
+    from cdplugin.datasets.loading import with_counterfactuals
+    from cdplugin.leaderboard.sweep_file import SHIPPED
+    from cdplugin.models.building import pretrained_model
+
+    also: dict[str, dict[str, Any]] = {
+        "datasets": {"(every dataset)": with_counterfactuals},
+        "models": {"(any other name)": pretrained_model},
+    }
+    blocks = []
+    for kind in kinds:
+        if kind == "sweeps":
+            blocks.append("Sweeps\n  " + ", ".join(sorted(file.stem for file in SHIPPED.glob("*.toml"))))
+            continue
+        known = getattr(registry, kind)
+        entries = {name: known.load(name) for name in known.targets} | also.get(kind, {})
+        blocks.append("\n".join([kind.capitalize(), *(_entry(name, target) for name, target in entries.items())]))
+    return "\n\n".join(blocks)
+
+
+def _entry(name: str, target: Any) -> str:
+    summary = (inspect.getdoc(target) or "").partition("\n")[0]
+    options = "  ".join(map(_option, options_of(target).values()))
+    return f"  {name}: {summary}" + (f"\n      {options}" if options else "")
+
+
+def _option(option: inspect.Parameter) -> str:
+    if option.default is option.empty:
+        return f"{option.name}=REQUIRED"
+    others = get_args(option.annotation) if get_origin(option.annotation) is Literal else ()
+    default = (
+        ""
+        if option.default is None
+        else str(option.default).lower()
+        if isinstance(option.default, bool)
+        else option.default
+    )
+    return f"{option.name}=" + "|".join(map(str, dict.fromkeys([default, *others])))

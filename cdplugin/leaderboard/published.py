@@ -1,0 +1,44 @@
+"""A paper's figures beside a sweep's, at the selected and at the last epoch."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdplugin.evaluation.summary import flat
+from cdplugin.leaderboard.collecting import Finished
+from cdplugin.leaderboard.selection import Method, boards_of
+from cdplugin.leaderboard.standings import Estimate
+from cdplugin.leaderboard.sweep_file import arguments_of
+from cdplugin.leaderboard.tables import Cell, Table, estimate_cell
+
+
+def published_tables(folder: Path, manifest: dict[str, Any], finished: list[Finished], rule: str) -> list[Table]:
+    published = manifest.get("published")
+    if not published:
+        return []
+    runs = [run for run in finished if run.folder.parent == folder and run.folder.name in manifest["runs"]]
+    notes = [published["note"]] if "note" in published else []
+    if changes := manifest["changes"]:
+        notes.insert(0, f"Data, size or settings differ from the paper's: {' '.join(arguments_of(changes))}")
+    tables = []
+    for selected, last in zip(boards_of(runs, rule), boards_of(runs, "last_epoch"), strict=True):
+        header, rows = [""], [[Cell(row["title"])] for row in published["rows"]]
+        for method, at_last in zip(selected.methods, last.methods, strict=True):
+            if method.name not in published["methods"]:
+                continue
+            has_figures = any(method.name in row for row in published["rows"])
+            header += [f"{method.name}: {column}" for column in (*["paper"] * has_figures, "selected", "last")]
+            for cells, row in zip(rows, published["rows"], strict=True):
+                cells += [estimate_cell(Estimate(row.get(method.name, np.nan)))] * has_figures
+                cells += [_ours(method, row), _ours(at_last, row)]
+        tables.append(
+            Table(f"Beside {published['source']}", f"{selected.title}: {selected.subtitle}", header, rows, notes)
+        )
+    return tables
+
+
+def _ours(method: Method, row: dict[str, Any]) -> Cell:
+    summaries = (pick.entry["splits"].get(row["split"]) for pick in method.picks.values())
+    values = [flat(summary).get(row["metric"]) if summary else None for summary in summaries]
+    return estimate_cell(Estimate.over_seeds([np.nan if value is None else value for value in values]))

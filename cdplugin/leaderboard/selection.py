@@ -1,0 +1,140 @@
+"""Sorts runs into comparable sets, and chooses epochs and options by validation scores alone."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from cdplugin.leaderboard.collecting import Finished
+from cdplugin.runs.settings import result_settings
+
+Item = TypeVar("Item")
+RULES = {
+    "val_metric": "Epoch and options with the best validation score on the run's own --val_metric.",
+    "worst_group": "Epoch and options with the best validation worst-group accuracy.",
+    "average": "Epoch and options with the best validation average accuracy.",
+    "last_epoch": "The last epoch, and the options whose validation score is best there.",
+}
+
+
+class Pick(NamedTuple):
+    """One run at its chosen epoch."""
+
+    folder: Path
+    results: dict[str, Any]
+    entry: dict[str, Any]
+    val_score: float  # higher is better
+
+    @property
+    def is_saved_epoch(self) -> bool:
+        return self.entry["epoch"] == self.results["best_epoch"]
+
+    def split(self, name: str) -> dict[str, Any]:
+        """With intervals and calibration details where this is the epoch that the run saved."""
+        return (self.results if self.is_saved_epoch else self.entry)["splits"].get(name, {})
+
+
+@dataclass
+class Method:
+    name: str
+    picks: dict[int, Pick]  # by seed
+    chosen: dict[str, Any]  # the settings that varied, at their chosen values
+    n_candidates: int
+
+
+@dataclass
+class Board:
+    """Runs that share data, groups, model and validation metric."""
+
+    title: str
+    subtitle: str
+    methods: list[Method]
+    notes: list[str]
+
+
+def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
+    boards = []
+    for members in _grouped(runs, _comparable).values():
+        results, notes = members[0].results, list[str]()
+        config, options = results["config"], results["config"]["dataset_kwargs"]
+        methods = [_method(name, own, rule, notes) for name, own in _grouped(members, _method_name).items()]
+        facts = [f"{key}={Path(value).name if key == 'path' else value}" for key, value in options.items()]
+        facts += [f"frac={config['frac']}"] * (config["frac"] != 1)
+        facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config['val_metric']}"]
+        title = f"{results['dataset']} · {'frozen ' * bool(config.get('freeze_featurizer'))}{config['model']}"
+        boards.append(Board(title, ", ".join([*facts, f"data {results['data']['fingerprint'][:8]}"]), methods, notes))
+    return sorted(boards, key=lambda board: (board.title, board.subtitle))
+
+
+def pick(run: Finished, rule: str) -> Pick:
+    """Reads nothing but validation scores. A tie goes to the earlier epoch."""
+    sign = -1 if run.results["config"]["val_metric_decreasing"] else 1
+
+    def score(entry: dict[str, Any]) -> float:
+        metric = {"worst_group": "acc_wg", "average": "acc_avg"}.get(rule)
+        value = entry["splits"]["val"][metric] if metric else entry["val_score"]
+        return -np.inf if value is None else value if metric else sign * value
+
+    history = run.results["history"]
+    entry = history[-1] if rule == "last_epoch" else max(history, key=score)
+    return Pick(run.folder, run.results, entry, score(entry))
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(sorted(groups.items()))
+
+
+def _comparable(run: Finished) -> str:
+    config = run.results["config"]
+    shared = [
+        config.get(key)
+        for key in ("dataset", "model", "freeze_featurizer", "frac", "val_metric", "val_metric_decreasing")
+    ]
+    return json.dumps([*shared, run.results["data"]["fingerprint"], config["dataset_kwargs"].get("min_group_size")])
+
+
+def _method_name(run: Finished) -> str:
+    """Numbers are tuned; any other option, and the host, makes a method of its own."""
+    config = run.results["config"]
+    options = sorted(config["algorithm_kwargs"].items())
+    variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options if isinstance(v, str | bool)]
+    variant += ["in WILDS"] * bool(config.get("wilds_dir"))
+    return config["algorithm"] + (f" ({', '.join(variant)})" if variant else "")
+
+
+def _settings(run: Finished) -> dict[str, Any]:
+    flat = {}
+    for key, value in result_settings(run.results["config"]).items():
+        if isinstance(value, dict):
+            flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
+        elif key != "seed":
+            flat[key] = value
+    return flat
+
+
+def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Method:
+    candidates = {}
+    for key, members in _grouped(runs, lambda run: json.dumps(_settings(run), sort_keys=True)).items():
+        picks: dict[int, Pick] = {}
+        for run in members:
+            if picks.setdefault(run.results["seed"], pick(run, rule)).folder != run.folder:
+                notes.append(f"{run.folder.name} repeats the settings and seed of another run, and is left out.")
+        candidates[key] = dict(sorted(picks.items()))
+    # A setting that lost seeds to failures must not win on its luckiest ones.
+    most_seeds = max(map(len, candidates.values()))
+    complete = [key for key, picks in candidates.items() if len(picks) == most_seeds]
+    if len(complete) < len(candidates):
+        notes.append(f"{name}: {len(candidates) - len(complete)} setting(s) with fewer seeds could not be chosen.")
+    best = max(complete, key=lambda key: float(np.mean([p.val_score for p in candidates[key].values()])))
+    tried = [json.loads(key) for key in candidates]
+    varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
+    return Method(
+        name, candidates[best], {key: json.loads(best).get(key, "default") for key in varied}, len(candidates)
+    )
