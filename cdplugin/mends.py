@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -76,7 +77,8 @@ def object_strings() -> Iterator[None]:
     """civilcomments writes integers into a column of text, which pandas 3 forbids by default."""
     import pandas as pd
 
-    with pd.option_context("future.infer_string", False):
+    # The warnings are about WILDS's code, and nothing that a user could act on.
+    with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
         yield
 
 

@@ -13,7 +13,7 @@ from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 class Reweighted(Algorithm):
     """Each row's loss, weighted by the inverse size of its group or class."""
 
-    needs = ("attribute labels",)
+    needs: tuple[str, ...] = ("attribute labels",)
     weight: Tensor
 
     def __init__(self, train: TrainingSummary, *, by: Literal["group", "class"] = "group") -> None:

@@ -9,7 +9,7 @@ from cdplugin.causal.protocols import Editor
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
 from cdplugin.datasets.base import modality_of
 from cdplugin.errors import UserError, unknown
-from cdplugin.files.tables import Table, code_of
+from cdplugin.files.tables import Records, Table, code_of
 from cdplugin.files.writing import unprotect
 from cdplugin.options import import_named
 
@@ -37,7 +37,9 @@ def editor_named(name: str, dataset: WILDSDataset) -> Editor:
         raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
     if kind == "words":
         require("text")
-        table = Table.read(argument, contexts).complete([], contexts)
+        records = Records(argument, contexts)
+        records.skips_repeated_header = False  # the contexts' own names may well be words to swap
+        table = Table.of_records(records).complete([], contexts)
         return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True)))
     if kind == "rewrites":
         require("text")

@@ -72,7 +72,7 @@ class TableDataset(AttributeDataset):
         self._holds_images = image is not None
         if image:
             inputs = [str(Path(path).expanduser().parent / name.replace("\\", "/")) for name in inputs]
-        keys = _image_keys(inputs, table) if image else [text_key(x).casefold() for x in inputs]
+        keys: list[Any] = _image_keys(inputs, table) if image else [text_key(x).casefold() for x in inputs]
         pairs = _pairs(table, pair, rows) if pair else np.arange(len(table))
         rng = np.random.default_rng(data_seed)
         splits = _splits(table, split, rows, pairs, linked_units(pairs, first_alike(keys)), holdout, rng)

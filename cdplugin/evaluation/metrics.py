@@ -85,14 +85,14 @@ def log_loss(predictions: Predictions) -> float | None:
 def ece_corrected(predictions: Predictions) -> float | None:
     """Calibration error of the prior-corrected output G, under the training mix of groups."""
     corrected = predictions.corrected()
-    return corrected and calibration.expected_error(corrected, corrected.train_weight)
+    return calibration.expected_error(corrected, corrected.train_weight) if corrected else None
 
 
 @metric(lower_is_better=True)
 def log_loss_corrected(predictions: Predictions) -> float | None:
     """Log loss of G, under the training mix of groups."""
     corrected = predictions.corrected()
-    return corrected and float(np.average(calibration.row_losses(corrected), weights=corrected.train_weight))
+    return float(np.average(calibration.row_losses(corrected), weights=corrected.train_weight)) if corrected else None
 
 
 def own_class_score(predictions: Predictions) -> np.ndarray:

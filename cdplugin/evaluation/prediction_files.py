@@ -92,8 +92,8 @@ def read_predictions(path: Path) -> Predictions:
     logits = matrix("logit_")
     assert logits is not None
     label = Column.of("y", codes("y"), schema["classes"] if schema else range(logits.shape[1]))
-    z = Column.of("z", codes("z"), schema and schema["z"])
-    group = Column.of("group", codes("group"), schema and schema["groups"])
+    z = Column.of("z", codes("z"), schema["z"] if schema else None)
+    group = Column.of("group", codes("group"), schema["groups"] if schema else None)
     if schema:
         attributes, strata = columns(schema["attributes"]), columns(schema["strata"])
         rows = Rows(codes("id"), label, attributes, strata, z, group, schema["min_group_size"])

@@ -56,6 +56,8 @@ class Records:
     An optional column that the file lacks is left out of `names`.
     """
 
+    skips_repeated_header = True  # as left by joining two exports
+
     def __init__(
         self,
         path: str | Path,
@@ -81,7 +83,7 @@ class Records:
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         positions = list(self.columns.values())
-        heading = [self.source.header[i].strip() for i in positions]
+        heading = [self.source.header[i].strip() for i in positions] if self.skips_repeated_header else None
         for number, cells in self.source.rows:
             texts = [cell_text(cells[i]) for i in positions]
             if texts == heading and list(cells) == self.source.header:
@@ -123,7 +125,10 @@ class Table:
 
     @classmethod
     def read(cls, path: str | Path, required: Sequence[str | tuple[str, ...]], optional: Sequence[str] = ()) -> "Table":
-        records = Records(path, required, optional)
+        return cls.of_records(Records(path, required, optional))
+
+    @classmethod
+    def of_records(cls, records: Records) -> "Table":
         stream, parts = iter(records), []
         while chunk := list(islice(stream, 20_000)):  # Arrow holds text in a fraction of Python's memory
             numbers, texts = zip(*chunk, strict=True)
@@ -143,7 +148,8 @@ class Table:
 
     @classmethod
     def of_frame(cls, frame: Any, wanted: Sequence[str]) -> "Table":
-        header, arrays, matches = [str(name) for name in frame.columns], {}, {}
+        header, matches = [str(name) for name in frame.columns], {}
+        arrays: dict[str, Any] = {}
         for key in wanted:
             matches[key] = _match(key, header, "the DataFrame", True)
             arrays |= {name: frame.iloc[:, i] for name, i in matches[key].items()}

@@ -41,7 +41,8 @@ def run_locally(jobs: Sequence[Job], folder: Path, runner: Runner, n_parallel: i
     n_threads = max(1, n_cores // n_slots)
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(_PRELOADED)
-    waiting, free, running = deque(jobs), list(range(n_slots)), {}
+    waiting, free = deque(jobs), list(range(n_slots))
+    running: dict[Any, tuple[Any, Job, int]] = {}
     try:
         while waiting or running:
             while waiting and free:

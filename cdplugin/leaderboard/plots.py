@@ -35,7 +35,7 @@ def board_plots(standings: list[Standing], colors: Mapping[str, str]) -> bytes:
         figure = Figure(figsize=(12.5, 3.5))
         trade_off, curves, reliability = figure.subplots(1, 3)
         figure.subplots_adjust(0.05, 0.14, 0.99, 0.9, wspace=0.24)
-        reliability.plot([0, 1], [0, 1], "--", color="#9aa3af", linewidth=1, scalex=False, scaley=False)
+        reliability.axline((1, 1), slope=1, linestyle="--", color="#9aa3af", linewidth=1)
         for standing in standings:
             color, average, worst = (
                 colors[standing.method.name],

@@ -110,7 +110,7 @@ def _method_name(run: Finished) -> str:
 
 
 def _settings(run: Finished) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in result_settings(run.results["config"]).items():
         if isinstance(value, dict):
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}

@@ -85,9 +85,15 @@ def _jobs(content: dict[str, Any], overrides: Mapping[str, Any], seeds: list[int
     seeds = seeds or content.get("seeds", [0])
     if not isinstance(seeds, list) or not seeds:
         raise UserError("seeds must be a list, such as [0, 1, 2].")
-    jobs = {}
+    jobs, names = {}, [name for name, _ in _entries(content, "dataset")]
     for dataset, algorithm in product(_entries(content, "dataset"), _entries(content, "algorithm")):
-        layers = [content.get("flags", {}), dataset[1], algorithm[1], overrides]
+        flags = dict(algorithm[1])
+        only_on = flags.pop("datasets", names)
+        if not isinstance(only_on, list) or not set(map(str, only_on)) <= set(names):
+            raise UserError(f"The datasets of {algorithm[0]} must be a list of some of {', '.join(names)}.")
+        if dataset[0] not in only_on:
+            continue
+        layers = [content.get("flags", {}), dataset[1], flags, overrides]
         for flags, seed in product(list(_grid(_stacked(layers))), seeds):
             job = _checked_job({"dataset": dataset[0], "algorithm": algorithm[0], "seed": seed, **flags})
             jobs[job.name] = job

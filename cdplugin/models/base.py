@@ -81,19 +81,19 @@ class Classifier(nn.Module):
                 module.eval()
         return self
 
-    def head_name(self) -> str:
+    def last_layer_name(self) -> str:
         names = [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
         if not names:
             raise UserError("This model does not end in a linear layer, so it has no features to reuse.")
         return names[-1]
 
-    def head(self) -> Any:
-        return self.get_submodule(self.head_name())
+    def last_layer(self) -> Any:
+        return self.network.get_submodule(self.last_layer_name())
 
     def features(self, batch: Any) -> Tensor:
         """The input of the last layer."""
         seen: list[Tensor] = []
-        with self.head().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        with self.last_layer().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             self(batch)
         return seen[-1]
 

@@ -35,7 +35,7 @@ class ImagePreprocess(Preprocess):
         else:
             if original and min(original) != max(original):
                 steps.append(transforms.CenterCrop(min(original)))
-            steps.append(partial(_resized, size=self.resolution[::-1]))
+            steps.append(partial(_resized, size=(self.resolution[1], self.resolution[0])))
         weak = [transforms.RandomHorizontalFlip(), transforms.RandomCrop(self.resolution)]
         finish = [partial(_normalised, mean=np.array(mean, np.float32), std=np.array(std, np.float32))]
         self._plain = transforms.Compose([*steps, *finish])

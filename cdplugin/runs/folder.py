@@ -142,7 +142,8 @@ class RunFolder:
         )
         if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
             raise UserError(
-                f"The run in {self.path} has other settings: {'; '.join(changes)}. Restore them, or use another --log_dir."
+                f"The run in {self.path} has other settings: {'; '.join(changes)}. "
+                "Restore them, or use another --log_dir."
             )
         if recorded["fingerprint"] != fingerprint:
             raise UserError(

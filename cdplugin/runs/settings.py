@@ -87,7 +87,7 @@ def resolve(typed: Layer) -> Namespace:
         options["step_size"] = given.pop("group_dro_step_size")
     given["algorithm_kwargs"] = checked_options(algorithm, options, name)
     given["dataset_kwargs"] = checked_dataset_options(given["dataset"], given.get("dataset_kwargs", {}))
-    fallbacks = {key: {} if flag.kind is dict else flag.default for key, flag in FLAGS.items()}
+    fallbacks: Layer = {key: {} if flag.kind is dict else flag.default for key, flag in FLAGS.items()}
     config = Namespace(**_merged([implied_flags(_merged([given, algorithm.defaults])), _SAMPLER, fallbacks]))
     config.model_kwargs = checked_options(builder_of(config.model), config.model_kwargs, config.model)
     for key in ("loader_kwargs", "optimizer_kwargs", "scheduler_kwargs", "wandb_kwargs"):

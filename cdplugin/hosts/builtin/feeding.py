@@ -111,7 +111,7 @@ class TrainingSteps(Dataset[Step]):
                 )
                 for slot, (id, y, z) in zip(mine, labels[:3, mine].T.tolist(), strict=True)
             ]
-            labels[1, mine], labels[2, mine] = [e.y for e in visits], [e.z for e in visits]
+            labels[1:3, mine] = np.array([(e.y, e.z) for e in visits]).reshape(-1, 2).T
             items = [example.x for example in visits]
         # A process with no share of the last batch still has to take part in the backward pass.
         items = items or [self.inputs[int(self.labels[0, positions[0]])]]

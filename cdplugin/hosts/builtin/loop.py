@@ -149,7 +149,7 @@ class Loop:
             self.wandb.log(table, row)
 
     def _refit_head(self) -> None:
-        rows, name = self.scorer.refit_rows, self.learner.model.head_name()
+        rows, name = self.scorer.refit_rows, self.learner.model.last_layer_name()
         features = self.learner.predict(self.learner.evaluation_batches(rows), features=True)
         weight, bias = self.learner.algorithm.refit(features.astype(np.float64), self.scorer.dataset.rows.take(rows))
         self.progress.refitted_head = {

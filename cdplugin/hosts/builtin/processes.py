@@ -98,6 +98,7 @@ class Processes:
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor to the kernel, and every step then pays to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages; torch reads this at its first tensor
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)

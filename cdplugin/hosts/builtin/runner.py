@@ -56,7 +56,7 @@ def assemble(dataset: Any, splits: dict[str, np.ndarray], config: Namespace, pro
     used = {split: splits[split] for split in ("train", *scorer.evaluated)}
     learner = Learner(dataset, used, train, algorithm, model_spec(dataset, config), config, processes)
     if algorithm.fits_on_validation:
-        learner.model.head_name()
+        learner.model.last_layer_name()
     return Loop(learner, scorer, grouper, RunFolder(config))
 
 

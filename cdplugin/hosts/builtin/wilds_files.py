@@ -20,7 +20,8 @@ Row = dict[str, float]
 
 def algo_row(logits: np.ndarray, y: np.ndarray, group: np.ndarray, n_groups: int, objective: float | None) -> Row:
     """A row of an algo CSV. `n_groups` is 0 to leave groups out; the objective defaults to the loss."""
-    losses, row = -log_softmax(logits.astype(float), axis=1)[np.arange(len(y)), y], {}
+    losses = -log_softmax(logits.astype(float), axis=1)[np.arange(len(y)), y]
+    row: Row = {}
     sizes = np.bincount(group, minlength=n_groups)
     for name, values in (("loss", losses), ("acc", logits.argmax(axis=1) == y)):
         with np.errstate(invalid="ignore"):

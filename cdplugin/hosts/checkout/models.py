@@ -62,8 +62,8 @@ class Models:
         vars(model)["needs_y"] = False
         if not is_featurizer:
             return model
-        head = model.head()
-        model.set_submodule(model.head_name(), nn.Identity())
+        head = model.last_layer()
+        model.network.set_submodule(model.last_layer_name(), nn.Identity())
         vars(model)["d_out"], head.needs_y = head.in_features, False
         return model, head
 

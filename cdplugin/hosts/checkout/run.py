@@ -129,9 +129,9 @@ class CheckoutRun:
         if ours is not None:
             self._tagged.augment = ours.for_workers().augment if ours.augments else None
             # Not a submodule, so that the checkpoint loads as ERM's.
-            vars(theirs)["objective"] = partial(_objective, theirs, theirs.objective, ours.to(config.device))
+            theirs.objective = partial(_objective, theirs, theirs.objective, ours.to(config.device))
         for method in ("update", "evaluate"):
-            vars(theirs)[method] = partial(self._capture, getattr(theirs, method))
+            setattr(theirs, method, partial(self._capture, getattr(theirs, method)))
         for split, parts in datasets.items():  # on a copy, since the loaders' subsets are pickled for workers
             parts["dataset"] = copy.copy(parts["dataset"])
             parts["dataset"].eval = partial(self._score, split)

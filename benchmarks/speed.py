@@ -1,0 +1,125 @@
+"""Throughput and memory of a WILDS checkout, transformers.Trainer and the built-in runner, on the same batches.
+
+    python benchmarks/speed.py --wilds_dir PATH --short_reviews FILE --long_reviews FILE
+
+Each contender lives in a process of its own, and they take turns step by step, so that a machine whose
+speed drifts treats all alike. A GPU is used if there is one.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contenders import CONTENDERS, synchronise
+
+from cdplugin.files.writing import aligned
+
+ON_TEXT = ["WILDS", "Trainer", "Trainer, grouped by length", "ours"]
+
+
+def serve(name: str, flags: list[str], options: argparse.Namespace, pipe: Any) -> None:
+    import torch
+
+    def pause(kind: str, n_rows: int, flops: float = 0) -> None:
+        """Reports the work since the last pause, and waits for the next turn."""
+        nonlocal started
+        synchronise()
+        on_gpu = torch.cuda.is_available()
+        peak = (
+            torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        )
+        pipe.send((kind, n_rows, time.perf_counter() - started, flops, peak))
+        pipe.recv()
+        started = time.perf_counter()
+
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch) / "output", "w") as sys.stdout:
+        CONTENDERS[name]([*flags, f"--log_dir={scratch}/logs"], options, pause)
+    pipe.send(None)
+
+
+def take_turns(names: list[str], flags: list[str], options: argparse.Namespace) -> dict[str, list[Any]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name in names:
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(name, flags, options, theirs)).start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()  # the first step, which warms up and is not counted
+    reports: dict[str, list[Any]] = {name: [] for name in names}
+    while pipes:
+        for name, pipe in list(pipes.items()):
+            pipe.send("go")
+            if (report := pipe.recv()) is None:
+                del pipes[name]
+            else:
+                reports[name].append(report)
+        reports.setdefault("matmul", []).append(matmul_rate())
+    return reports
+
+
+def matmul_rate() -> float:
+    import torch
+
+    side = 8192 if torch.cuda.is_available() else 1536
+    matrix = torch.ones(side, side, device="cuda" if torch.cuda.is_available() else "cpu")
+    product = matrix @ matrix
+    synchronise()
+    started = time.perf_counter()
+    torch.mm(matrix, matrix, out=product)
+    synchronise()
+    return 2 * side**3 / (time.perf_counter() - started)
+
+
+def table(reports: dict[str, list[Any]]) -> str:
+    peak_rate = float(np.median(reports.pop("matmul")))
+
+    def rate(own: list[Any], kind: str, column: int = 1) -> float:
+        chosen = [report for report in own if report[0] == kind]
+        return sum(r[column] for r in chosen) / sum(r[2] for r in chosen) if chosen else np.nan
+
+    rows = [["", "training rows/s", "ours ÷ this", "evaluation rows/s", "peak GB", "share of matmul rate"]]
+    for name, own in reports.items():
+        train, evaluation, flops = rate(own, "train"), rate(own, "eval"), rate(own, "train", 3)
+        ratio, peak = rate(reports["ours"], "train") / train, max(report[4] for report in own) / 1e9
+        figures = [f"{train:.2f}", f"{ratio:.2f}", f"{evaluation:.1f}".replace("nan", "-"), f"{peak:.2f}"]
+        rows.append([name, *figures, f"{flops / peak_rate:.0%}" if flops else "-"])
+    return f"{aligned(rows)}\nMatrix multiplication: {peak_rate / 1e9:.0f} GFLOP/s in fp32\n"
+
+
+def cases(options: argparse.Namespace) -> Iterator[tuple[str, list[str], list[str], int]]:
+    common = ["--algorithm=ERM", "--batch_size=16", *options.flags]
+    if options.short_reviews:
+        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={options.short_reviews}", "n_per_class=1500"]
+        names = [*ON_TEXT, "ours, PriorCorrectedERM", "ours, FullCDA"]
+        yield "20-word reviews, length limit 64", names, [*data, "--max_token_length=64", *common], 1
+    if options.long_reviews:
+        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={options.long_reviews}", "n_per_class=1000"]
+        yield "Long reviews, length limit 300", ON_TEXT, [*data, *common], 4
+    if options.images:
+        data = ["--model=resnet18", "--model_kwargs", "pretrained=false", "--target_resolution", "224", "224"]
+        yield "ResNet-18, 224 pixels", ["WILDS", "ours"], ["-d", "colored_digits", *data, *common], 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--wilds_dir", required=True)
+    parser.add_argument("--short_reviews", help="an Amazon review file, for suffix_amazon")
+    parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
+    parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--steps", type=int, default=16, help="timed steps on short reviews; fewer on the slower cases")
+    options, options.flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
+    for title, names, flags, slowness in cases(options):
+        case = argparse.Namespace(wilds_dir=options.wilds_dir, n_steps=max(2, options.steps // slowness) + 1)
+        print(title, table(take_turns(names, flags, case)), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

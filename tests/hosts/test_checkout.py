@@ -1,0 +1,200 @@
+"""Each run gets a process of its own, since the adapter patches modules for good."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from cdplugin import load_run
+from cdplugin.algorithms.group_dro import GroupDRO
+from tests import support
+from tests.support import apart, assert_same_run, results, train, weights, write_amazon
+
+REAL = os.environ.get("WILDS_CHECKOUT")
+STAND_IN = support.ROOT / "tests/standin_checkout"
+either = pytest.mark.parametrize(
+    "checkout", [pytest.param(STAND_IN, id="stand-in"), pytest.param(REAL, id="real", marks=pytest.mark.checkout)]
+)
+DIGITS = "--frac 0.3 --n_epochs 2"
+
+
+def inside(checkout, flags, log_dir="logs", prepare=None):
+    status, output = apart(f"run_expt.py --wilds_dir {checkout} --log_dir {log_dir} {flags}", prepare)
+    assert status == 0, output
+    return results(log_dir)
+
+
+def reviews(n=50):
+    return f"-d suffix_amazon --n_epochs 1 --dataset_kwargs path={write_amazon()} n_per_class={n}"
+
+
+@either
+def test_our_algorithm_dataset_and_model_with_eval_only(checkout, tiny_bert):
+    flags = f"{reviews()} --model {tiny_bert} --algorithm PriorCorrectedERM --algorithm_kwargs tau=5e-1 --val_metric flip_rate"
+    trained = inside(checkout, flags)
+    assert trained["config"]["algorithm_kwargs"] == {"tau": 0.5} and trained["config"]["val_metric_decreasing"]
+    assert pd.read_csv("logs/test_flipped_eval.csv").flip_rate[0] == trained["splits"]["test_flipped"]["flip_rate"]
+    assert pd.read_csv("logs/val_eval.csv").flip_rate[0] == trained["splits"]["val_flipped"]["flip_rate"]
+    assert "The prior, counted" in Path("logs/log.txt").read_text() and load_run("logs").predict(["great"])[0] in "01"
+    saved = {
+        path: path.read_bytes() for path in [*Path("logs").glob("*best_pred.csv"), *Path("logs/predictions").iterdir()]
+    }
+    for path in saved:
+        path.unlink()
+    assert inside(checkout, f"{flags} --eval_only") == trained
+    assert {path: path.read_bytes() for path in saved} == saved
+
+
+@either
+def test_both_hosts_compute_the_same_loss_from_the_same_weights_and_batch(checkout):
+    flags = "--algorithm PriorCorrectedERM --n_epochs 1 --batch_size 2000"  # one batch; the seed gives the same weights
+    inside(checkout, flags, "theirs"), train(flags, "ours"), train(f"{flags} --algorithm ERM", "erm")
+    theirs, ours, erm = (pd.read_csv(f"{name}/train_algo.csv").objective[0] for name in ("theirs", "ours", "erm"))
+    assert theirs == pytest.approx(ours, rel=1e-5) and abs(ours - erm) > 0.1
+    assert list(weights("theirs")) == list(weights("erm"))
+
+
+@either
+@pytest.mark.parametrize("flags", ["--algorithm FullCDA --frac 0.2", "--algorithm GuessCDA -d review_tone --frac 0.02"])
+def test_augmentation_does_not_depend_on_workers(checkout, flags):
+    for n in (0, 2):
+        inside(checkout, f"{flags} --n_epochs 2 --loader_kwargs num_workers={n}", n)
+    assert_same_run("0", "2")
+    assert results("0")["splits"] != inside(checkout, f"{flags} --n_epochs 2 --algorithm ERM")["splits"]
+
+
+@either
+def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
+    inside(checkout, f"{DIGITS} --algorithm ERM")
+    before = {path: path.read_bytes() for path in Path("logs").glob("*.*")}
+    for flags, phrase in [
+        ("", "--overwrite"),
+        ("--resume --batch_size 8", "--batch_size was 64"),
+        ("--overwrite --val_metric acc_gw", "Did you mean 'acc_wg'"),
+        ("--algorithm DFR", "DFR refits on validation"),
+        ("--frac 10", "at most 1"),
+        ("--freeze_featurizer", "built-in runner"),
+    ]:
+        status, output = apart(f"run_expt.py --wilds_dir {checkout} {DIGITS} --algorithm ERM {flags}")
+        assert status == 2 and phrase in output and "Traceback" not in output, output
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@either
+def test_a_kill_between_wildss_checkpoint_and_its_tests(checkout):
+    die_after_the_second_save = """
+import os
+from cdplugin.runs import weights
+save = weights.save_tensors
+weights.save_tensors = lambda path, content: (save(path, content), content.get("epoch") == 1 and "best" in path.name and os._exit(9))
+"""
+    flags = "--algorithm FullCDA --n_epochs 2 --val_metric log_loss"
+    assert apart(f"run_expt.py --wilds_dir {checkout} {flags}", die_after_the_second_save)[0] == 9
+    resumed = inside(checkout, f"{flags} --resume")
+    best = Path("logs/colored_digits_split:test_seed:0_epoch:best_pred.csv").read_text().split()
+    assert resumed["best_epoch"] == 1 and best == pd.read_csv("logs/predictions/test.csv").pred.astype(str).tolist()
+
+
+@either
+def test_a_fork_needs_two_lines(checkout):
+    shutil.copytree(checkout, "fork", ignore=shutil.ignore_patterns(".git"))
+    script = Path("fork/examples/run_expt.py")
+    script.write_text("import cdplugin; cdplugin.register()\n" + script.read_text())
+    flags = (
+        f"-d colored_digits --root_dir data {DIGITS} --algorithm PriorCorrectedERM --algorithm_kwargs prior=balanced"
+    )
+    subprocess.run([sys.executable, script, *flags.split()], check=True, capture_output=True)
+    assert results()["config"]["algorithm_kwargs"] == {"prior": "balanced"}
+
+
+@pytest.mark.checkout
+@pytest.mark.parametrize(
+    "flags",
+    ["--algorithm IRM", "--algorithm PriorCorrectedERM --loader_kwargs num_workers=1 multiprocessing_context=spawn"],
+)
+def test_wildss_own_distilbert_on_real_reviews(flags, real_data):
+    data = f"path={real_data}/amazon2018_video_games.json.gz n_per_class=30 max_words=6"
+    found = inside(REAL, f"-d suffix_amazon --n_epochs 1 --save_last false {flags} --dataset_kwargs {data}")
+    assert found["splits"]["test_flipped"]["n_pairs"] == 12 and 0 <= found["splits"]["test_flipped"]["flip_rate"] <= 1
+    assert load_run("logs").predict_proba(["fine"]).shape == (1, 2)
+    assert not subprocess.check_output(["git", "-C", REAL, "status", "--porcelain", "--ignored"])
+
+
+@pytest.mark.checkout
+@pytest.mark.parametrize("flags", ["deepCORAL", "deepCORAL -d review_tone --frac 0.05", "groupDRO", "IRM"])
+def test_wildss_algorithms_get_our_metrics(flags):
+    assert inside(REAL, f"{DIGITS} --algorithm {flags}")["splits"]["test_flipped"]["n_pairs"] >= 108
+
+
+@pytest.mark.checkout
+def test_ours_on_waterbirds(real_data):
+    support.write_waterbirds(pd.read_csv(real_data / "waterbirds_metadata.csv.gz"))
+    small = "--n_epochs 1 --target_resolution 16 16 --resize_scale 0.1 --model_kwargs pretrained=false --loader_kwargs num_workers=0"
+    found = inside(
+        REAL, f"-d waterbirds --algorithm PriorCorrectedERM --model resnet18 --groupby_fields y --frac 0.1 {small}"
+    )
+    assert found["splits"]["test"]["n"] == 579 and "adj_acc_avg" in found["splits"]["test"]
+    inside(REAL, f"-d waterbirds --algorithm PriorCorrectedERM --preset paper --frac 0.01 {small}", "preset")
+    assert not weights("preset")["model.bn1.running_mean"].any()
+
+
+@pytest.mark.checkout
+def test_ours_on_civilcomments_and_the_export_for_evaluate_py():
+    support.write_civilcomments()
+    flags = "-d civilcomments --algorithm PriorCorrectedERM --model bag_of_words --n_epochs 1"
+    runs = [
+        inside(REAL, f"{flags} --loader_kwargs num_workers=0", "runs/0"),
+        *(train(f"{flags} --seed {s}", f"ours/{s}") for s in range(5)),
+    ]
+    assert support.shell("cdplugin report ours --export wilds") == 0
+    script = f"import cdplugin.datasets, cdplugin.mends, runpy\nwith cdplugin.mends.object_strings(): runpy.run_path('{REAL}/examples/evaluate.py', run_name='__main__')"
+    subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            script,
+            "ours/wilds/PriorCorrectedERM/civilcomments",
+            ".",
+            "--dataset=civilcomments",
+            "--root_dir=data",
+        ],
+        check=True,
+    )
+    official = pd.read_json("civilcomments_results.json").test.acc_avg
+    assert official == pytest.approx(sum(run["splits"]["test"]["acc_avg"] for run in runs[1:]) / 5)
+
+
+@pytest.mark.checkout
+def test_our_group_dro_weights_follow_wildss_on_the_same_batches():
+    record = """
+import torch
+from cdplugin.hosts.checkout.run import CheckoutRun
+capture, seen = CheckoutRun._capture, []
+def recording(self, method, *arguments, **options):
+    results = capture(self, method, *arguments, **options)
+    if method.__name__ == "update":
+        seen.append({key: results[key] for key in ("y_pred", "y_true", "g", "group_weight", "objective")})
+        torch.save(seen, "batches.pt")
+    return results
+CheckoutRun._capture = recording
+"""
+    inside(REAL, "--algorithm groupDRO --group_dro_step_size 0.5 --n_epochs 1 --batch_size 16", prepare=record)
+    summary = support.summary_of([0, 0, 1, 1], [0, 1, 0, 1])
+    ours, batches = GroupDRO(summary, step_size=0.5), torch.load("batches.pt")
+    for batch in batches:
+        loss = ours.loss(batch["y_pred"], support.whole_batch(summary)._replace(y=batch["y_true"], group=batch["g"]))
+        torch.testing.assert_close(ours.log_weights.exp(), batch["group_weight"])
+        assert loss.item() == pytest.approx(batch["objective"], rel=1e-4)
+    assert len(batches) == 79 and batches[-1]["group_weight"].std() > 0.01
+
+
+@pytest.mark.cuda
+@pytest.mark.checkout
+def test_on_a_gpu():
+    found = inside(REAL, "--algorithm PriorCorrectedERM")
+    assert found["hardware"] == torch.cuda.get_device_name(0) and found["splits"]["test"]["acc_wg"] > 0.5

@@ -1,0 +1,240 @@
+"""What hurts WILDS's users, and must not hurt ours. CDPLUGIN_KILLS=20 runs the long version."""
+
+import os
+import random
+import signal
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from cdplugin.hosts.builtin import loop
+from cdplugin.runs.scoring import History
+from tests.support import (
+    TABLE,
+    apart,
+    assert_same_run,
+    results,
+    review_rows,
+    shell,
+    start,
+    train,
+    wait_for,
+    write_amazon,
+    write_csv,
+)
+
+N_KILLS = int(os.environ.get("CDPLUGIN_KILLS", 3))
+QUICK = f"{TABLE} --algorithm ERM --n_epochs 2"
+
+
+@pytest.fixture(autouse=True)
+def reviews(in_a_scratch_folder):
+    write_csv(review_rows())
+
+
+def snapshot(folder="logs"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def stamp():
+    return Path("logs/resume.pt").stat().st_mtime_ns if Path("logs/resume.pt").exists() else 0
+
+
+@pytest.mark.parametrize("algorithm", ["PriorCorrectedERM", "FullCDA"])
+def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
+    flags = f"-d suffix_amazon --algorithm {algorithm} --model {tiny_bert} --lr 0.01 --n_epochs {2 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
+    train(flags, "unbroken")
+    command, rng, n_in_a_save = f"run_expt.py {flags} --checkpoint_every 3 --resume", random.Random(0), 0
+    for kill in range(N_KILLS):
+        before, process = stamp(), start(command)
+        wait_for(lambda: stamp() != before)  # noqa: B023
+        time.sleep(rng.uniform(0, 0.2))
+        if kill % 2:
+            wait_for(lambda: any(Path("logs").glob(".*.partial")))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        n_in_a_save += any(Path("logs").glob(".*.partial"))
+    print(f"{n_in_a_save} of {N_KILLS} kills came during a save")
+    assert shell(command) == 0
+    assert_same_run("unbroken", "logs")
+    assert not list(Path("logs").glob(".*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [
+        (signal.SIGTERM, "--algorithm groupDRO"),
+        (signal.SIGINT, "--algorithm DFR --scheduler StepLR --loader_kwargs num_workers=1"),
+        (signal.SIGUSR1, "--algorithm ERM"),
+    ],
+)
+def test_signals_save_mid_epoch(number, flags):
+    flags = f"{TABLE} {flags} --n_epochs 2 --batch_size 16"
+    train(flags, "unbroken")
+    signal_at_step_17 = f"""
+import itertools, os
+from cdplugin.hosts.builtin.learner import Learner
+learn, count = Learner.learn, itertools.count(1)
+Learner.learn = lambda *a: (next(count) == 17 and os.kill(os.getpid(), {int(number)}), learn(*a))[1]
+"""
+    status, output = apart(f"run_expt.py {flags}", signal_at_step_17)
+    assert "Saved at epoch 1, batch 3" in output and status == (0 if number == signal.SIGUSR1 else 128 + number)
+    assert {"model", "optimizer", "schedule", "algorithm", "random", "progress"} <= set(
+        torch.load("logs/resume.pt", weights_only=True)
+    )
+    train(f"{flags} --resume")
+    assert_same_run("unbroken", "logs")
+
+
+def test_a_kill_between_the_checkpoint_and_its_files(monkeypatch):
+    train(QUICK, "unbroken")
+    write_epoch = loop.write_epoch
+
+    def die_in_the_last_epoch(folder, history, weights):
+        if len(history.epochs) == 2:
+            raise KeyboardInterrupt
+        write_epoch(folder, history, weights)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "write_epoch", die_in_the_last_epoch)
+        assert shell(f"run_expt.py {QUICK}") == 130
+    train(f"{QUICK} --resume")
+    assert_same_run("unbroken", "logs")
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole():
+    train(f"{QUICK} --scheduler none")
+    before = Path("logs/resume.pt").read_bytes()
+    longer = f"{QUICK} --scheduler none --n_epochs 3"
+    status, output = apart(
+        f"run_expt.py {longer} --resume",
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))",
+    )
+    assert status == 1 and "last checkpoint is whole" in output and "Traceback" not in output
+    assert Path("logs/resume.pt").read_bytes() == before
+    train(f"{longer} --resume"), train(longer, "unbroken")
+    assert_same_run("unbroken", "logs")
+
+
+def test_a_used_folder_is_never_damaged(refused):
+    train(QUICK)
+    Path("logs/notes.txt").write_text("mine")
+    before, command = snapshot(), f"run_expt.py {QUICK}"
+    refused(command, "--resume", "--overwrite")
+    refused(f"{command} --resume --lr 0.5", "--lr was 0.01, now 0.5")
+    refused(f"{command} --resume --algorithm Reweighted", "--algorithm was ERM, now Reweighted")
+    refused(f"{command} --resume --n_epochs 3", "--n_epochs was 2")
+    refused(f"{command} --overwrite --val_metric nonsense", "acc_wg")
+    write_csv([{**row, "body": row["body"] + "!" * (i == 5)} for i, row in enumerate(review_rows())])
+    refused(f"{command} --resume", "data has changed")
+    assert snapshot() == before
+    train(f"{QUICK} --overwrite --seed 1")
+    assert Path("logs/notes.txt").exists() and not list(Path("logs").glob("*seed:0*"))
+
+
+def test_two_runs_cannot_share_a_folder(refused):
+    process = start(f"run_expt.py {QUICK} --n_epochs 9999")
+    try:
+        wait_for(stamp)
+        refused(f"run_expt.py {QUICK} --overwrite", "Another run is using")
+    finally:
+        process.kill()
+
+
+def test_resuming_nothing_starts_afresh_and_says_so(capsys):
+    assert len(train(f"{QUICK} --resume")["history"]) == 2
+    assert "nothing to resume" in capsys.readouterr().out
+
+
+def test_eval_only_reproduces_the_run_and_another_epoch_leaves_it_alone():
+    flags = f"{QUICK} --save_step 1 --val_metric log_loss"
+    trained, before = train(flags), snapshot()
+    assert trained["best_epoch"] == 1
+    for extra in ("--eval_epoch 0", ""):
+        assert train(f"{flags} --eval_only {extra}") == trained
+        assert {p: c for p, c in snapshot().items() if p.name != "log.txt"} == {
+            p: c for p, c in before.items() if p.name != "log.txt"
+        }
+
+
+def test_eval_only_adds_a_split_that_training_skipped():
+    assert list(train(f"{QUICK} --evaluate_all_splits false")["splits"]) == ["val"]
+    assert train(f"{QUICK} --eval_only")["splits"]["test"] == train(QUICK, "whole")["splits"]["test"]
+
+
+def test_an_empty_group_is_null_with_a_warning():
+    write_csv([row for row in review_rows() if (row["rating"], row["topic"]) != ("bad", "tools")])
+    found = train(QUICK)
+    assert (
+        found["splits"]["test"]["acc_by_group"]["y:bad_topic:tools"] is None and found["splits"]["test"]["acc_wg"] > 0
+    )
+    assert (
+        "Empty groups in test" in str(found["warnings"])
+        and pd.read_csv("logs/test_eval.csv")["acc_y:bad_topic:tools"].isna().all()
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        ("--val_metric acc_gw", ["Did you mean 'acc_wg'", "acc_avg"]),
+        ("--eval_splits tset", ["Did you mean 'test'"]),
+        ("--frac 10", ["at most 1"]),
+        ("--frac 0.001", ["is empty"]),
+        ("--n_epochs 0", ["at least 1"]),
+        ("--lr nan", ["must be a number"]),
+        ("--algorithm_kwargs tau=1", ["Unknown ERM option 'tau'"]),
+        ("--group_dro_step_size 0.1", ["option of groupDRO"]),
+        ("--irm_lambda 1", ["--irm_lambda", "--wilds_dir"]),
+        ("--algorithm IRM", ["--wilds_dir"]),
+        ("--algorithm PriorCorectedERM", ["Did you mean 'PriorCorrectedERM'"]),
+        ("--algorithm PriorCorrectedERM --algorithm_kwargs prior=flat", ["paper, balanced"]),
+        ("--algorithm FullCDA", ["needs an editor"]),
+        ("-d colored_digit", ["Did you mean 'colored_digits'"]),
+        ("--dataset_kwargs corelation=0.9", ["Did you mean 'correlation'"]),
+        ("--dataset_kwargs oops", ["key=value"]),
+        ("--n_epoch 3", ["Did you mean --n_epochs"]),
+        ("--groupby_fields topics", ["Did you mean 'topic'"]),
+        ("--optimizer_kwargs momentum=0.9", ["momentum"]),
+        ("--freeze_featurizer", ["pretrained weights"]),
+        ("--eval_only", ["does not exist"]),
+        ("--wilds_dir nowhere", ["not a WILDS checkout"]),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(flags, phrases, refused):
+    refused(f"run_expt.py {QUICK} {flags}", *phrases)
+    assert not snapshot()
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(capsys):
+    flags = f"{QUICK} --optimizer SGD --lr 0.1 --scheduler StepLR --scheduler_kwargs gamma=1e30"
+    assert shell(f"run_expt.py {flags}") == 1
+    assert "diverged in epoch 1" in capsys.readouterr().err and "diverged" in Path("logs/failure.txt").read_text()
+    checkpoint = torch.load("logs/resume.pt", weights_only=True)
+    assert len(checkpoint["history"]["epochs"]) == 1 and all(t.isfinite().all() for t in checkpoint["model"].values())
+
+
+def test_a_model_that_predicts_one_class_is_flagged(capsys):
+    train(f"{QUICK} --lr 1e-9 --dataset_kwargs editor=gender")
+    assert (
+        results()["splits"]["test_flipped"]["flip_rate"] == 0 and "predicts one class only" in capsys.readouterr().out
+    )
+
+
+def test_a_nan_score_does_not_stay_best():
+    history, config = History(), Namespace(val_metric="ece", val_metric_decreasing=True)
+    for score in (np.nan, 0.2, np.nan, 0.3):
+        history.add({"val": {"acc_avg": 0, "acc_by_group": {}, "ece": score}}, {}, config)
+    assert history.best_epoch == 1
+
+
+def test_a_checkpoint_that_holds_code_is_not_loaded(refused):
+    train(QUICK)
+    torch.save({"format": 1, "progress": Namespace()}, "logs/resume.pt")
+    refused(f"run_expt.py {QUICK} --resume", "more than tensors")

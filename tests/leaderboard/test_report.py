@@ -1,0 +1,144 @@
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from tests.support import TABLE, review_rows, shell, train, write_csv
+
+HOSTILE = "<script>alert(1)</script>"
+
+
+@pytest.fixture(scope="module")
+def real_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    rows = [
+        {**row, "body": f"{row['topic']} {HOSTILE} n{i}", "topic": row["topic"]} for i, row in enumerate(review_rows())
+    ]
+    write_csv(rows, folder / "=a|b_%<i>.csv")
+    (folder / "swaps.csv").write_text("books,tools\nbooks,tools\n")
+    train(
+        f"{TABLE} 'path={folder}/=a|b_%<i>.csv' editor=words:{folder}/swaps.csv --algorithm ERM --n_epochs 2 --lr 0.1",
+        folder / "logs",
+    )
+    return folder / "logs"
+
+
+@pytest.fixture
+def add_run(real_run):
+    """A copy of a real run, with the given worst-group accuracies by epoch."""
+    template = json.loads((real_run / "results.json").read_text())
+
+    def add(algorithm="ERM", seed=0, val=(0.5, 0.4), test=(0.5, 0.5), fingerprint="a", **config):
+        results, folder = copy.deepcopy(template), Path("runs") / str(len(list(Path("runs").glob("*"))))
+        results |= {"algorithm": algorithm, "seed": seed, "best_epoch": int(np.argmax(val))}
+        results["config"] |= {"algorithm": algorithm, "seed": seed, **config}
+        results["data"]["fingerprint"] = fingerprint
+        for entry, on_val, on_test in zip(results["history"], val, test, strict=True):
+            entry["val_score"] = entry["splits"]["val"]["acc_wg"] = on_val
+            entry["splits"]["test"] |= {"acc_wg": on_test, "is_constant": on_test == 0}
+        results["splits"]["test"] |= results["history"][results["best_epoch"]]["splits"]["test"]
+        shutil.copytree(real_run, folder, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
+        (folder / "results.json").write_text(json.dumps(results))
+        return folder
+
+    return add
+
+
+def report(flags=""):
+    assert shell(f"cdplugin report runs --out out {flags}") == 0
+    return pd.read_csv("out/leaderboard.csv")
+
+
+@pytest.mark.parametrize("rule", ["val_metric", "worst_group", "last_epoch"])
+def test_test_scores_do_not_move_the_selection(add_run, rule):
+    for others in (0.01, 0.99):
+        shutil.rmtree("runs", ignore_errors=True)
+        add_run(lr=0.1, val=(0.8, 0.7), test=(others, 0.3) if rule == "last_epoch" else (0.3, others))
+        add_run(lr=0.2, val=(0.6, 0.65), test=(others, others))
+        (row,) = report(f"--rule {rule}").itertuples()
+        assert (row.chosen, row.acc_wg) == ("lr=0.1", 0.3)
+
+
+def test_spreads_intervals_and_paired_differences(add_run):
+    erm, ours = [0.3, 0.5, 0.4], [0.41, 0.62, 0.5]
+    for seed in (2, 0, 1):
+        add_run("ERM", seed, test=(erm[seed], 0.1))
+    for seed in range(3):
+        add_run("Reweighted", seed, test=(ours[seed], 0.1))
+    row = report().iloc[0]
+    assert (row.acc_wg, row.acc_wg_std) == pytest.approx((0.51, np.std(ours, ddof=1)))
+    assert (row.acc_wg_low, row.acc_wg_high) == pytest.approx(tuple(stats.ttest_1samp(ours, 0).confidence_interval()))
+    assert (row.gain_over_erm_low, row.gain_over_erm_high) == pytest.approx(
+        tuple(stats.ttest_rel(ours, erm).confidence_interval())
+    )
+    assert "+0.110\\*" in Path("out/leaderboard.md").read_text()
+
+
+def test_different_data_or_settings_are_never_averaged(add_run):
+    (
+        add_run(),
+        add_run(seed=1, fingerprint="b"),
+        add_run(seed=2, frac=0.5),
+        add_run(seed=3, model="other"),
+        add_run(seed=4, lr=9),
+    )
+    add_run(seed=5, algorithm_kwargs={"prior": "balanced"}), add_run()
+    assert report().seeds.tolist() == [1] * 5
+    assert "repeats the settings and seed" in Path("out/leaderboard.md").read_text()
+
+
+def test_failed_damaged_and_constant_runs_are_shown_as_such(add_run):
+    add_run(test=(0, 0))
+    failed, cut, damaged = (add_run(seed=seed) for seed in (1, 2, 3))
+    (failed / "results.json").unlink(), (cut / "results.json").unlink()
+    (failed / "failure.txt").write_text("=Training diverged")
+    (damaged / "results.json").write_text("{")
+    table = report()
+    assert table.status[:3].tolist() == ["constant", "'=Training diverged", "Not finished: still running, or cut off."]
+    assert "not a whole" in table.status[3] and table.acc_wg[1:].isna().all() and table.seeds[0] == 1
+
+
+def test_users_text_is_escaped_in_each_format(add_run):
+    add_run()
+    report()
+    assert r"=a\|b\_%\<i\>.csv" in Path("out/leaderboard.md").read_text()
+    assert r"=a\textbar{}b\_\%\textless{}i\textgreater{}.csv" in Path("out/leaderboard.tex").read_text()
+    assert "=a|b_%&lt;i&gt;.csv" in Path("out/leaderboard.html").read_text()
+
+
+def test_the_export_holds_one_file_a_split_and_seed(add_run):
+    add_run()
+    report("--export wilds")
+    names = sorted(path.name for path in Path("out/wilds/ERM/table").iterdir())
+    assert names == [f"table_split:{split}_seed:0_epoch:best_pred.csv" for split in ("test_flipped", "test", "val")]
+
+
+def test_the_page_in_a_browser(add_run):
+    from playwright.sync_api import sync_playwright
+
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    for name, score in (("ERM", 0.2), ("Reweighted", 0.5), ("FullCDA", 0.9)):
+        add_run(name, test=(score, 0.1))
+    report()
+    address, events = Path("out/leaderboard.html").resolve().as_uri(), []
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda message: events.append(message))
+        page.on("request", lambda request: request.url.startswith(("data:", address)) or events.append(request.url))
+        page.goto(address)
+        table = page.locator("table").first
+        for expected in (["FullCDA", "Reweighted", "ERM"], ["ERM", "Reweighted", "FullCDA"]):
+            table.get_by_role("button", name="Worst group").click()
+            assert [text.strip() for text in table.locator("td:first-child").all_inner_texts()] == expected
+        assert HOSTILE in page.locator(".text").first.inner_text() and page.locator("script").count() == 1
+        assert page.locator("mark").first.inner_text() in ("books", "tools")
+        assert page.locator(".plots").evaluate("image => image.naturalWidth") > 0
+    assert not events

@@ -1,0 +1,2 @@
+dataset_defaults = {}
+split_defaults = {}

@@ -1,0 +1,2 @@
+algorithms = ["ERM"]
+models = ["their_model"]

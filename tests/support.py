@@ -1,0 +1,268 @@
+"""Generated data, and ways to run the commands."""
+
+import csv
+import gzip
+import json
+import multiprocessing
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+from cdplugin.algorithms.base import Batch, TrainingSummary
+from cdplugin.cli import main, run_expt
+from cdplugin.evaluation.predictions import Predictions
+from cdplugin.rows import Column, Rows
+
+ROOT = Path(__file__).parent.parent
+WORDS = {0: ["awful", "broken", "poor", "slow"], 1: ["great", "sturdy", "fine", "quick"]}
+FILLER = ["the", "and", "kettle", "lid", "was", "very", "then", "sand", "he", "she"]
+TABLE = "-d table --model bag_of_words --dataset_kwargs path=reviews.csv text=body label=rating attribute=topic"
+
+
+def shell(command):
+    name, *arguments = shlex.split(command)
+    return {"run_expt.py": run_expt.main, "cdplugin": main.main}[name](arguments)
+
+
+def train(flags, log_dir="logs"):
+    assert shell(f"run_expt.py --log_dir {log_dir} {flags}") == 0
+    return results(log_dir)
+
+
+def results(log_dir="logs"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return json.loads((Path(log_dir) / "results.json").read_text(), parse_constant=refuse)
+
+
+def start(command, prepare=None, output="output.txt"):
+    """In a process of its own, forked from one that has done the slow imports but not that of wilds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torchvision", "sklearn.datasets", "transformers.modeling_utils", "tests.support"]
+    )
+    process = context.Process(target=_child, args=(command, prepare, output, dict(os.environ)))
+    process.start()
+    return process
+
+
+def apart(command, prepare=None):
+    """Exit status and output."""
+    Path("output.txt").unlink(missing_ok=True)
+    process = start(command, prepare)
+    process.join()
+    return process.exitcode, Path("output.txt").read_text()
+
+
+def _child(command, prepare, output, environment):
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+    with open(output, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prepare:
+        exec(prepare, {})
+    sys.exit(shell(command))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.005)
+
+
+def weights(log_dir, epoch="last"):
+    (path,) = Path(log_dir).glob(f"*epoch:{epoch}_model.pth")
+    return torch.load(path, weights_only=True)["algorithm"]
+
+
+def assert_same_run(one, other):
+    """Bit for bit: weights, predictions and CSV logs."""
+    for epoch in ("best", "last"):
+        if any(Path(one).glob(f"*epoch:{epoch}_model.pth")):
+            torch.testing.assert_close(weights(one, epoch), weights(other, epoch), rtol=0, atol=0)
+    files = [{f.relative_to(d): f.read_bytes() for f in Path(d).rglob("*.csv")} for d in (one, other)]
+    assert files[0] and files[0] == files[1]
+    assert results(one)["splits"] == results(other)["splits"]
+
+
+def review(y, number, rng):
+    words = [
+        *rng.choice(FILLER, rng.integers(2, 9)),
+        *(rng.choice(WORDS[y if rng.random() < 0.8 else 1 - y]) for _ in range(3)),
+    ]
+    return f"{' '.join(rng.permutation(words))} n{number}"
+
+
+def review_rows(n=300):
+    rng, rows = np.random.default_rng(0), []
+    for i in range(n):
+        y = i % 2
+        topic = ["books", "tools"][y if rng.random() < 0.7 else 1 - y]
+        rows.append({"body": f"{topic} {review(y, i, rng)}", "rating": ["bad", "good"][y], "topic": topic})
+    return rows
+
+
+def write_csv(rows, path="reviews.csv"):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def write_amazon(path="amazon.json.gz", n=600, text="reviewText", stars="overall"):
+    rng = np.random.default_rng(0)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with (gzip.open if str(path).endswith(".gz") else open)(path, "wt") as file:
+        for i in range(n):
+            rating, category = i % 5 + 1, ["Books", "Tools"][i // 5 % 2]
+            print(
+                json.dumps({stars: float(rating), text: review(int(rating > 3), i, rng), "category": category}),
+                file=file,
+            )
+    return path
+
+
+def write_waterbirds(metadata=None, root="data"):
+    """Generated images, under the given metadata or a small invented one."""
+    folder = Path(root) / "waterbirds_v1.0"
+    folder.mkdir(parents=True)
+    if metadata is None:
+        metadata = pd.DataFrame([{"y": i % 2, "place": i // 2 % 2, "split": i // 4 % 3} for i in range(24)])
+    for y in (0, 1):
+        for place in (0, 1):
+            Image.new("RGB", (40, 30), (200 * y, 200 * place, 90)).save(folder / f"{y}{place}.jpg")
+    metadata.assign(img_filename=[f"{y}{p}.jpg" for y, p in zip(metadata.y, metadata.place, strict=True)]).to_csv(
+        folder / "metadata.csv"
+    )
+    return folder
+
+
+def write_civilcomments(root="data"):
+    identities = ["male", "female", "LGBTQ", "christian", "muslim", "other_religions", "black", "white", "identity_any"]
+    others = ["severe_toxicity", "obscene", "threat", "insult", "identity_attack", "sexual_explicit"]
+    rng, n = np.random.default_rng(0), 1200
+    frame = pd.DataFrame(rng.random((n, 15)) * 0.8, columns=identities + others)
+    frame["toxicity"] = (rng.random(n) + 0.3 * (frame.black > 0.5)) / 1.2
+    frame["comment_text"] = [review(int(t < 0.5), i, rng) for i, t in enumerate(frame.toxicity)]
+    frame["split"] = np.resize(["train", "val", "test"], n)
+    (Path(root) / "civilcomments_v1.0").mkdir(parents=True)
+    frame.to_csv(Path(root) / "civilcomments_v1.0/all_data_with_identities.csv")
+
+
+def write_wilds_amazon(root="data", n=1500):
+    rng, folder = np.random.default_rng(0), Path(root) / "amazon_v2.1"
+    (folder / "splits").mkdir(parents=True)
+    stars = rng.integers(1, 6, n)
+    columns = {
+        "reviewerID": [f"u{i}" for i in rng.integers(60, size=n)],
+        "asin": "p",
+        "reviewTime": "t",
+        "unixReviewTime": 1,
+    }
+    columns |= {
+        "reviewText": [review(int(s > 3), i, rng) for i, s in enumerate(stars)],
+        "summary": "s",
+        "verified": True,
+    }
+    columns |= {"category": rng.choice(["Books", "Tools", "Toys"], n), "reviewYear": 2018, "overall": stars}
+    pd.DataFrame(columns).to_csv(folder / "reviews.csv", index=False, quoting=csv.QUOTE_NONNUMERIC)
+    pd.DataFrame({"split": np.arange(n) % 5}).to_csv(folder / "splits/user.csv", index=False)
+    return folder
+
+
+def write_celeba(root="data"):
+    folder = Path(root) / "celebA_v1.0"
+    (folder / "img_align_celeba").mkdir(parents=True)
+    Image.new("RGB", (178, 218), "red").save(folder / "img_align_celeba/a.jpg")
+    rows = [{"image_id": "a.jpg", "Blond_Hair": 2 * (i % 2) - 1, "Male": 2 * (i // 2 % 2) - 1} for i in range(24)]
+    pd.DataFrame(rows).to_csv(folder / "list_attr_celeba.csv", index=False)
+    pd.DataFrame({"partition": np.arange(24) // 8}).to_csv(folder / "list_eval_partition.csv", index=False)
+
+
+def save_tiny_encoder(folder, kind="distilbert"):
+    import tokenizers
+    import transformers
+
+    vocabulary = [
+        "[UNK]",
+        "[PAD]",
+        "[CLS]",
+        *WORDS[0],
+        *WORDS[1],
+        *FILLER,
+        "books",
+        "tools",
+        "thexxxx",
+        "theyyyy",
+        "andxxxx",
+        "andyyyy",
+    ]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.post_processor = tokenizers.processors.TemplateProcessing(single="[CLS] $A", special_tokens=[("[CLS]", 2)])
+    names = ["input_ids", "attention_mask"]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="[PAD]", model_max_length=510, model_input_names=names
+    ).save_pretrained(folder)
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+        "hidden_dim": 32,
+    }
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(vocabulary), pad_token_id=1, initializer_range=0.3, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def rows_of(y, z, id=None, n_classes=None, **options):
+    columns = z if isinstance(z, dict) else {"z": z}
+    label = Column.of("y", y, range(n_classes or max(2, max(y) + 1)))
+    return Rows.build(
+        label, [Column.of(name, v) for name, v in columns.items()], id=None if id is None else np.array(id), **options
+    )
+
+
+def predicted(y, z, pred, id=None):
+    return Predictions(rows_of(y, z, id), None, np.array(pred))
+
+
+def scored(y, z, probabilities, id=None):
+    p = np.asarray(probabilities, float)
+    return Predictions.of(rows_of(y, z, id), np.log(np.column_stack([1 - p, p]).clip(1e-300)))
+
+
+def from_counts(counts):
+    counts = np.array(counts)
+    return tuple(np.repeat(index.ravel(), counts.ravel()) for index in np.indices(counts.shape))
+
+
+def summary_of(y, z, inputs=None, weight=None, **helpers):
+    rows = rows_of(y, z)
+    weight = np.ones(len(rows)) if weight is None else weight
+    get_input = (inputs or [None] * len(rows)).__getitem__
+    return TrainingSummary(rows, rows.id, rows.group.codes, len(rows.group.values), weight, get_input, **helpers)
+
+
+def whole_batch(summary):
+    return Batch(*(torch.from_numpy(array) for array in (summary.id, summary.y, summary.z, summary.group)))

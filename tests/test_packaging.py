@@ -1,0 +1,53 @@
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+import cdplugin
+from cdplugin import UserError, registry
+from tests.support import ROOT, results, shell
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps"], check=True)
+
+
+def test_a_wheel_and_a_plugin_run_outside_the_checkout():
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "logs", "data", "build", "*.egg-info", "tests"))
+    pip("wheel", "./source", "-w", "wheels")
+    pip("install", "--target", "site", *Path("wheels").iterdir(), "./source/examples/plugin")
+    Path("sweep.toml").write_text(
+        'datasets = ["shouted"]\nalgorithms = [{name = "Focal", algorithm_kwargs = {gamma = 1}}, "FullCDA"]'
+    )
+    environment = {**os.environ, "PYTHONPATH": str(Path("site").resolve())}
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import cdplugin; print(cdplugin.__file__)"], env=environment, text=True
+    )
+    assert where.startswith(environment["PYTHONPATH"]) and Path("site/bin/run_expt.py").exists()
+    assert Path("site/cdplugin/leaderboard/sweeps/demo.toml").exists()
+    subprocess.run([sys.executable, "site/bin/cdplugin", "sweep", "sweep.toml"], check=True, env=environment)
+    focal, full = (results(next(Path("runs/sweep").glob(f"*{name}*")))["splits"] for name in ("Focal", "FullCDA"))
+    assert 0.3 < focal["test"]["positive_rate"] < 0.7 and full["test"]["acc_wg"] > 0.7
+
+
+def test_a_duplicate_name_is_an_error(monkeypatch):
+    monkeypatch.setattr(registry, "entry_points", lambda group: [EntryPoint("ERM", "other:ERM", group)])
+    with pytest.raises(UserError, match=r"'ERM' is registered twice.*other:ERM"):
+        registry.Registry("algorithm", ERM="algorithms.base:Algorithm").load("ERM")
+
+
+def test_list_shows_each_entry_with_its_options(capsys):
+    assert shell("cdplugin list") == 0
+    printed = capsys.readouterr().out
+    for kind in (registry.algorithms, registry.datasets, registry.models, registry.metrics):
+        assert all(f"  {name}: " in printed for name in kind.targets)
+    assert "prior=paper|balanced" in printed and "path=REQUIRED" in printed
+
+
+def test_the_public_api_is_the_documented_one():
+    page = (ROOT / "docs/api.md").read_text()
+    assert all(getattr(cdplugin, name) and f"`{name}" in page for name in cdplugin.__all__)
