@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import NoneType, UnionType
@@ -42,7 +42,9 @@ def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
 
 
-def checked_options(target: Callable[..., Any], given: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def checked_options(
+    target: Callable[..., Any], given: Mapping[str, Any], owner: str, also: Sequence[str] = ()
+) -> dict[str, Any]:
     """`given`, converted to the annotated types. Values that equal their default are left out."""
     options = options_of(target)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
@@ -58,11 +60,20 @@ def checked_options(target: Callable[..., Any], given: Mapping[str, Any], owner:
         elif takes_any:
             checked[name] = literal(value)
         else:
-            raise unknown(f"{owner} option", name, options)
+            raise unknown(f"{owner} option", name, [*options, *also])
     for name, option in options.items():
         if option.default is option.empty and name not in checked:
             raise UserError(f"{owner} needs the option {name}=...")
     return checked
+
+
+def checked_with_common(
+    target: Callable[..., Any], common: Callable[..., Any], given: Mapping[str, Any], owner: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`given`, checked and divided between `target` and the options that all of its kind take."""
+    shared = options_of(common)
+    own = checked_options(target, {k: v for k, v in given.items() if k not in shared}, owner, also=list(shared))
+    return own, checked_options(common, {k: v for k, v in given.items() if k in shared}, owner)
 
 
 def convert(value: Any, annotation: Any) -> Any:

@@ -40,7 +40,7 @@ def results(log_dir="logs"):
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
-    return json.loads((Path(log_dir) / "results.json").read_text(), parse_constant=refuse)
+    return json.loads(Path(f"{log_dir}/results.json").read_text(), parse_constant=refuse)
 
 
 def start(command, prepare=None, output="output.txt"):

@@ -10,11 +10,11 @@ from cdplugin.options import options_of
 def listing(kinds: list[str]) -> str:
     from cdplugin.datasets.loading import with_counterfactuals
     from cdplugin.leaderboard.sweep_file import SHIPPED
-    from cdplugin.models.building import pretrained_model
+    from cdplugin.models.building import pretrained_model, with_common_options
 
     also: dict[str, dict[str, Any]] = {
         "datasets": {"(every dataset)": with_counterfactuals},
-        "models": {"(any other name)": pretrained_model},
+        "models": {"(any other name)": pretrained_model, "(every model)": with_common_options},
     }
     blocks = []
     for kind in kinds:

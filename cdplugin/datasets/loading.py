@@ -9,8 +9,8 @@ from wilds.datasets.wilds_dataset import WILDSDataset
 from cdplugin import registry
 from cdplugin.datasets.editor_names import editor_named
 from cdplugin.datasets.flipped import FlippedTest
-from cdplugin.errors import UserError, unknown
-from cdplugin.options import checked_options, options_of
+from cdplugin.errors import UserError
+from cdplugin.options import checked_with_common, options_of
 
 _OTHER_BENCHMARKS = "WILDS's other datasets run under --wilds_dir."
 
@@ -28,12 +28,10 @@ def with_counterfactuals(dataset: WILDSDataset, *, editor: Any = None, val_flipp
 
 
 def checked_dataset_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    builder, common = registry.datasets.load(name, _OTHER_BENCHMARKS), options_of(with_counterfactuals)
-    known = {**options_of(builder), **common}
-    if odd := [key for key in options if key not in known]:
-        raise unknown(f"{name} option", odd[0], known)
-    own = checked_options(builder, {k: v for k, v in options.items() if k not in common}, name)
-    return own | checked_options(with_counterfactuals, {k: v for k, v in options.items() if k in common}, name)
+    own, common = checked_with_common(
+        registry.datasets.load(name, _OTHER_BENCHMARKS), with_counterfactuals, options, name
+    )
+    return own | common
 
 
 def get_dataset(

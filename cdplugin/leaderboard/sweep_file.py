@@ -48,6 +48,7 @@ def read_sweep(source: str, overrides: Mapping[str, Any], seeds: list[int] | Non
     if not Path(source).is_file() and not Path(source).suffix and source not in shipped:
         raise unknown("sweep", source, shipped, "Or give the path of a TOML file.")
     path = existing_file(source if Path(source).is_file() else shipped.get(source, source))
+    _digest.cache_clear()
     try:
         content = tomllib.loads("".join(TextFile(path).lines()))
         jobs = _jobs(content, overrides, seeds)

@@ -8,36 +8,41 @@ from typing import Any
 from cdplugin import registry
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.hub import folder_identity, model_folder
-from cdplugin.options import checked_options
+from cdplugin.options import checked_with_common
 
 
-def pretrained_model(
-    spec: ModelSpec, *, pretrained: bool = True, freeze_batchnorm: bool = False, packed: bool = True, **settings: Any
-) -> Classifier:
+def pretrained_model(spec: ModelSpec, *, pretrained: bool = True, packed: bool = True, **settings: Any) -> Classifier:
     """Any Hugging Face encoder, timm or torchvision classifier, by name or folder."""
     source = _source(spec)
     if isinstance(source, Path) and "architecture" not in json.loads((source / "config.json").read_bytes()):
         from cdplugin.models import huggingface
 
-        model = huggingface.load(spec, source, pretrained, packed, settings)
-    else:
-        from cdplugin.models import vision
+        return huggingface.load(spec, source, pretrained, packed, settings)
+    from cdplugin.models import vision
 
-        if isinstance(source, str) and (name := vision.torchvision_name(source)):
-            model = vision.load_torchvision(spec, name, pretrained, settings)
-        else:
-            model = vision.load_timm(spec, source, pretrained, settings)
+    if isinstance(source, str) and (name := vision.torchvision_name(source)):
+        return vision.load_torchvision(spec, name, pretrained, settings)
+    return vision.load_timm(spec, source, pretrained, settings)
+
+
+def with_common_options(model: Classifier, *, freeze_batchnorm: bool = False) -> Classifier:
+    """Options that every model takes."""
     model.freeze_batchnorm = freeze_batchnorm
     return model
 
 
-def builder_of(name: str) -> Any:
-    return registry.models.load(name) if name in registry.models else pretrained_model
+def checked_model_options(name: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's own options, and the common ones."""
+    return checked_with_common(_builder(name), with_common_options, options, name)
 
 
 def build_model(spec: ModelSpec, options: Mapping[str, Any]) -> Classifier:
-    builder = builder_of(spec.name)
-    return builder(spec, **checked_options(builder, options, spec.name))
+    own, common = checked_model_options(spec.name, options)
+    return with_common_options(_builder(spec.name)(spec, **own), **common)
+
+
+def _builder(name: str) -> Any:
+    return registry.models.load(name) if name in registry.models else pretrained_model
 
 
 def weights_identity(spec: ModelSpec) -> str:

@@ -72,7 +72,7 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
 def resolve(typed: Layer) -> Namespace:
     """The settings of a run in the built-in runner."""
     from cdplugin.datasets.loading import checked_dataset_options
-    from cdplugin.models.building import builder_of
+    from cdplugin.models.building import checked_model_options
 
     given = {"dataset": FLAGS["dataset"].default, **typed}
     if "algorithm" not in given:
@@ -89,7 +89,8 @@ def resolve(typed: Layer) -> Namespace:
     given["dataset_kwargs"] = checked_dataset_options(given["dataset"], given.get("dataset_kwargs", {}))
     fallbacks: Layer = {key: {} if flag.kind is dict else flag.default for key, flag in FLAGS.items()}
     config = Namespace(**_merged([implied_flags(_merged([given, algorithm.defaults])), _SAMPLER, fallbacks]))
-    config.model_kwargs = checked_options(builder_of(config.model), config.model_kwargs, config.model)
+    own, common = checked_model_options(config.model, config.model_kwargs)
+    config.model_kwargs = own | common
     for key in ("loader_kwargs", "optimizer_kwargs", "scheduler_kwargs", "wandb_kwargs"):
         setattr(config, key, {option: literal(value) for option, value in getattr(config, key).items()})
     if config.uniform_over_groups is None:

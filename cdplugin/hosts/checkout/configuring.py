@@ -10,7 +10,7 @@ import torch
 from cdplugin import registry
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.errors import UserError
-from cdplugin.models.building import builder_of
+from cdplugin.models.building import checked_model_options
 from cdplugin.options import checked_options, convert, literal
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues
 from cdplugin.runs.settings import check_checkout_flags, check_folder_flags, implied_flags, preset_of, settle_selection
@@ -88,7 +88,7 @@ def configure(
         config.val_metric_decreasing = typed_direction
         settle_selection(config)
     if is_our_model(config, their_models):
-        checked_options(builder_of(config.model), model_kwargs, config.model)
+        checked_model_options(config.model, model_kwargs)
         config.model_kwargs = model_kwargs
     return config
 
