@@ -21,7 +21,7 @@ import resource, time
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 before, started = peak(), time.perf_counter()
 {work}
-print(f"{{time.perf_counter() - started:.1f}} s, {{peak() - before:.2f}} GB beyond the set-up ({{peak():.2f}} GB in all)")
+print(f"{{time.perf_counter() - started:.1f}} s, {{peak() - before:.2f}} GB more ({{peak():.2f}} GB in all)")
 """
 
 

@@ -14,6 +14,7 @@ from cdplugin.errors import UserError
 MOST_JOINT_VALUES = 32
 MOST_JOINT_COLUMNS = 3
 MIN_OVERLAPPING_GROUP = 50
+_MOST_CODES = 10**6
 _FLAGS = {("0", "1"), ("false", "true"), ("no", "yes")}
 
 
@@ -47,6 +48,8 @@ class Column:
         if array.dtype.kind == "f" and (array != array.round()).any():
             return cls.continuous(name, array)
         if array.dtype.kind in "fiub":
+            if values is None and array.max() > max(_MOST_CODES, len(array)):
+                raise UserError(f"{name} holds {array.max()}, too large for a code. Number from 0, or pass strings.")
             names = values if values is not None else range(int(array.max()) + 1)
             return cls(name, tuple(map(str, names)), array.astype(np.int64))
         distinct, codes = np.unique(array.astype(str), return_inverse=True)

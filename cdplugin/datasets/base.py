@@ -137,7 +137,8 @@ def fingerprint(dataset: WILDSDataset) -> str:
     digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
     for helper in ("editor", "context_model"):
         digest.update(getattr(getattr(dataset, helper, None), "digest", "").encode())
-    source = getattr(dataset, "original", dataset)  # flipped rows follow from the originals and the editor
+    source = getattr(dataset, "original", dataset)
+    digest.update(getattr(dataset, "edits_digest", b""))
     if hasattr(source, "input_digest"):
         digest.update(source.input_digest)
     elif isinstance(source, AttributeDataset) or modality_of(source) == "text":

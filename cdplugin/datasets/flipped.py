@@ -1,5 +1,6 @@
 """Adds counterfactual test rows to any dataset."""
 
+import hashlib
 import logging
 from typing import Any
 
@@ -41,8 +42,10 @@ class FlippedTest(AttributeDataset):
                 setattr(self, name, getattr(dataset, name))
         self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite if it is text
         splits = [np.asarray(dataset.split_array, np.int64)]
+        content = hashlib.sha256()
         for split in ("val", "test") if val_flipped else ("test",):
-            splits.append(self._add_split(split))
+            splits.append(self._add_split(split, content))
+        self.edits_digest = content.digest()
         self._split_array = np.concatenate(splits)
         sources, targets = (np.array([edit[i] for edit in self._edits], np.int64) for i in (0, 1))
         index = np.r_[np.arange(len(dataset)), sources]
@@ -75,7 +78,7 @@ class FlippedTest(AttributeDataset):
             raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on row {row}.")
         return edited
 
-    def _add_split(self, split: str) -> np.ndarray:
+    def _add_split(self, split: str, content: Any) -> np.ndarray:
         z, rows, n_before = self.original.rows.z, split_rows(self.original, split), len(self._edits)
         changed = set()
         for row in rows.tolist():
@@ -83,7 +86,8 @@ class FlippedTest(AttributeDataset):
             for target in range(len(z.values)):
                 if target != z.codes[row] and (edited := self._edit(row, x, target)) is not None:
                     self._edits.append((row, target, edited if isinstance(edited, str) else None))
-                    if content_key(edited) != content_key(x):
+                    content.update(key := content_key(edited))
+                    if key != content_key(x):
                         changed.add(row)
         self.notes[f"{split}_editable_share"] = len(changed) / len(rows)
         log.info(

@@ -65,6 +65,7 @@ class TableDataset(AttributeDataset):
         if not set(real) <= set(map(folded, names)):
             raise UserError(f"continuous={continuous} must name columns that attribute= lists too.")
         mend = None if missing == "drop" else ", or add missing=drop to leave such rows out"
+        every_row = table.cells.index
         table = table.complete([label, *names, *([split] if split else [])], [source], mend)
         rows = Rows.build(table.labels(label), [table.attribute(name, folded(name) in real) for name in names])
 
@@ -88,7 +89,7 @@ class TableDataset(AttributeDataset):
             {column.name: column for column in used.attributes},
             splits[kept],
             editor=_pair_editor(inputs, pairs, rows, bool(image)) if pair else None,
-            pairs=pairs[kept],
+            pairs=every_row.get_indexer(table.cells.index)[pairs[kept]],  # ids are positions in the file
             min_group_size=min_group_size,
         )
         if contexts:

@@ -148,6 +148,9 @@ def _checked_job(flags: dict[str, Any]) -> Job:
     settings = {key: value for key, value in result_settings(typed).items() if value != {}}
     if path := typed.get("dataset_kwargs", {}).get("path"):  # changed data must not pass for a finished run
         settings["data"] = Path(path).name if Path(path).expanduser().is_dir() else _digest(existing_file(path))
+    kind, _, file = str(typed.get("dataset_kwargs", {}).get("editor")).partition(":")
+    if kind in ("words", "rewrites"):
+        settings["edits"] = _digest(existing_file(file))
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
     return Job(re.sub(r"[^\w-]", "_", "{dataset}_{algorithm}_seed{seed}_".format(**flags)) + digest, flags)
 

@@ -9,12 +9,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from cdplugin import registry
 from cdplugin.errors import UserError
 from cdplugin.files.writing import write_json, write_text
 from cdplugin.leaderboard.collecting import MANIFEST
 from cdplugin.leaderboard.local_pool import OUTPUT, Runner, run_locally
 from cdplugin.leaderboard.slurm import executor_for, run_on_slurm
-from cdplugin.leaderboard.sweep_file import FORMAT, Job, Sweep
+from cdplugin.leaderboard.sweep_file import FORMAT, Job, Sweep, arguments_of
+from cdplugin.runs.flags import parse_flags
 from cdplugin.runs.folder import CHECKPOINT, FAILURE, RESULTS
 
 _SECONDS_FOR_A_STOPPING_RUN = 120
@@ -29,6 +31,8 @@ def print_plan(sweep: Sweep, folder: Path) -> None:
 
 def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_parallel: int | None, keep: str) -> int:
     """Returns the number of runs that failed."""
+    if launcher == "local":  # a cluster's login node is no place to load data
+        _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
     executor = executor_for(folder, sweep.content.get("slurm", {})) if launcher == "slurm" else None
     lock = FileLock(folder / ".sweep.lock")
     try:
@@ -66,6 +70,18 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
         reason = (folder / job.name / FAILURE).read_text().strip()
         print(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}", file=sys.stderr)
     return len(failed)
+
+
+def _check_data(jobs: list[Job]) -> None:
+    """Loads each dataset once, so that a mistyped column is one message and not one for every run."""
+    from cdplugin.datasets.loading import get_dataset
+
+    keys = ("dataset", "root_dir", "download", "version", "split_scheme", "dataset_kwargs")
+    distinct = {tuple(arguments_of({key: job.flags[key] for key in keys if key in job.flags})) for job in jobs}
+    for flags in map(parse_flags, sorted(distinct)):
+        name, options = flags.pop("dataset"), flags.pop("dataset_kwargs", {})
+        if name in registry.datasets:
+            get_dataset(name, **flags, **options)
 
 
 def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:

@@ -37,6 +37,10 @@ _RUN_FILES = [
     "*_epoch:*_model.pth",
     "*_epoch:*_pred.*",
 ]
+_SHAPE_AN_EVALUATION = [
+    *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
+    *("max_token_length", "transform", "target_resolution", "resize_scale"),
+]
 _PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup", "FixMatchLR")
 
 
@@ -135,11 +139,7 @@ class RunFolder:
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _PER_STEP_SCHEDULES:
             before["n_epochs"] = now["n_epochs"]
-        keys = (
-            ("dataset", "algorithm", "algorithm_kwargs", "model", "seed", "freeze_featurizer")
-            if self.config.eval_only
-            else before
-        )
+        keys = _SHAPE_AN_EVALUATION if self.config.eval_only else before
         if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. "

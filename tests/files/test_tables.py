@@ -189,7 +189,7 @@ def test_an_empty_cell_is_an_error_with_its_line_unless_dropped(column, value, c
     write_csv([{**row, column: value} if i == 10 else row for i, row in enumerate(ROWS)])
     with pytest.raises(UserError, match=f"line 13: '{column}' is empty.*missing=drop"):  # one text has two lines
         as_dataset("reviews.csv")
-    assert len(as_dataset("reviews.csv", missing="drop")) == 47
+    assert as_dataset("reviews.csv", missing="drop").rows.id.tolist() == [i for i in range(48) if i != 10]
     assert "Dropped 1 of 48 rows" in caplog.text
 
 

@@ -238,3 +238,15 @@ def test_a_checkpoint_that_holds_code_is_not_loaded(refused):
     train(QUICK)
     torch.save({"format": 1, "progress": Namespace()}, "logs/resume.pt")
     refused(f"run_expt.py {QUICK} --resume", "more than tensors")
+
+
+def test_an_error_in_a_loader_worker_does_not_hang_the_run():
+    Path("faulty.py").write_text(
+        "import torch\ndef edit(x, **_):\n    assert not torch.utils.data.get_worker_info()\n    return x\n"
+    )
+    process = start(
+        f"run_expt.py {QUICK} --algorithm FullCDA --dataset_kwargs editor=faulty:edit --loader_kwargs num_workers=1"
+    )
+    process.join(120)
+    process.kill()
+    assert process.exitcode == 1

@@ -62,6 +62,7 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
         ("seed = 1\n" + SWEEP, "Did you mean 'seeds'"),
         ("format = 2\n" + SWEEP, "reads up to 1"),
         (SWEEP.replace("PriorCorrectedERM", "IRM"), "--wilds_dir"),
+        (SWEEP.replace('"body"', '"bodi"'), "Did you mean 'body'"),
         (SWEEP.replace("reviews.csv", "gone.csv"), "does not exist"),
     ],
     ids=lambda value: value[-20:],

@@ -156,8 +156,13 @@ class Loader:
 
     def __call__(self, items: Dataset[Any], indices: range) -> Iterator[Any]:
         if not self.options.get("num_workers") and not self.options["pin_memory"]:
-            return map(items.__getitem__, indices)
-        return iter(self._loader(items, indices))
+            yield from map(items.__getitem__, indices)
+            return
+        batches = iter(self._loader(items, indices))
+        try:
+            yield from batches
+        finally:  # workers ignore SIGTERM, so after an error Python would wait for them at exit for ever
+            getattr(batches, "_shutdown_workers", lambda: None)()
 
     def _loader(self, items: Dataset[Any], indices: range) -> DataLoader[Any]:
         # With its own generator, starting the loader does not shift dropout's random stream.

@@ -17,6 +17,7 @@ from cdplugin.evaluation.prediction_files import read_versioned_json
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.hosts.builtin.processes import Processes
+from cdplugin.hosts.builtin.signals import ignoring_save_requests
 from cdplugin.runs.folder import CHECKPOINT, RESULTS, RunFolder, RunLog
 from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.scoring import Scorer
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 def run(config: Namespace) -> None:
     processes, folder = Processes(config), RunFolder(config)
     with RunLog(quiet=not processes.is_main).listening() as run_log, ExitStack() as stack:
+        stack.enter_context(ignoring_save_requests())
         stack.callback(processes.close)
         processes.on_main(lambda: stack.enter_context(folder.claimed()))
         with folder.noting_failures(processes.is_main):

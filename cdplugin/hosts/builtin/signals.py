@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 SAVE_AND_CONTINUE = getattr(signal, "SIGUSR1", None)
@@ -18,19 +18,28 @@ class Signals:
     def must_stop(self) -> bool:
         return self.received not in (0, SAVE_AND_CONTINUE)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        numbers = _WATCHED if threading.current_thread() is threading.main_thread() else []
-        previous = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def watching(self) -> AbstractContextManager[None]:
+        return _handled(_WATCHED, self._note)
 
     def _note(self, number: int, frame: Any) -> None:
         if not self.must_stop:
             self.received = number
+
+
+def ignoring_save_requests() -> AbstractContextManager[None]:
+    """Outside the loop there is nothing new to save, and by default SIGUSR1 would kill the run."""
+    return _handled(_WATCHED[2:], signal.SIG_IGN)
+
+
+@contextmanager
+def _handled(numbers: Sequence[int], handler: Any) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def ignore_signals(worker: int) -> None:
