@@ -7,6 +7,7 @@ speed drifts treats all alike. A GPU is used if there is one.
 """
 
 import argparse
+import logging
 import multiprocessing
 import resource
 import sys
@@ -39,6 +40,7 @@ def serve(name: str, flags: list[str], options: argparse.Namespace, pipe: Any) -
         pipe.recv()
         started = time.perf_counter()
 
+    logging.disable(logging.WARNING)
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch) / "output", "w") as sys.stdout:
         CONTENDERS[name]([*flags, f"--log_dir={scratch}/logs"], options, pause)

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from cdplugin import registry
-from cdplugin.errors import UserError
+from cdplugin.files.locking import exclusive
 from cdplugin.files.writing import write_json, write_text
 from cdplugin.leaderboard.collecting import MANIFEST
 from cdplugin.leaderboard.local_pool import OUTPUT, Runner, run_locally
@@ -34,15 +33,7 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
     if launcher == "local":  # a cluster's login node is no place to load data
         _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
     executor = executor_for(folder, sweep.content.get("slurm", {})) if launcher == "slurm" else None
-    lock = FileLock(folder / ".sweep.lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another sweep is using {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise UserError(f"--out {folder} cannot be used: {error.strerror}.") from None
-    try:
+    with exclusive(folder, "sweep", "--out"):
         manifest = {"format": FORMAT, "title": sweep.content.get("title", sweep.name), "changes": sweep.changes}
         manifest |= {"published": sweep.content.get("published"), "runs": {j.name: j.flags for j in sweep.jobs}}
         write_json(folder / MANIFEST, manifest)
@@ -64,8 +55,6 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
         failed = _follow(ended, len(left), folder, keep)
         for job in sweep.jobs:  # also those that ended while no sweep was watching
             _prune(folder, job, keep)
-    finally:
-        lock.release()
     for job in failed:
         reason = (folder / job.name / FAILURE).read_text().strip()
         print(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}", file=sys.stderr)
@@ -107,13 +96,10 @@ def _is_finished(folder: Path, job: Job) -> bool:
 
 def _await_stopping_runs(jobs: list[Job], folder: Path) -> None:
     """A killed sweep's runs take a moment to save and let go of their folders."""
-    for lock in (folder / job.name / ".lock" for job in jobs):
-        if lock.exists():
-            try:
-                with FileLock(lock, timeout=_SECONDS_FOR_A_STOPPING_RUN):
-                    continue
-            except Timeout:
-                raise UserError(f"A run is still using {lock.parent}. Stop it, or wait for it.") from None
+    for run in (folder / job.name for job in jobs):
+        if run.exists():
+            with exclusive(run, "run", "--out", patience=_SECONDS_FOR_A_STOPPING_RUN):
+                continue
 
 
 def _note_failure(run: Path, status: int | None) -> None:

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from cdplugin.errors import RunStopped, UserError
 from cdplugin.evaluation.prediction_files import read_versioned_json
+from cdplugin.files.locking import exclusive
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
 from cdplugin.runs.settings import result_settings
 
@@ -110,23 +110,13 @@ class RunFolder:
         """Locks the folder, and refuses what would damage a run that is already in it."""
         if self.config.eval_only and not self.path.is_dir():
             raise UserError(f"--eval_only needs a run in --log_dir, and {self.path} does not exist.")
-        lock = FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another --log_dir.") from None
-        except OSError as error:
-            raise UserError(f"--log_dir {self.path} cannot be used: {error.strerror}.") from None
-        try:
+        with exclusive(self.path, "run", "--log_dir"):
             if self._run_files() and not (self.config.resume or self.config.overwrite or self.config.eval_only):
                 raise UserError(
                     f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
                     "or choose another --log_dir."
                 )
             yield
-        finally:
-            lock.release()
 
     def recorded(self) -> dict[str, Any] | None:
         exists = (self.path / SETTINGS).exists() and not self.config.overwrite

@@ -91,7 +91,9 @@ class Scorer:
         rng = np.random.default_rng(0)
         trial = {s: rng.normal(size=(len(self.splits[s]), self.dataset.n_classes)) for s in self.evaluated}
         row, name = flat(self.summary("val", trial)), self.config.val_metric
-        for flag, wanted in (("--val_metric", name), ("--scheduler_metric_name", self.config.scheduler_metric_name)):
+        # WILDS's own scheduler may also read its algo log.
+        scheduled = None if self.config.wilds_dir else self.config.scheduler_metric_name
+        for flag, wanted in (("--val_metric", name), ("--scheduler_metric_name", scheduled)):
             if wanted is not None and wanted not in row:
                 raise unknown(flag, wanted, sorted(row, key=lambda key: ":" in key))
         if np.isnan(row[name]):

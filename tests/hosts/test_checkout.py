@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from cdplugin import load_run
 from cdplugin.algorithms.group_dro import GroupDRO
@@ -167,6 +168,21 @@ def test_ours_on_civilcomments_and_the_export_for_evaluate_py():
     )
     official = pd.read_json("civilcomments_results.json").test.acc_avg
     assert official == pytest.approx(sum(run["splits"]["test"]["acc_avg"] for run in runs[1:]) / 5)
+
+
+@pytest.mark.checkout
+def test_another_benchmark_keeps_its_own_columns():
+    folder = Path("data/camelyon17_v1.0")
+    (folder / "patches/patient_000_node_0").mkdir(parents=True)
+    (folder / "RELEASE_v1.0.txt").touch()
+    Image.new("RGB", (96, 96)).save(folder / "patches/patient_000_node_0/patch_patient_000_node_0_x_0_y_0.png")
+    rows = [{"tumor": i % 2, "center": i // 2 % 5, "slide": i % 7, "split": i // 30} for i in range(40)]
+    pd.DataFrame(rows).assign(patient="000", node=0, x_coord=0, y_coord=0).to_csv(folder / "metadata.csv")
+    found = inside(
+        REAL, "-d camelyon17 --algorithm PriorCorrectedERM --model small_cnn --n_epochs 1 --loader_kwargs num_workers=0"
+    )
+    assert found["config"]["val_metric"] == "acc_avg" and "wilds_acc_wg" in found["splits"]["test"]
+    assert {"acc_slide:0", "acc_y:0_hospital:2"} <= set(pd.read_csv("logs/test_eval.csv"))
 
 
 @pytest.mark.checkout

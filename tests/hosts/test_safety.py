@@ -47,7 +47,7 @@ def stamp():
 
 @pytest.mark.parametrize("algorithm", ["PriorCorrectedERM", "FullCDA"])
 def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
-    flags = f"-d suffix_amazon --algorithm {algorithm} --model {tiny_bert} --lr 0.01 --n_epochs {2 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
+    flags = f"-d suffix_amazon --algorithm {algorithm} --model {tiny_bert} --lr 0.01 --n_epochs {3 + 3 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
     train(flags, "unbroken")
     command, rng, n_in_a_save = f"run_expt.py {flags} --checkpoint_every 3 --resume", random.Random(0), 0
     for kill in range(N_KILLS):

@@ -162,7 +162,7 @@ PartitionName=main Nodes=ALL Default=YES State=UP
 
 def test_a_job_requeued_on_slurm_ends_with_the_unbroken_result(slurm):
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', "") + "[slurm]\ncpus_per_task = 1\ntime = 10")
-    sweep = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 40 --keep all")
+    sweep = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 80 --keep all")
     try:
         wait_for(lambda: any(Path("runs/s").glob("*seed0*/resume.pt")))
         (run,) = Path("runs/s").glob("*seed0*")
@@ -172,5 +172,5 @@ def test_a_job_requeued_on_slurm_ends_with_the_unbroken_result(slurm):
     finally:
         sweep.kill()
     assert sweep.exitcode == 0 and "Resuming at epoch" in (run / "log.txt").read_text() and "_" in job
-    train(f"{support.TABLE} --algorithm PriorCorrectedERM --n_epochs 40")
+    train(f"{support.TABLE} --algorithm PriorCorrectedERM --n_epochs 80")
     assert_same_run(run, "logs")

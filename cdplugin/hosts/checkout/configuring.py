@@ -9,7 +9,7 @@ import torch
 
 from cdplugin import registry
 from cdplugin.datasets.loading import checked_dataset_options
-from cdplugin.errors import UserError
+from cdplugin.errors import UserError, import_extra
 from cdplugin.models.building import checked_model_options
 from cdplugin.options import checked_options, convert, literal
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues
@@ -57,22 +57,7 @@ def configure(
         tables["algorithm"][config.algorithm] = tables["algorithm"]["ERM"] | algorithm.defaults
     implied: dict[str, Any] = {}
     if config.dataset in registry.datasets:
-        config.dataset_kwargs = checked_dataset_options(config.dataset, config.dataset_kwargs)
-        implied = implied_flags({key: value for key, value in vars(config).items() if value is not None})
-        is_benchmark = getattr(registry.datasets.load(config.dataset), "is_wilds_benchmark", False)
-        if not is_benchmark:
-            workers = {"num_workers": 4 * torch.cuda.is_available(), "pin_memory": torch.cuda.is_available()}
-            tables["dataset"][config.dataset] = {**_CLASSIFICATION, "loader_kwargs": workers}
-        for key, value in implied.items():
-            is_theirs = (is_benchmark and key in _LEFT_TO_A_BENCHMARK) or (key, config.algorithm) == ("lr", "DANN")
-            if not is_theirs and value != "none":
-                setattr(config, key, dict(value) if isinstance(value, dict) else value)
-        if not is_benchmark:
-            settle_selection(config)
-            rates = dict.fromkeys(
-                ("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"]
-            )
-            tables["dataset"][config.dataset] |= rates | {"dann_penalty_weight": 1.0}
+        implied = _fill_for_dataset(config, tables["dataset"])
     else:
         preset_of(config.dataset, config.preset)
     typed_direction, model_kwargs = config.val_metric_decreasing, dict(config.model_kwargs)
@@ -93,6 +78,27 @@ def configure(
     return config
 
 
+def _fill_for_dataset(config: Namespace, dataset_defaults: dict[str, Any]) -> dict[str, Any]:
+    """Sets, and returns, what the built-in runner would choose."""
+    config.dataset_kwargs = checked_dataset_options(config.dataset, config.dataset_kwargs)
+    implied = implied_flags({key: value for key, value in vars(config).items() if value is not None})
+    is_benchmark = getattr(registry.datasets.load(config.dataset), "is_wilds_benchmark", False)
+    if not is_benchmark:
+        workers = {"num_workers": 4 * torch.cuda.is_available(), "pin_memory": torch.cuda.is_available()}
+        dataset_defaults[config.dataset] = {**_CLASSIFICATION, "loader_kwargs": workers}
+    for key, value in implied.items():
+        is_theirs = (is_benchmark and key in _LEFT_TO_A_BENCHMARK) or (key, config.algorithm) == ("lr", "DANN")
+        if not is_theirs and value != "none":
+            setattr(config, key, dict(value) if isinstance(value, dict) else value)
+    if not is_benchmark:
+        settle_selection(config)
+        rates = dict.fromkeys(
+            ("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"]
+        )
+        dataset_defaults[config.dataset] |= rates | {"dann_penalty_weight": 1.0}
+    return implied
+
+
 def _check(config: Namespace, their_algorithms: list[str]) -> None:
     for name, flag in FLAGS.items():
         if get_origin(flag.kind) is Annotated and getattr(config, name, None) is not None:
@@ -102,5 +108,9 @@ def _check(config: Namespace, their_algorithms: list[str]) -> None:
                 raise UserError(f"--{name} {error}.") from None
     check_checkout_flags(vars(config), their_algorithms)
     check_folder_flags(config)
+    if getattr(config, "use_wandb", False):
+        import_extra("wandb", "wandb", "--use_wandb")
+    if config.algorithm in ("groupDRO", "IRM", "deepCORAL") and config.uniform_over_groups is False:
+        raise UserError(f"WILDS's {config.algorithm} needs --uniform_over_groups true.")
     if config.resume and not config.save_last:
         raise UserError("WILDS resumes from its last model, so --resume needs --save_last true.")

@@ -17,7 +17,7 @@ import torch
 
 from cdplugin import registry
 from cdplugin.algorithms.base import Algorithm, Batch
-from cdplugin.datasets.base import FLIPPED, fingerprint, modality_of
+from cdplugin.datasets.base import FLIPPED, AttributeDataset, fingerprint, modality_of
 from cdplugin.datasets.benchmarks import with_attribute
 from cdplugin.datasets.loading import get_dataset, with_counterfactuals
 from cdplugin.errors import RunStopped, UserError
@@ -34,6 +34,7 @@ from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields
 from cdplugin.runs.weights import load_tensors, save_tensors
 
 Original = Callable[..., Any]
+_OUR_DATASET_OPTIONS = ("attribute", "min_group_size", "editor", "val_flipped")
 log = logging.getLogger(__name__)
 
 
@@ -66,20 +67,14 @@ class CheckoutRun:
         if dataset in registry.datasets and not unlabeled:
             loaded = get_dataset(dataset, version=version, **options)
         else:
-            ours = {
-                key: options.pop(key)
-                for key in ("attribute", "min_group_size", "editor", "val_flipped")
-                if key in options
-            }
+            ours = {key: options.pop(key) for key in _OUR_DATASET_OPTIONS if key in options}
             try:
                 with object_strings():
                     loaded = original(dataset, version, unlabeled, **{key: literal(v) for key, v in options.items()})
             except (FileNotFoundError, TypeError) as error:
                 raise UserError(str(error)) from None
-            attribute = ours.pop("attribute", None) or self._default_attribute(loaded)
-            if unlabeled or not attribute:
+            if unlabeled or not self._add_attribute(loaded, ours.get("attribute"), literal(ours.get("min_group_size"))):
                 return loaded
-            with_attribute(loaded, attribute, literal(ours.pop("min_group_size", None)))
             loaded = with_counterfactuals(
                 loaded, editor=ours.get("editor"), val_flipped=literal(ours.get("val_flipped", False))
             )
@@ -88,13 +83,24 @@ class CheckoutRun:
             self.config.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
         return loaded
 
-    def _default_attribute(self, dataset: Any) -> str:
-        """The benchmark's own domain fields, whatever --groupby_fields says."""
-        if not getattr(dataset, "is_classification", False) or dataset.y_size != 1:
-            return ""
+    def _add_attribute(self, dataset: Any, attribute: str | None, min_group_size: int | None) -> bool:
+        """By default the benchmark's own domain fields, whatever --groupby_fields says.
+
+        A dataset that our metrics do not fit must still run as it does without us.
+        """
         tables, name = import_module("configs.datasets"), self.config.dataset
         own = tables.split_defaults.get(name, {}).get(self.config.split_scheme, {}) | tables.dataset_defaults[name]
-        return ",".join(field for field in own.get("groupby_fields") or [] if field != "y")
+        default = ",".join(field for field in own.get("groupby_fields") or [] if field != "y")
+        try:
+            if self.config.process_outputs_function != "multiclass_logits_to_pred":
+                raise UserError(f"{name} is not scored by its most likely class, as cdplugin needs.")
+            with_attribute(dataset, attribute or default, min_group_size)
+        except UserError as error:
+            if attribute or self.config.algorithm not in self._their_algorithms:
+                raise
+            log.warning("This run gets WILDS's metrics only. %s", error)
+            return False
+        return True
 
     def get_train_loader(self, original: Original, loader: str, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if self.dataset is not None and getattr(dataset, "dataset", None) is self.dataset:
@@ -112,7 +118,7 @@ class CheckoutRun:
         if self._tagged is None:
             if is_ours:
                 raise UserError(
-                    f"{config.algorithm} needs single-label classification and --dataset_kwargs attribute=FIELD."
+                    f"{config.algorithm} needs the script to build its loader with WILDS's get_train_loader."
                 )
             return original(config, datasets, train_grouper, **options)
         splits = {split: np.asarray(parts["dataset"].indices) for split, parts in datasets.items()}
@@ -134,7 +140,7 @@ class CheckoutRun:
             setattr(theirs, method, partial(self._capture, getattr(theirs, method)))
         for split, parts in datasets.items():  # on a copy, since the loaders' subsets are pickled for workers
             parts["dataset"] = copy.copy(parts["dataset"])
-            parts["dataset"].eval = partial(self._score, split)
+            parts["dataset"].eval = partial(self._score, split, parts["dataset"].eval)
         self._algorithm, self._loaders = theirs, {split: parts["loader"] for split, parts in datasets.items()}
         needs = ours.needs if ours is not None else () if config.algorithm == "ERM" else ("attribute labels",)
         spec = model_spec(self.dataset, Namespace(**self._settings)) if modality_of(self.dataset) else None
@@ -201,7 +207,9 @@ class CheckoutRun:
         self._captured.append(results["y_pred"].float().cpu())
         return results
 
-    def _score(self, split: str, y_pred: Any, y_true: Any, metadata: torch.Tensor) -> tuple[dict[str, float], str]:
+    def _score(
+        self, split: str, original: Original, y_pred: Any, y_true: Any, metadata: torch.Tensor
+    ) -> tuple[dict[str, float], str]:
         logits, self._captured = torch.cat(self._captured).numpy(), []
         if split == "train":
             summary = self._scorer.train_summary(metadata[:, ROW].long().numpy(), logits)
@@ -210,7 +218,10 @@ class CheckoutRun:
             if split == "val" and "val" + FLIPPED in self._loaders:  # selection comes before WILDS reaches it
                 self._logits["val" + FLIPPED] = self._predict("val" + FLIPPED)
             summary = self._scorer.summary(split, self._logits)
-        return flat(summary), readable({split: summary}) + "\n"
+        row = flat(summary)
+        if not isinstance(self.dataset, AttributeDataset):  # scripts may read WILDS's own group columns
+            row |= {key: value for key, value in original(y_pred, y_true, metadata)[0].items() if key not in row}
+        return row, readable({split: summary}) + "\n"
 
     @torch.no_grad()
     def _predict(self, split: str) -> np.ndarray:
