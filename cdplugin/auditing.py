@@ -131,7 +131,7 @@ def _with_predicted(labels: Column, predicted: Column) -> tuple[Column, np.ndarr
 
 def _logits(table: Table, column: str, labels: Column, positive: Any) -> np.ndarray:
     if len(labels.values) != 2:
-        raise UserError(f"One score describes two classes, and there are {len(labels.values)}. Use --pred.")
+        raise UserError(f"One score describes two classes, but the labels are {listing(labels.values)}. Use --pred.")
     scores = table.numbers(column)
     if len(outside := np.flatnonzero((scores < 0) | (scores > 1))):
         raise UserError(
