@@ -33,12 +33,13 @@ class _Bootstrap:
         self.n_ids, self._n_blocks = len(distinct), min(len(distinct), _MOST_BLOCKS)
         self._block = (rng.permutation(len(distinct)) % self._n_blocks)[id_of_row]
         n_replicates = int(np.clip(_MOST_NUMBERS // n_cells, 100, N_REPLICATES))
-        self._draws = rng.multinomial(self._n_blocks, np.full(self._n_blocks, 1 / self._n_blocks), n_replicates)
+        draws = rng.multinomial(self._n_blocks, np.full(self._n_blocks, 1 / self._n_blocks), n_replicates)
+        self._draws = np.ascontiguousarray(draws.T, float)  # as the product wants it, or each call would copy it
 
     def total(self, cell: np.ndarray, values: np.ndarray, n_cells: int, row: Any = slice(None)) -> np.ndarray:
         """Like np.bincount, with a leading axis of replicates."""
         by_block = sparse.coo_array((values, (cell, self._block[row])), (n_cells, self._n_blocks)).tocsr()
-        return (by_block @ self._draws.T).T
+        return (by_block @ self._draws).T
 
 
 def intervals(predictions: Predictions, pairs: Predictions | None = None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ LEGEND = (
     "The gain is in worst-group accuracy, paired by seed; * marks one whose interval excludes 0. "
     "Correlation is the largest over classes."
 )
+_FEW_ROWS = 50
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {
     ">": r"\textgreater{}",
@@ -76,6 +77,9 @@ def leaderboard_table(board: Board, standings: list[Standing]) -> Table:
     cells = {title: [cell(standing) for standing in standings] for title, cell in columns.items()}
     cells = {title: column for title, column in cells.items() if any(cell.text != "-" for cell in column)}
     notes = list(board.notes)
+    sizes = next(iter(board.methods[0].picks.values())).split("test")["count_by_group"].values()
+    if (smallest := min(filter(None, sizes), default=_FEW_ROWS)) < _FEW_ROWS:
+        notes.append(f"The smallest test group has {smallest} rows. Intervals over seeds leave that uncertainty out.")
     for standing in standings:
         method = standing.method
         if method.chosen:
