@@ -28,6 +28,7 @@ def parse():
         "n_epochs": int,
         "batch_size": int,
         "frac": float,
+        "seed": int,
     }.items():
         parser.add_argument(f"--{name}", type=kind)
     for name in ("dataset", "model", "loader"):
