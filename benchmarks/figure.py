@@ -11,8 +11,8 @@ COLORS = {"ERM": "#59616e", "GuessCDA": "#d55e00", "FullCDA": "#0072b2"}
 TONES = {
     "negative\n(dislikes)": "straightforward_sentiment:dislike",
     "positive\n(likes)": "straightforward_sentiment:like",
-    "positive\n(sarcastic, dislikes)": "sarcastic_sentiment:dislike",
-    "neutral\n(sarcastic, likes)": "sarcastic_sentiment:like",
+    "positive\n(sarcastic,\ndislikes)": "sarcastic_sentiment:dislike",
+    "neutral\n(sarcastic,\nlikes)": "sarcastic_sentiment:like",
 }
 
 
