@@ -22,7 +22,7 @@ TEXT_RECIPE = {
     "n_epochs": 5,
 }
 IMAGE_RECIPE = {**TEXT_RECIPE, "lr": 1e-4, "max_grad_norm": 0.0, "batch_size": 32, "n_epochs": 10}
-FROZEN_RECIPE = {**TEXT_RECIPE, "lr": 1e-3, "max_grad_norm": 0.0, "batch_size": 64, "n_epochs": 20}
+FROZEN_RECIPE = {**TEXT_RECIPE, "lr": 1e-3, "max_grad_norm": 0.0, "batch_size": 64, "n_epochs": 10}
 _LAST_RESORT = {"val_metric": "acc_wg", "groupby_fields": ["group"]}
 _SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_batch": 4}
 
