@@ -44,6 +44,15 @@ def mend_examples() -> None:
     torch.serialization.add_safe_globals([scalar, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType])  # type: ignore[list-item]
 
 
+def let_process_groups_end() -> None:
+    """Call before a process group is made.
+
+    torch imports this module late, and its default arguments then hold the group for ever. A gloo thread that
+    is still at work when Python exits aborts the process, so a finished run would now and then count as failed.
+    """
+    import_module("torch.distributed.nn")
+
+
 def mended_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
     """Stand-ins for the checkout's Logger and BatchLogger, which truncate their files before any check has run."""
     utils: Any = import_module("utils")

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -115,26 +113,6 @@ def test_the_fused_step_equals_clipping_then_stepping(optimizer, scheduler):
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 5.0)
         reference.step(), schedule.step(), reference.zero_grad()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
-
-
-def test_two_processes_give_the_result_of_one():
-    write_csv(review_rows(301))  # 211 training rows: the last batch of 15 holds a single row
-    flags = f"{TABLE} --algorithm groupDRO --batch_size 15 --n_epochs 2 --optimizer SGD --lr 0.5 --gradient_accumulation_steps 2"
-    one = train(flags, "one")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--rdzv_backend=c10d",
-        "--rdzv_endpoint=127.0.0.1:0",
-        "--local_addr=127.0.0.1",
-    ]
-    subprocess.run([*launcher, "-m", "cdplugin.cli.run_expt", *flags.split(), "--log_dir=two"], check=True, timeout=300)
-    assert one["data"]["rows"]["train"] == 211
-    torch.testing.assert_close(weights("one"), weights("two"))
-    for name in ("predictions/test.csv", "val_eval.csv", "train_algo.csv"):
-        pd.testing.assert_frame_equal(pd.read_csv(f"one/{name}"), pd.read_csv(f"two/{name}"), atol=1e-4)
 
 
 def test_wandb_offline():

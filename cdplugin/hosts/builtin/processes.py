@@ -1,6 +1,7 @@
 """The device, and the other processes of a run started by torchrun or accelerate launch."""
 
 import ctypes
+import gc
 import os
 import platform
 from argparse import Namespace
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cdplugin.errors import RunStopped, UserError
+from cdplugin.mends import let_process_groups_end
 
 Result = TypeVar("Result")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,17 +22,10 @@ _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 class Processes:
     def __init__(self, config: Namespace) -> None:
-        self.rank, self.count, self._accelerator = 0, 1, None
-        if any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES):
-            from accelerate import Accelerator, DistributedDataParallelKwargs
-
-            ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
-            accelerator = Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
-            self.rank, self.count, self._accelerator = (
-                accelerator.process_index,
-                accelerator.num_processes,
-                accelerator,
-            )
+        self.rank, self.count = 0, 1
+        self._accelerator = accelerator = _accelerator_if_launched()
+        if accelerator:
+            self.rank, self.count = accelerator.process_index, accelerator.num_processes
             self.device = accelerator.device if accelerator.device.type == "cuda" else torch.device("cpu")
         elif torch.cuda.is_available():
             index = (config.device or [0])[0]
@@ -93,6 +88,18 @@ class Processes:
     def close(self) -> None:
         if self._accelerator:
             self._accelerator.state.destroy_process_group()
+            self._accelerator = None
+            gc.collect()  # the group's threads end only once the model that uses it is gone
+
+
+def _accelerator_if_launched() -> Any:
+    if all(int(os.environ.get(name, 1)) <= 1 for name in _WORLD_SIZES):
+        return None
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    let_process_groups_end()
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
 
 
 def _keep_freed_memory() -> None:
