@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.errors import UserError, import_extra, unknown
-from cdplugin.leaderboard.local_pool import OUTPUT
+from cdplugin.files.stored import OUTPUT
 from cdplugin.leaderboard.sweep_file import Job
 
 _DEFAULTS = {"time": 1440, "cpus_per_task": 4, "array_parallelism": 64, "job_name": "cdplugin"}
@@ -30,7 +30,9 @@ class _Run:
         # The launcher's variables would make a lone run take itself for one rank of many.
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("PMI_", "PMIX_"))}
         with self._output.open("a") as output:
-            self._process = subprocess.Popen(self._command, stdout=output, stderr=output, env=environment)
+            self._process = subprocess.Popen(
+                self._command, stdout=output, stderr=output, env=environment, preexec_fn=_ignore_time_warning
+            )
         sys.exit(self._process.wait())  # no result file: the run's own folder says how it ended
 
     def checkpoint(self) -> Any:
@@ -40,6 +42,13 @@ class _Run:
         self._process.send_signal(signal.SIGTERM)
         os.waitpid(self._process.pid, 0)  # Popen.wait is locked by the call that this signal interrupted
         return DelayedSubmission(_Run(self._command, self._output))
+
+
+def _ignore_time_warning() -> None:
+    """Slurm sends it to every process of the job, and it would kill the run before `checkpoint` asks it to save."""
+    from submitit import JobEnvironment
+
+    signal.signal(JobEnvironment._usr_sig(), signal.SIG_IGN)
 
 
 def executor_for(folder: Path, settings: Mapping[str, Any]) -> Any:
