@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from cdplugin.causal.priors import PriorKind
 from cdplugin.causal.temperature import fit_temperature
+from cdplugin.choices import Missing, PriorKind
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
-from cdplugin.evaluation.prediction_files import SCHEMA, read_predictions
+from cdplugin.evaluation.prediction_files import read_predictions
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, details, summarise
-from cdplugin.files.tables import Records, Table, code_of, folded, split_names
+from cdplugin.files.records import Records, folded
+from cdplugin.files.stored import SCHEMA
+from cdplugin.files.tables import Table, code_of, split_names
 from cdplugin.rows import Column, Rows
 
 _SMALLEST_SCORE = 1e-15
@@ -33,7 +35,7 @@ def audit(
     pair: Any = None,
     positive: Any = None,
     min_group_size: int | None = None,
-    missing: str = "error",
+    missing: Missing = "error",
 ) -> Summary:
     """The entry that a split has in results.json.
 
@@ -43,16 +45,14 @@ def audit(
     """
     if score is None and pred is None:
         raise UserError("An audit needs a score or a predicted label: give --score or --pred.")
-    if missing not in ("error", "drop"):
-        raise unknown("value of missing", missing, ["error", "drop"])
+    if missing not in get_args(Missing):
+        raise unknown("value of missing", missing, get_args(Missing))
     roles = {"label": label, "score": score, "pred": pred, "pair": pair}
     roles = {role: value for role, value in roles.items() if value is not None}
     if data is None:
         attributes = dict(attribute) if isinstance(attribute, Mapping) else {"z": attribute}
-        table, names = (
-            Table.of_arrays({**attributes, **{f"<{role}>": v for role, v in roles.items()}}),
-            list(attributes),
-        )
+        table = Table.of_arrays(attributes | {f"<{role}>": values for role, values in roles.items()})
+        names = list(attributes)
         roles = {role: f"<{role}>" for role in roles}
     else:
         wanted = [*roles.values(), *split_names(attribute)]
@@ -67,7 +67,10 @@ def audit(
     ids = table.pair_ids(roles["pair"]) if "pair" in roles else None
     rows = Rows.build(labels, [table.attribute(name) for name in names], id=ids, min_group_size=min_group_size)
     del table
-    predictions = Predictions(rows, logits, predicted if predicted is not None else np.argmax(logits, axis=1))  # type: ignore[arg-type]
+    if predicted is None:
+        assert logits is not None
+        predicted = logits.argmax(axis=1)
+    predictions = Predictions(rows, logits, predicted)
     return _summary(predictions, predictions if ids is not None else None)
 
 
@@ -87,11 +90,9 @@ def audit_run_files(
 
     def read(path: Path) -> Predictions:
         predictions = read_predictions(path)
-        return (
-            predictions
-            if offsets is None
-            else Predictions.of(predictions.rows, predictions.logits - offsets[predictions.z])
-        )
+        if offsets is None:
+            return predictions
+        return Predictions.of(predictions.rows, predictions.logits - offsets[predictions.z])
 
     if correct:
         log.warning("These figures use each row's z, so they hold only where z is known at prediction time.")

@@ -13,18 +13,19 @@ from PIL import Image
 from scipy.special import softmax
 
 from cdplugin import registry
-from cdplugin.causal.priors import PriorKind
+from cdplugin.choices import PriorKind
 from cdplugin.errors import UserError
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
-from cdplugin.evaluation.prediction_files import SCHEMA, read_versioned_json
 from cdplugin.files.images import load_image, upright_rgb
-from cdplugin.files.tables import cell_text, code_of
+from cdplugin.files.records import cell_text
+from cdplugin.files.stored import PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
+from cdplugin.files.tables import code_of
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.tokens import to_device
 from cdplugin.options import convert
-from cdplugin.runs.folder import PREDICTIONS, RESULTS, RunFolder
+from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 _BATCH_SIZE = 32
@@ -89,11 +90,8 @@ class Run:
 
     @torch.no_grad()
     def _logits(self, inputs: Sequence[Any]) -> np.ndarray:
-        preprocess, stream, parts = (
-            self._model.preprocess,
-            map(self._raw, inputs),
-            [torch.empty(0, len(self.classes))],
-        )
+        preprocess, stream = self._model.preprocess, map(self._raw, inputs)
+        parts = [torch.empty(0, len(self.classes))]
         while chunk := list(islice(stream, _BATCH_SIZE)):
             preprocess.prime(chunk)
             parts.append(self._model(to_device(preprocess.collate([preprocess(x) for x in chunk]), self._device)).cpu())

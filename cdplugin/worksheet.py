@@ -5,19 +5,22 @@ import logging
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.contexts import ContextSource, likely, posteriors
+from cdplugin.causal.contexts import likely, posteriors
 from cdplugin.causal.editors import text_key
 from cdplugin.causal.protocols import Example, draw
+from cdplugin.choices import Contexts, ContextSource
 from cdplugin.errors import UserError, listing, unknown
-from cdplugin.files.tables import Table, cell_text, folded
+from cdplugin.files.records import cell_text, folded
+from cdplugin.files.stored import check_format
+from cdplugin.files.tables import Table
 from cdplugin.files.writing import csv_text, protect, unprotect, write_text
 
 COLUMNS = ("id", "text", "assumed", "target", "task", "rewrite")
-_FORMAT = 1
+_FORMAT = 1  # part of every row's id
 # A spreadsheet would turn these into numbers, dates or truth values.
 _CONVERTIBLE = re.compile(r"'*([\d.($€£]|(true|false)$|[a-z]{3,9}\.?[ /-]\d)", re.IGNORECASE)
 log = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ def export_sheet(
     dataset: Any,
     path: Path,
     *,
-    contexts: Literal["likely", "sample"],
+    contexts: Contexts,
     threshold: float,
     context_model: ContextSource,
     splits: list[str],
@@ -65,8 +68,8 @@ def import_sheet(sheet: Path, path: Path) -> dict[str, list[int]]:
     for number, key, *cells in zip(table.cells.index.tolist(), *map(table.texts, columns), strict=True):
         text, assumed, target, rewrite = map(_typed_text, cells)
         key = key.lower()
-        if (version := re.match(r"[ls](\d+)-", key)) and int(version[1]) > _FORMAT:
-            raise UserError(f"{sheet} has format {version[1]}, and this cdplugin reads up to {_FORMAT}. Upgrade it.")
+        if version := re.match(r"[ls]([1-9]\d*)-", key):
+            check_format(sheet, int(version[1]), _FORMAT)
         if key[:1] not in ("l", "s") or key != _row_id(key[0], text, assumed, target):
             outcome["unknown"].append(number)
         elif not rewrite:
@@ -76,11 +79,10 @@ def import_sheet(sheet: Path, path: Path) -> dict[str, list[int]]:
         else:
             outcome["rewritten"].append(number)
             # A sampled context was drawn once for all, so its rewrites serve whatever training assumes.
-            entries += (
-                [(text, "", target, rewrite), (text, "", assumed, text)]
-                if key[0] == "s"
-                else [(text, assumed, target, rewrite)]
-            )
+            if key[0] == "s":
+                entries += [(text, "", target, rewrite), (text, "", assumed, text)]
+            else:
+                entries.append((text, assumed, target, rewrite))
     for kind, cause in (
         ("blank", "have no rewrite"),
         ("unchanged", "repeat the text"),

@@ -5,13 +5,14 @@ target drawn uniformly. The two methods differ only in the context that they ass
 """
 
 import logging
-from typing import Literal
+from math import ceil
 
 import numpy as np
 
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
-from cdplugin.causal.contexts import ContextSource, likely, most_likely, posteriors
+from cdplugin.causal.contexts import likely, most_likely, posteriors
 from cdplugin.causal.protocols import Example, draw
+from cdplugin.choices import Contexts, ContextSource
 from cdplugin.errors import UserError
 from cdplugin.options import Probability
 
@@ -39,7 +40,7 @@ class _Augmentation(Algorithm):
                 "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
                 "Run counterfactual augmentation with --train_loader standard --uniform_over_groups false."
             )
-        self.editor, self.keep_original, self.n_contexts = (train.editor, keep_original, len(train.rows.z.values))
+        self.editor, self.keep_original, self.n_contexts = train.editor, keep_original, len(train.rows.z.values)
         name, posterior = posteriors(
             source, train.context_model, train.editor, train.rows, train.examples(), condition_on_label
         )
@@ -79,7 +80,7 @@ class _Augmentation(Algorithm):
     def _log_trial(self, train: TrainingSummary) -> None:
         rng, after = np.random.default_rng(0), np.zeros_like(train.rows.counts())
         n_kept = 0
-        for example in train.examples(step=-(-len(train.id) // _TRIAL_ROWS)):
+        for example in train.examples(step=ceil(len(train.id) / _TRIAL_ROWS)):
             edited = self._counterfactual(example, rng)
             n_kept += edited is None
             after[example.y, (edited or example).z] += 1
@@ -117,7 +118,7 @@ class FullCDA(_Augmentation):
         self,
         train: TrainingSummary,
         *,
-        contexts: Literal["sample", "likely"] = "sample",
+        contexts: Contexts = "sample",
         threshold: Probability = 0.01,
         condition_on_label: bool = True,
         keep_original: Probability = 0.0,

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
-from cdplugin.causal.priors import Estimator, PriorKind, fit_prior
+from cdplugin.causal.priors import Estimator, fit_prior
+from cdplugin.choices import PriorKind
 from cdplugin.options import NonNegative
 from cdplugin.rows import Rows
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from cdplugin.algorithms.prior_corrected import corrected_loss
-from cdplugin.causal.priors import CountedPrior, Estimator, PriorKind, fit_prior
+from cdplugin.causal.priors import CountedPrior, Estimator, fit_prior
+from cdplugin.choices import PriorKind
 from cdplugin.errors import UserError
 from cdplugin.options import NonNegative, checked_options
 from cdplugin.rows import Column, Rows

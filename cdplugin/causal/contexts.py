@@ -2,15 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from cdplugin.causal.protocols import ContextModel, Editor, Example
+from cdplugin.choices import ContextSource
 from cdplugin.errors import UserError
 from cdplugin.rows import Rows
-
-ContextSource = Literal["auto", "exact", "columns", "learned", "recorded"]
 
 
 class RevealedContexts:

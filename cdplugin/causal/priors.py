@@ -5,11 +5,11 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from cdplugin.choices import PriorKind
 from cdplugin.errors import UserError
 from cdplugin.files.writing import aligned
 from cdplugin.rows import MOST_JOINT_VALUES, Rows
 
-PriorKind = Literal["paper", "balanced"]
 Estimator = Literal["auto", "counts", "learned"]
 ROWS_PER_CLASS_TO_COUNT = 10  # a value of z with fewer rows a class than this is thin
 MOST_THIN_SHARE = 0.05

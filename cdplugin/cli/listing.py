@@ -37,11 +37,7 @@ def _option(option: inspect.Parameter) -> str:
     if option.default is option.empty:
         return f"{option.name}=REQUIRED"
     others = get_args(option.annotation) if get_origin(option.annotation) is Literal else ()
-    default = (
-        ""
-        if option.default is None
-        else str(option.default).lower()
-        if isinstance(option.default, bool)
-        else option.default
-    )
+    default = "" if option.default is None else option.default
+    if isinstance(default, bool):
+        default = str(default).lower()
     return f"{option.name}=" + "|".join(map(str, dict.fromkeys([default, *others])))

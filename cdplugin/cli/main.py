@@ -6,16 +6,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import cdplugin
+from cdplugin.choices import KEEP, RULES, Contexts, ContextSource, Missing, PriorKind
 from cdplugin.cli.exits import exit_status
 from cdplugin.errors import UserError
 from cdplugin.options import Count, Index, Probability
 from cdplugin.runs.flags import FLAGS, Parser, add_flag, parse_flags, typed_as
 
 _KINDS = ["algorithms", "datasets", "models", "metrics", "sweeps"]
-_RULES = ["val_metric", "worst_group", "average", "last_epoch"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -56,6 +56,7 @@ def _parser() -> Parser:
     add("file", help="a TOML file, or a name from `cdplugin list sweeps`")
     add("--out", type=Path, help="folder for the runs and the report (default: runs/NAME)")
     add("--seeds", type=typed_as(Index), nargs="+", help="in place of the file's")
+    add("--algorithms", nargs="+", metavar="NAME", help="in place of the file's; one that it lists keeps its settings")
     add("--launcher", choices=["local", "slurm"], default="local")
     add(
         "--parallel",
@@ -63,13 +64,13 @@ def _parser() -> Parser:
         metavar="N",
         help="local runs at once (default: one a GPU, or a share of the cores)",
     )
-    add("--keep", choices=["best", "all", "none"], help="weights to keep of finished runs (default: best)")
+    add("--keep", choices=KEEP, help="weights to keep of finished runs (default: best)")
     add("--dry_run", action="store_true", help="check the file and print the commands")
 
     add = command(commands, "report", _report)
     add("folders", type=Path, nargs="+", metavar="DIR")
     add("--out", type=Path, help="folder for the report (default: the first DIR)")
-    add("--rule", choices=_RULES, default=_RULES[0], help="how validation scores choose epoch and options")
+    add("--rule", choices=list(RULES), default="val_metric", help="how validation scores choose epoch and options")
     add("--export", choices=["wilds"], help="also write the folders that WILDS's evaluate.py reads")
 
     add = command(commands, "audit", _audit)
@@ -81,21 +82,20 @@ def _parser() -> Parser:
     add("--pred", metavar="COLUMN", help="predicted label")
     add("--pair", metavar="COLUMN", help="rows that share a value are counterfactuals")
     add("--min_group_size", type=typed_as(Count), metavar="N")
-    add("--missing", choices=["error", "drop"], help="what to do with a row that has an empty cell")
+    add("--missing", choices=get_args(Missing), help="what to do with a row that has an empty cell")
     add("--calibrate", action="store_true", help="a run's files: also score with a temperature fitted on its val.csv")
-    add("--correct", choices=["paper", "balanced"], help="an ERM run's files: prior correction after training; needs z")
+    add("--correct", choices=get_args(PriorKind), help="an ERM run's files: prior correction after training; needs z")
     add("--json", action="store_true", help="print a split's entry of results.json")
 
-    sheets = commands.add_parser("worksheet", help="Ask people for rewrites.").add_subparsers(
-        required=True, metavar="export|import"
-    )
+    worksheet = commands.add_parser("worksheet", help="Ask people for rewrites.")
+    sheets = worksheet.add_subparsers(required=True, metavar="export|import")
     add = command(sheets, "export", _export_sheet)
     add("sheet", type=Path, help="the CSV file to write")
     for name in ("dataset", "dataset_kwargs", "root_dir", "download", "seed"):
         add_flag(sheets.choices["export"], name, "as in run_expt.py")
-    add("--contexts", choices=["likely", "sample"], default="likely", help="every likely context, or one drawn")
+    add("--contexts", choices=get_args(Contexts), default="likely", help="every likely context, or one drawn")
     add("--threshold", type=typed_as(Probability), default=0.01, help="for --contexts likely")
-    add("--context_model", choices=["auto", "exact", "columns", "learned", "recorded"], default="auto")
+    add("--context_model", choices=get_args(ContextSource), default="auto")
     add("--splits", nargs="+", default=["train", "test"], help="test rewrites give the flip rate (default: train test)")
     add("--overwrite", action="store_true")
     add = command(sheets, "import", _import_sheet)
@@ -122,7 +122,7 @@ def _sweep(given: Namespace) -> int:
     from cdplugin.leaderboard.sweep_file import read_sweep
     from cdplugin.leaderboard.sweeping import print_plan, run_sweep
 
-    sweep = read_sweep(given.file, parse_flags(given.rest), given.seeds)
+    sweep = read_sweep(given.file, parse_flags(given.rest), given.seeds, given.algorithms)
     folder = given.out or Path("runs") / sweep.name
     if given.dry_run:
         print_plan(sweep, folder)

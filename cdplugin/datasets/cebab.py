@@ -11,7 +11,7 @@ from cdplugin.causal.editors import RewriteTable, text_key
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
 from cdplugin.errors import UserError
 from cdplugin.files.downloads import Remote, fetch_folder
-from cdplugin.files.tables import Records
+from cdplugin.files.records import Records
 from cdplugin.rows import Column
 
 Aspect = Literal["food", "service", "ambiance", "noise"]
@@ -65,9 +65,8 @@ class CEBaB(AttributeDataset):
             and edit.z != original.z
         ]
         rows = list(originals.values())
-        entries = [(r.text, r.z, r.text) for r in rows] + [
-            (original.text, edit.z, edit.text) for original, edit in pairs
-        ]
+        entries = [(r.text, r.z, r.text) for r in rows]
+        entries += [(original.text, edit.z, edit.text) for original, edit in pairs]
         super().__init__(
             [r.text for r in rows],
             Column("y", _VALUES, np.array([r.y for r in rows])),

@@ -9,7 +9,8 @@ from cdplugin.causal.protocols import Editor
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
 from cdplugin.datasets.base import modality_of
 from cdplugin.errors import UserError, unknown
-from cdplugin.files.tables import Records, Table, code_of
+from cdplugin.files.records import Records
+from cdplugin.files.tables import Table, code_of
 from cdplugin.files.writing import unprotect
 from cdplugin.options import import_named
 

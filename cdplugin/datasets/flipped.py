@@ -62,6 +62,10 @@ class FlippedTest(AttributeDataset):
         row, target, text = self._edits[idx - len(self.original)]
         return text if text is not None else self._edit(row, self.original.get_input(row), target)
 
+    def source_of(self, idx: int) -> int:
+        """The row of which a flipped row is the edit."""
+        return self._edits[idx - len(self.original)][0]
+
     def _edit(self, row: int, x: Any, target: int) -> Any:
         assert self.editor is not None
         assumed, rng = int(self.original.rows.z.codes[row]), np.random.default_rng([row, target])

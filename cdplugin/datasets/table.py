@@ -4,18 +4,20 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.causal.editors import RewriteTable, text_key
+from cdplugin.choices import Missing
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
 from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
 from cdplugin.errors import UserError, listing
 from cdplugin.files.images import content_key, load_image
-from cdplugin.files.tables import Table, code_of, folded, split_names
+from cdplugin.files.records import folded
+from cdplugin.files.tables import Table, code_of, split_names
 from cdplugin.options import Count, Index, Probability
 from cdplugin.rows import Rows
 
@@ -50,7 +52,7 @@ class TableDataset(AttributeDataset):
         contexts: str | None = None,
         holdout: str | None = None,
         correlation: Probability | None = None,
-        missing: Literal["error", "drop"] = "error",
+        missing: Missing = "error",
         min_group_size: Count | None = None,
         data_seed: Index = 0,
     ) -> None:

@@ -11,6 +11,7 @@ from cdplugin.evaluation.predictions import Predictions
 from cdplugin.rows import Column
 
 Function = TypeVar("Function", bound=Callable[[Predictions], Any])
+_NO_SPREAD = 1e-24  # a variance that is only rounding
 
 
 def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable[[Function], Function]:
@@ -105,12 +106,13 @@ def own_class_score(predictions: Predictions) -> np.ndarray:
 Sum = Callable[[np.ndarray, np.ndarray, int], np.ndarray]  # (cell of each row, values, number of cells)
 
 
-def association(scores: np.ndarray, label: Column, column: Column, total: Sum = np.bincount) -> np.ndarray:
-    """By class: the correlation ratio with a nominal attribute, or |Pearson| with a continuous one.
+def strongest_association(predictions: Predictions, scores: np.ndarray, total: Sum = np.bincount) -> np.ndarray:
+    """By class, the largest over attributes of the correlation ratio, or of |Pearson| for a continuous one.
 
     The two agree for two values. `total` may return leading axes, such as bootstrap replicates.
     """
-    y, n_classes, ones = label.codes, len(label.values), np.ones(len(scores))
+    y, n_classes, ones = predictions.y, len(predictions.rows.classes), np.ones(len(scores))
+    n = total(y, ones, n_classes)
 
     def centred(values: np.ndarray) -> np.ndarray:
         return values - (np.bincount(y, values, n_classes) / np.maximum(np.bincount(y, None, n_classes), 1))[y]
@@ -118,27 +120,24 @@ def association(scores: np.ndarray, label: Column, column: Column, total: Sum = 
     def scatter(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return total(y, a * b, n_classes) - total(y, a, n_classes) * total(y, b, n_classes) / n
 
-    scores, n = centred(scores), total(y, ones, n_classes)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        if column.numbers is None:
-            width = len(column.values)
-            cell, shape = y * width + column.codes, (*n.shape, width)
-            sizes = total(cell, ones, n_classes * width).reshape(shape)
-            sums = total(cell, scores, n_classes * width).reshape(shape)
-            explained = (sums**2 / np.maximum(sizes, 1)).sum(axis=-1) - sums.sum(axis=-1) ** 2 / n
-            attribute_varies = (sizes > 0).sum(axis=-1) > 1
-        else:
+    def explained_by(column: Column) -> np.ndarray:
+        """The scores' scatter that the attribute explains; NaN where the attribute is constant."""
+        if column.numbers is not None:
             numbers = centred(column.numbers)
-            explained = scatter(scores, numbers) ** 2 / scatter(numbers, numbers)
-            attribute_varies = scatter(numbers, numbers) > 1e-24 * n
+            own = scatter(numbers, numbers)
+            return np.where(own > _NO_SPREAD * n, scatter(scores, numbers) ** 2 / own, np.nan)
+        width = len(column.values)
+        cell, shape = y * width + column.codes, (*n.shape, width)
+        sizes = total(cell, ones, n_classes * width).reshape(shape)
+        sums = total(cell, scores, n_classes * width).reshape(shape)
+        between = (sums**2 / np.maximum(sizes, 1)).sum(axis=-1) - sums.sum(axis=-1) ** 2 / n
+        return np.where((sizes > 0).sum(axis=-1) > 1, between, np.nan)
+
+    scores = centred(scores)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        explained = np.fmax.reduce([explained_by(column) for column in predictions.rows.attributes])
         spread = scatter(scores, scores)
-        ratio = np.sqrt(np.clip(explained / spread, 0, 1))
-    return np.where(attribute_varies & (spread > 1e-24 * n), ratio, np.nan)
-
-
-def strongest_association(predictions: Predictions, scores: np.ndarray, total: Sum = np.bincount) -> np.ndarray:
-    rows = predictions.rows
-    return np.fmax.reduce([association(scores, rows.label, column, total) for column in rows.attributes])
+        return np.where(spread > _NO_SPREAD * n, np.sqrt(np.clip(explained / spread, 0, 1)), np.nan)
 
 
 def _within_y(predictions: Predictions, scores: np.ndarray) -> dict[str, float]:

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cdplugin.causal.priors import PriorKind, offset_table
+from cdplugin.causal.priors import offset_table
+from cdplugin.choices import PriorKind
 from cdplugin.errors import UserError
-from cdplugin.evaluation.prediction_files import SCHEMA, read_versioned_json
+from cdplugin.files.stored import RESULTS, SCHEMA, read_versioned_json
 
 
 def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
     """[z, y] offsets to subtract: ERM learned P(y | x, z), and the prior that it absorbed is divided out."""
-    algorithm = read_versioned_json(predictions_folder.resolve().parent / "results.json")["algorithm"]
+    algorithm = read_versioned_json(predictions_folder.resolve().parent / RESULTS)["algorithm"]
     if algorithm != "ERM":
         raise UserError(
             f"Correction after training is for ERM runs. This is {algorithm}, and would be corrected twice."

@@ -1,6 +1,5 @@
 """predictions/{split}.csv, and the schema.json beside it that names the codes."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,11 @@ import numpy as np
 
 from cdplugin.errors import UserError
 from cdplugin.evaluation.predictions import Predictions
+from cdplugin.files.stored import FORMAT, SCHEMA, read_versioned_json
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import csv_text, write_json, write_text
 from cdplugin.rows import Column, Rows
 
-FORMAT = 1
-SCHEMA = "schema.json"
 _REQUIRED = ["id", "y", "z", "group", "pred", "logit_*"]
 
 
@@ -49,17 +47,6 @@ def write_schema(folder: Path, rows: Rows, train_counts: np.ndarray) -> None:
         "train_counts": train_counts.tolist() if rows.has_few_contexts else None,
     }
     write_json(folder / SCHEMA, schema)
-
-
-def read_versioned_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version = content["format"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole cdplugin file ({type(error).__name__}: {error}).") from None
-    if not isinstance(version, int) or version > newest:
-        raise UserError(f"{path} has format {version}, and this cdplugin reads up to {newest}. Upgrade cdplugin.")
-    return content
 
 
 def read_predictions(path: Path) -> Predictions:

@@ -1,12 +1,10 @@
-"""The one reader behind every table: datasets, audits, worksheets and word lists."""
+"""A whole table in memory, and its columns as labels, attributes, pairs or numbers."""
 
-import json
 import logging
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,103 +13,17 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.errors import UserError, listing, unknown
-from cdplugin.files.formats import open_source
-from cdplugin.files.text import existing_file
+from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy
 from cdplugin.rows import MOST_JOINT_VALUES, Column
 
 MAX_CLASSES = 10_000
 _ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
 # Among numbers these mean "missing". Among words they may be real: NA is also North America.
 _MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
+_TYPO_RARITY = 20  # how many times commoner a similar spelling must be
+_MOST_VALUES_COMPARED = 100
 _TEXT = "string[pyarrow]"
 log = logging.getLogger(__name__)
-
-
-def folded(name: str) -> str:
-    """A name without what people vary by accident: letter case, spacing, and 1.0 for 1."""
-    return tidy(name).casefold()
-
-
-def tidy(name: str) -> str:
-    name = " ".join(unicodedata.normalize("NFC", name).strip("\ufeff\u200b").split())
-    return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name)
-
-
-def cell_text(value: Any) -> str:
-    if isinstance(value, str):
-        text = value.strip()
-        if "\r" in text:
-            text = text.replace("\r\n", "\n")
-        # JSON can hold half an emoji, which no tokenizer accepts.
-        return text if text.isascii() else unicodedata.normalize("NFC", text).encode(errors="replace").decode()
-    if value is None or value is pd.NA or (isinstance(value, float) and value != value):
-        return ""
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
-
-
-class Records:
-    """Streams (row number, texts) for the wanted columns.
-
-    A wanted name may hold `*`, which selects every match, or be a tuple of alternatives.
-    An optional column that the file lacks is left out of `names`.
-    """
-
-    skips_repeated_header = True  # as left by joining two exports
-
-    def __init__(
-        self,
-        path: str | Path,
-        required: Sequence[str | tuple[str, ...]],
-        optional: Sequence[str | tuple[str, ...]] = (),
-    ) -> None:
-        self.path = existing_file(path)
-        self.source = open_source(self.path, lambda header: sum(not _find(w, header) for w in required))
-        header = self.source.header
-        self.columns: dict[str, int] = {}
-        self.matches: dict[str, list[str]] = {}
-        for wanted in (*required, *optional):
-            found = _match(wanted, header, self.path, wanted in required)
-            self.columns |= found
-            self.matches[wanted if isinstance(wanted, str) else wanted[0]] = list(found)
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.columns)
-
-    def where(self, number: object) -> str:
-        return f"{self.path}, {self.source.unit} {number}"
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        positions = list(self.columns.values())
-        heading = [self.source.header[i].strip() for i in positions] if self.skips_repeated_header else None
-        for number, cells in self.source.rows:
-            texts = [cell_text(cells[i]) for i in positions]
-            if texts == heading and list(cells) == self.source.header:
-                log.warning("%s repeats the header and is skipped.", self.where(number))
-            elif any(texts) or any(map(cell_text, cells)):
-                yield number, texts
-
-
-def _match(wanted: str | tuple[str, ...], header: Sequence[str], owner: object, is_required: bool) -> dict[str, int]:
-    key, found = wanted if isinstance(wanted, str) else wanted[0], _find(wanted, header)
-    if not found and is_required:
-        raise unknown("column", key, filter(None, map(tidy, header)), f"These are the columns of {owner}.")
-    is_pattern = "*" in key and folded(key) not in map(folded, header)
-    names = [tidy(header[i]) if is_pattern else key for i in found]
-    if len(set(map(folded, names))) < len(names):
-        raise UserError(f"Several columns of {owner} are named {key!r}. Rename all but one.")
-    return dict(zip(names, found, strict=True))
-
-
-def _find(wanted: str | tuple[str, ...], header: Sequence[str]) -> list[int]:
-    for name in [wanted] if isinstance(wanted, str) else wanted:
-        key = folded(name)
-        found = [i for i, cell in enumerate(header) if len(cell) < 1000 and folded(cell) == key]
-        if not found and "*" in name:
-            found = [i for i, cell in enumerate(header) if cell.strip() and fnmatchcase(folded(cell), key)]
-        if found:
-            return found
-    return []
 
 
 @dataclass(frozen=True)
@@ -124,7 +36,7 @@ class Table:
     decimal_comma: bool = False
 
     @classmethod
-    def read(cls, path: str | Path, required: Sequence[str | tuple[str, ...]], optional: Sequence[str] = ()) -> "Table":
+    def read(cls, path: str | Path, required: Sequence[Wanted], optional: Sequence[str] = ()) -> "Table":
         return cls.of_records(Records(path, required, optional))
 
     @classmethod
@@ -151,7 +63,7 @@ class Table:
         header, matches = [str(name) for name in frame.columns], {}
         arrays: dict[str, Any] = {}
         for key in wanted:
-            matches[key] = _match(key, header, "the DataFrame", True)
+            matches[key] = match_columns(key, header, "the DataFrame", True)
             arrays |= {name: frame.iloc[:, i] for name, i in matches[key].items()}
         return replace(cls.of_arrays(arrays), matches={key: list(found) for key, found in matches.items()})
 
@@ -223,7 +135,7 @@ class Table:
                 f"The label column {name!r} has {len(column.values):,} distinct values "
                 f"({listing(column.values, 3)}); it needs from 2 to {MAX_CLASSES:,}. Is it the right column?"
             )
-        return column
+        return self._checked_for_typos(column)
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
@@ -231,7 +143,22 @@ class Table:
         is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
         if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
             return Column.continuous(name, self.numbers(name))
-        return self.categories(name)
+        return self._checked_for_typos(self.categories(name))
+
+    def _checked_for_typos(self, column: Column) -> Column:
+        """A misspelt value would be a class or a group of its own, and most likely the worst."""
+        sizes = np.bincount(column.codes)
+        words = [code for code, value in enumerate(column.values) if not re.search(r"\d", value)]
+        for code in words if len(words) <= _MOST_VALUES_COMPARED else ():
+            common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
+            for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
+                log.warning(
+                    "%s: %r is %r in %d row(s), and %r in %d. These count as two values; mend it if it is a typo.",
+                    self.where(int((column.codes == code).argmax())),
+                    *(column.name, column.values[code], sizes[code]),
+                    *(column.values[common[match]], sizes[common[match]]),
+                )
+        return column
 
     def _as_numbers(self, texts: pd.Series) -> np.ndarray:
         if self.decimal_comma:

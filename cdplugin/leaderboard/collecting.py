@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdplugin.errors import UserError
-from cdplugin.evaluation.prediction_files import read_versioned_json
-from cdplugin.runs.folder import FAILURE, RESULTS, SETTINGS
+from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SETTINGS, read_versioned_json
 
-MANIFEST = "sweep.json"
 _RESULT_KEYS = ("dataset", "algorithm", "seed", "best_epoch", "config", "splits", "history", "data", "needs")
 
 

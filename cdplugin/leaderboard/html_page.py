@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, FileSystemLoader
 
-from cdplugin.evaluation.prediction_files import read_versioned_json
+from cdplugin.files.stored import FLIPPED_PAIRS, PREDICTIONS, read_versioned_json
 from cdplugin.leaderboard.plots import board_plots
 from cdplugin.leaderboard.selection import Board
 from cdplugin.leaderboard.standings import Standing
 from cdplugin.leaderboard.tables import Cell, Table, leaderboard_table
-from cdplugin.runs.folder import FLIPPED_PAIRS, PREDICTIONS
 
 MOST_PLOTTED_BOARDS = 20
 _MOST_GROUPS, _PAIRS_SHOWN = 8, 3

@@ -11,10 +11,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from cdplugin.files.stored import OUTPUT
 from cdplugin.leaderboard.sweep_file import Job
 
 Runner = Callable[[Sequence[str]], int]
-OUTPUT = "output.txt"
 # Imported once and forked for each run, since importing takes longer than a small run. Not wilds: a run
 # may need its checkout's own.
 _PRELOADED = [

@@ -37,11 +37,8 @@ def board_plots(standings: list[Standing], colors: Mapping[str, str]) -> bytes:
         figure.subplots_adjust(0.05, 0.14, 0.99, 0.9, wspace=0.24)
         reliability.axline((1, 1), slope=1, linestyle="--", color="#9aa3af", linewidth=1)
         for standing in standings:
-            color, average, worst = (
-                colors[standing.method.name],
-                standing.metrics["acc_avg"],
-                standing.metrics["acc_wg"],
-            )
+            color = colors[standing.method.name]
+            average, worst = standing.metrics["acc_avg"], standing.metrics["acc_wg"]
             tests = [pick.split("test") for pick in standing.method.picks.values()]
             seeds = np.array([[test["acc_avg"], test["acc_wg"]] for test in tests], float).T
             trade_off.scatter(*seeds, 14, color, alpha=0.4, linewidths=0)
@@ -80,6 +77,5 @@ def _reliability(method: Method) -> tuple[np.ndarray, np.ndarray]:
     bins = np.minimum((confidence * N_BINS).astype(int), N_BINS - 1)
     sizes = np.bincount(bins, count)
     used = sizes >= min(_LEAST_IN_BIN, sizes.max())
-    return np.bincount(bins, count * confidence)[used] / sizes[used], np.bincount(bins, count * accuracy)[used] / sizes[
-        used
-    ]
+    confidence, accuracy = (np.bincount(bins, count * values)[used] / sizes[used] for values in (confidence, accuracy))
+    return confidence, accuracy

@@ -25,7 +25,7 @@ def published_tables(folder: Path, manifest: dict[str, Any], finished: list[Fini
     for selected, last in zip(boards_of(runs, rule), boards_of(runs, "last_epoch"), strict=True):
         header, rows = [""], [[Cell(row["title"])] for row in published["rows"]]
         for method, at_last in zip(selected.methods, last.methods, strict=True):
-            if method.name not in published["methods"]:
+            if method.name not in published.get("methods", [method.name]):
                 continue
             has_figures = any(method.name in row for row in published["rows"])
             header += [f"{method.name}: {column}" for column in (*["paper"] * has_figures, "selected", "last")]

@@ -13,12 +13,6 @@ from cdplugin.leaderboard.collecting import Finished
 from cdplugin.runs.settings import result_settings
 
 Item = TypeVar("Item")
-RULES = {
-    "val_metric": "Epoch and options with the best validation score on the run's own --val_metric.",
-    "worst_group": "Epoch and options with the best validation worst-group accuracy.",
-    "average": "Epoch and options with the best validation average accuracy.",
-    "last_epoch": "The last epoch, and the options whose validation score is best there.",
-}
 
 
 class Pick(NamedTuple):

@@ -72,8 +72,6 @@ def _estimate(picks: list[Pick], name: str) -> Estimate:
     if len(picks) > 1:
         return estimate._replace(low=float(np.clip(estimate.low, 0, 1)), high=float(np.clip(estimate.high, 0, 1)))
     interval = picks[0].split(METRICS[name]).get("intervals", {}).get(name)  # one seed: over test rows instead
-    return (
-        estimate._replace(low=interval[0], high=interval[1])
-        if isinstance(interval, list) and None not in interval
-        else estimate
-    )
+    if not isinstance(interval, list) or None in interval:
+        return estimate
+    return estimate._replace(low=interval[0], high=interval[1])

@@ -13,17 +13,19 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from cdplugin import registry
+from cdplugin.choices import KEEP
 from cdplugin.errors import UserError, unknown
+from cdplugin.files.stored import FORMAT, check_format
 from cdplugin.files.text import TextFile, existing_file, file_digest
 from cdplugin.options import checked_options
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, examples_folder, parse_flags
 from cdplugin.runs.settings import check_checkout_flags, resolve, result_settings
 
-FORMAT = 1
 SHIPPED = Path(__file__).parent / "sweeps"
 _KEYS = ("format", "title", "seeds", "datasets", "algorithms", "flags", "keep", "slurm", "published")
+_PUBLISHED_KEYS = ("source", "note", "methods", "rows")
+_PUBLISHED_ROW = ("title", "split", "metric")
 _SET_BY_THE_SWEEP = ("dataset", "algorithm", "seed", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch")
-KEEP = ("best", "all", "none")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Sweep:
     changes: dict[str, Any]  # flags typed after the file's name that shape the results
 
 
-def read_sweep(source: str, overrides: Mapping[str, Any], seeds: list[int] | None = None) -> Sweep:
+def read_sweep(
+    source: str, overrides: Mapping[str, Any], seeds: list[int] | None = None, algorithms: list[str] | None = None
+) -> Sweep:
+    """`overrides` are flags for every run; `seeds` and `algorithms` replace the file's."""
     shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.toml"))}
     if not Path(source).is_file() and not Path(source).suffix and source not in shipped:
         raise unknown("sweep", source, shipped, "Or give the path of a TOML file.")
@@ -51,7 +56,8 @@ def read_sweep(source: str, overrides: Mapping[str, Any], seeds: list[int] | Non
     _digest.cache_clear()
     try:
         content = tomllib.loads("".join(TextFile(path).lines()))
-        jobs = _jobs(content, overrides, seeds)
+        _check_layout(content)
+        jobs = _jobs(content, overrides, seeds, algorithms)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
     except UserError as error:
@@ -73,21 +79,48 @@ def arguments_of(flags: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
-def _jobs(content: dict[str, Any], overrides: Mapping[str, Any], seeds: list[int] | None) -> list[Job]:
+def _check_layout(content: dict[str, Any]) -> None:
     for key in content:
         if key not in _KEYS:
             raise unknown("key", key, _KEYS, "Flags of run_expt.py go under [flags].")
-    if content.get("format", FORMAT) != FORMAT:
-        raise UserError(f"Its format is {content['format']}, and this cdplugin reads up to {FORMAT}.")
+    check_format("It", content.get("format", FORMAT))
     if content.get("keep", "best") not in KEEP:
         raise unknown("value of keep", str(content["keep"]), KEEP)
     if not all(isinstance(content.get(key, {}), dict) for key in ("flags", "slurm", "published")):
         raise UserError("flags, slurm and published must be tables, such as [flags].")
+    if "published" in content:
+        _check_published(content["published"])
+
+
+def _check_published(published: dict[str, Any]) -> None:
+    """Only the report reads this table, and by then the runs have been paid for."""
+
+    def is_row(row: Any) -> bool:
+        if not isinstance(row, dict) or not all(isinstance(row.get(key), str) for key in _PUBLISHED_ROW):
+            return False
+        return all(isinstance(figure, int | float) for key, figure in row.items() if key not in _PUBLISHED_ROW)
+
+    for key in published:
+        if key not in _PUBLISHED_KEYS:
+            raise unknown("[published] key", key, _PUBLISHED_KEYS)
+    rows, texts = published.get("rows"), (published.get("source"), published.get("note", ""))
+    if not all(isinstance(text, str) for text in texts) or not isinstance(published.get("methods", []), list):
+        raise UserError("[published] needs a source as text. Its note is text too, and its methods are a list.")
+    if not isinstance(rows, list) or not all(map(is_row, rows)):
+        raise UserError('[published] needs rows = [{title = "A", split = "test", metric = "acc_wg", ERM = 0.7}].')
+
+
+def _jobs(
+    content: dict[str, Any], overrides: Mapping[str, Any], seeds: list[int] | None, algorithms: list[str] | None
+) -> list[Job]:
     seeds = seeds or content.get("seeds", [0])
     if not isinstance(seeds, list) or not seeds:
         raise UserError("seeds must be a list, such as [0, 1, 2].")
     jobs, names = {}, [name for name, _ in _entries(content, "dataset")]
-    for dataset, algorithm in product(_entries(content, "dataset"), _entries(content, "algorithm")):
+    listed = _entries(content, "algorithm")
+    if algorithms:
+        listed = [entry for name in algorithms for entry in [e for e in listed if e[0] == name] or [(name, {})]]
+    for dataset, algorithm in product(_entries(content, "dataset"), listed):
         flags = dict(algorithm[1])
         only_on = flags.pop("datasets", names)
         if not isinstance(only_on, list) or not set(map(str, only_on)) <= set(names):
@@ -98,6 +131,8 @@ def _jobs(content: dict[str, Any], overrides: Mapping[str, Any], seeds: list[int
         for flags, seed in product(list(_grid(_stacked(layers))), seeds):
             job = _checked_job({"dataset": dataset[0], "algorithm": algorithm[0], "seed": seed, **flags})
             jobs[job.name] = job
+    if not jobs:
+        raise UserError("No algorithm applies to any dataset, so there is nothing to run.")
     return list(jobs.values())
 
 
@@ -114,7 +149,7 @@ def _stacked(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for name, value in (item for layer in layers for item in layer.items()):
         if name in _SET_BY_THE_SWEEP:
-            raise UserError(f"{name} is set by the sweep itself, from datasets, algorithms, seeds and --out.")
+            raise UserError(f"{name} is set by the sweep itself. See its datasets, --algorithms, --seeds and --out.")
         if name not in FLAGS and name not in CHECKOUT_ONLY:
             raise unknown("flag", name, [*FLAGS, *CHECKOUT_ONLY])
         if name.endswith("_kwargs") != isinstance(value, dict):

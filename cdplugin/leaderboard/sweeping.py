@@ -10,13 +10,12 @@ from tqdm import tqdm
 
 from cdplugin import registry
 from cdplugin.files.locking import exclusive
+from cdplugin.files.stored import CHECKPOINT, FAILURE, FORMAT, MANIFEST, OUTPUT, RESULTS
 from cdplugin.files.writing import write_json, write_text
-from cdplugin.leaderboard.collecting import MANIFEST
-from cdplugin.leaderboard.local_pool import OUTPUT, Runner, run_locally
+from cdplugin.leaderboard.local_pool import Runner, run_locally
 from cdplugin.leaderboard.slurm import executor_for, run_on_slurm
-from cdplugin.leaderboard.sweep_file import FORMAT, Job, Sweep, arguments_of
+from cdplugin.leaderboard.sweep_file import Job, Sweep, arguments_of
 from cdplugin.runs.flags import parse_flags
-from cdplugin.runs.folder import CHECKPOINT, FAILURE, RESULTS
 
 _SECONDS_FOR_A_STOPPING_RUN = 120
 

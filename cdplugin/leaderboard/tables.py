@@ -1,12 +1,11 @@
-"""Standings as tables, and tables as text. Users' text is escaped for each format."""
+"""Standings as tables: rounded for reading, or whole in a CSV."""
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdplugin.files.writing import aligned, csv_text, printable
+from cdplugin.files.writing import csv_text
 from cdplugin.leaderboard.collecting import Unfinished
 from cdplugin.leaderboard.selection import Board
 from cdplugin.leaderboard.standings import METRICS, Estimate, Standing
@@ -17,17 +16,6 @@ LEGEND = (
     "Correlation is the largest over classes."
 )
 _FEW_ROWS = 50
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
-_LATEX |= {
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "·": r"$\cdot$",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-}
-_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 
 
 class Cell(NamedTuple):
@@ -100,53 +88,6 @@ def unfinished_table(runs: list[Unfinished]) -> Table:
 
 def _chosen(standing: Standing) -> str:
     return ", ".join(f"{key}={value}" for key, value in standing.method.chosen.items())
-
-
-def as_text(table: Table) -> str:
-    is_words = all(cell.value is None for row in table.rows for cell in row)
-    body = aligned(
-        [table.header, *([cell.text for cell in row] for row in table.rows)], len(table.header) if is_words else 1
-    )
-    return "\n".join([printable(table.title), printable(table.subtitle), body, *map(printable, table.notes)])
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", printable(text))
-
-
-def as_markdown(table: Table) -> str:
-    rows = [table.header, *([cell.text for cell in row] for row in table.rows)]
-    lines = [f"| {' | '.join(map(markdown_text, row))} |" for row in rows]
-    lines.insert(1, "|" + "---|" * len(table.header))
-    parts = [
-        f"## {markdown_text(table.title)}",
-        markdown_text(table.subtitle),
-        "\n".join(lines),
-        *map(markdown_text, table.notes),
-    ]
-    return "\n\n".join(parts)
-
-
-def latex_text(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in printable(text))
-
-
-def as_latex(table: Table) -> str:
-    """Needs the booktabs and graphicx packages."""
-    header, *rows = (
-        " & ".join(map(latex_text, row)) + r" \\" for row in [table.header, *([c.text for c in r] for r in table.rows)]
-    )
-    caption = latex_text(" ".join([f"{table.title}: {table.subtitle.rstrip('.')}.", *table.notes]))
-    opening = [r"\begin{table}", rf"\caption{{{caption}}}", r"\centering\resizebox{\linewidth}{!}{%"]
-    tabular = [
-        rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-    ]
-    return "\n".join([*opening, *tabular, r"\end{tabular}}", r"\end{table}"])
 
 
 def as_csv(boards: list[tuple[Board, list[Standing]]], unfinished: list[Unfinished]) -> str:

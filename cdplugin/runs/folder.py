@@ -1,32 +1,21 @@
-"""A run's folder: who may write to it, what it holds, and its log."""
+"""A run's folder: who may write to it, and what it holds."""
 
 import json
-import logging
 import shutil
-import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from cdplugin.choices import PER_STEP_SCHEDULES
 from cdplugin.errors import RunStopped, UserError
-from cdplugin.evaluation.prediction_files import read_versioned_json
 from cdplugin.files.locking import exclusive
+from cdplugin.files.stored import CHECKPOINT, FAILURE, FORMAT, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
+from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import result_settings
 
-FORMAT = 1
-RESULTS, SETTINGS, CHECKPOINT, FAILURE, PREDICTIONS = (
-    "results.json",
-    "run.json",
-    "resume.pt",
-    "failure.txt",
-    "predictions",
-)
-FLIPPED_PAIRS = "flipped_pairs.json"
 _RUN_FILES = [
     RESULTS,
     SETTINGS,
@@ -41,54 +30,7 @@ _SHAPE_AN_EVALUATION = [
     *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
     *("max_token_length", "transform", "target_resolution", "resize_scale"),
 ]
-_PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup", "FixMatchLR")
-
-
-class RunLog(logging.Handler):
-    """Prints at once, but writes log.txt only once the run has started: a refused command leaves no trace."""
-
-    def __init__(self, quiet: bool = False) -> None:
-        super().__init__()
-        self.quiet = quiet
-        self.warnings: list[str] = []
-        self.path: Path | None = None
-        self._pending: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        if record.levelno >= logging.WARNING:
-            if text in self.warnings:
-                return
-            self.warnings.append(text)
-            text = f"Warning: {text}"
-        if self.quiet:
-            return
-        with suppress(OSError):  # a closed pipe must not cost a run
-            if record.levelno >= logging.INFO:
-                tqdm.write(text, file=sys.stdout)
-                sys.stdout.flush()
-        self.add_to_file(text + "\n")
-
-    def add_to_file(self, text: str) -> None:
-        self._pending.append(text)
-        if self.path:
-            with self.path.open("a", encoding="utf-8", errors="replace") as file:
-                file.writelines(self._pending)
-            self._pending.clear()
-
-    @contextmanager
-    def listening(self) -> Iterator["RunLog"]:
-        logger = logging.getLogger("cdplugin")
-        level, propagate = logger.level, logger.propagate
-        logger.addHandler(self)
-        logger.setLevel(logging.DEBUG)  # debug lines go to log.txt alone
-        logger.propagate = False
-        try:
-            yield self
-        finally:
-            logger.removeHandler(self)
-            logger.setLevel(level)
-            logger.propagate = propagate
+_SCHEDULES_OVER_ALL_EPOCHS = (*PER_STEP_SCHEDULES, "FixMatchLR")
 
 
 class RunFolder:
@@ -127,7 +69,7 @@ class RunFolder:
             return
         before, now = (result_settings(json.loads(strict_json(c))) for c in (recorded["config"], settings))
         # More epochs continue the same run, unless the schedule was laid out over the old number.
-        if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _PER_STEP_SCHEDULES:
+        if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
             before["n_epochs"] = now["n_epochs"]
         keys = _SHAPE_AN_EVALUATION if self.config.eval_only else before
         if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:

@@ -1,7 +1,5 @@
 """results.json and the predictions folder."""
 
-import base64
-import io
 import logging
 import platform
 from collections.abc import Sequence
@@ -10,21 +8,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import cdplugin
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.datasets.base import FLIPPED
-from cdplugin.evaluation.prediction_files import read_versioned_json, write_predictions, write_schema
+from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.summary import details, readable
+from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
-from cdplugin.runs.folder import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, SETTINGS
+from cdplugin.runs.flip_examples import most_confident_flips
 from cdplugin.runs.scoring import History, Logits, Scorer
 
-N_FLIPPED_PAIRS = 8
-_LONGEST_EXCERPT = 2000
 log = logging.getLogger(__name__)
 
 
@@ -51,13 +47,11 @@ class Results:
         for split in logits:
             predictions = scorer.predictions(split, logits)
             write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
-            splits[split] = scorer.summary(split, logits) | details(
-                predictions, scorer.pairs(split, logits), temperature
-            )
+            pairs = scorer.pairs(split, logits)
+            splits[split] = scorer.summary(split, logits) | details(predictions, pairs, temperature)
         if "test" + FLIPPED in logits:
-            write_json(
-                folder / PREDICTIONS / FLIPPED_PAIRS, {"format": FORMAT, "pairs": _flipped_pairs(scorer, logits)}
-            )
+            examples = {"format": FORMAT, "pairs": most_confident_flips(scorer, logits)}
+            write_json(folder / PREDICTIONS / FLIPPED_PAIRS, examples)
         packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
         results = {
             "format": FORMAT,
@@ -121,38 +115,3 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
 def hardware_of(device: torch.device, n_processes: int = 1) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
     return name if n_processes == 1 else f"{n_processes} processes, each on {name}"
-
-
-def _flipped_pairs(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]:
-    """The flipped pairs in which the less confident member is most confident."""
-    pairs = scorer.pairs("test" + FLIPPED, logits)
-    assert pairs is not None and pairs.log_probabilities is not None
-    rows, n_test = np.r_[scorer.splits["test"], scorer.splits["test" + FLIPPED]], len(scorer.splits["test"])
-    confidence = np.exp(pairs.log_probabilities.max(axis=1))
-    original = {id: i for i, id in reversed(list(enumerate(pairs.id[:n_test].tolist())))}
-    flips = [(original[id], i) for i, id in enumerate(pairs.id.tolist()) if i >= n_test]
-    flips = sorted((p for p in flips if pairs.pred[p[0]] != pairs.pred[p[1]]), key=lambda p: confidence[list(p)].min())
-    best_of_each = list(dict(flips).items())
-    best_of_each.sort(key=lambda pair: -confidence[list(pair)].min())
-
-    def member(i: int) -> dict[str, Any]:
-        return {
-            "context": pairs.rows.z.values[pairs.z[i]],
-            "pred": pairs.rows.classes[pairs.pred[i]],
-            "confidence": float(confidence[i]),
-            **_shown(scorer.dataset.get_input(int(rows[i]))),
-        }
-
-    return [
-        {"id": int(pairs.id[a]), "label": pairs.rows.classes[pairs.y[a]], "original": member(a), "edited": member(b)}
-        for a, b in best_of_each[:N_FLIPPED_PAIRS]
-    ]
-
-
-def _shown(x: Any) -> dict[str, str]:
-    if isinstance(x, str):
-        return {"text": x[:_LONGEST_EXCERPT]}
-    thumbnail, buffer = x.convert("RGB"), io.BytesIO()
-    thumbnail.thumbnail((96, 96))
-    thumbnail.save(buffer, "PNG")
-    return {"png": base64.b64encode(buffer.getvalue()).decode()}

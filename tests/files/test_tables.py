@@ -197,3 +197,15 @@ def test_numbers_sort_as_numbers_and_classes_are_limited():
     assert Table.of_arrays({"y": [10, 9.0, "9", 2]}).labels("y").values == ("2", "9", "10")
     with pytest.raises(UserError, match="10,001 distinct"):
         Table.of_arrays({"y": range(10_001)}).labels("y")
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "is_typo"),
+    [("positive", "postive", True), ("good", "godo", True), ("good", "mixed", False), ("room 10", "room 11", False)],
+)
+def test_a_rare_spelling_near_a_common_one_is_kept_and_named(common, rare, is_typo, caplog):
+    Path("t.csv").write_text("\n".join(["text,label", *[f"a,{common}"] * 30, f"a,{rare}", *["a,other"] * 30]))
+    table = Table.read("t.csv", ["label"])
+    for column in (table.labels("label"), table.attribute("label")):
+        assert set(column.values) == {common, rare, "other"}
+    assert caplog.text.count(f"t.csv, line 32: 'label' is '{rare}' in 1 row(s), and '{common}' in 30") == 2 * is_typo

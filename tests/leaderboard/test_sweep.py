@@ -51,6 +51,16 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
     assert not set(names(SWEEP)) & set(plain)
 
 
+def test_typed_algorithms_replace_the_files_and_keep_its_settings():
+    Path("s.toml").write_text(SWEEP.replace('"ERM", ', '{name = "ERM", lr = [0.1, 0.2]}, '))
+    jobs = read_sweep("s.toml", {}, [0], ["Reweighted", "ERM"]).jobs
+    assert [(job.flags["algorithm"], job.flags.get("lr")) for job in jobs] == [
+        ("Reweighted", None),
+        ("ERM", 0.1),
+        ("ERM", 0.2),
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
@@ -60,6 +70,9 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
         (SWEEP + "lr = []", "empty list"),
         (SWEEP + "= 1", "not valid TOML"),
         ("seed = 1\n" + SWEEP, "Did you mean 'seeds'"),
+        (SWEEP + "[published]\nrows = []", "needs a source"),
+        (SWEEP + "[published]\nsource = 'a'\nrows = [{title = 'b'}]", "needs rows"),
+        (SWEEP.replace('"ERM", "PriorCorrectedERM"', '{name = "ERM", datasets = []}'), "nothing to run"),
         ("format = 2\n" + SWEEP, "reads up to 1"),
         (SWEEP.replace("PriorCorrectedERM", "IRM"), "--wilds_dir"),
         (SWEEP.replace('"body"', '"bodi"'), "Did you mean 'body'"),
@@ -160,17 +173,25 @@ PartitionName=main Nodes=ALL Default=YES State=UP
         yield
 
 
-def test_a_job_requeued_on_slurm_ends_with_the_unbroken_result(slurm):
+def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', "") + "[slurm]\ncpus_per_task = 1\ntime = 10")
-    sweep = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 80 --keep all")
+    sweep, stopped = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 100 --keep all"), []
+
+    def training():
+        return [file.parent for file in Path("runs/s").glob("*/resume.pt") if file.parent not in stopped]
+
     try:
-        wait_for(lambda: any(Path("runs/s").glob("*seed0*/resume.pt")))
-        (run,) = Path("runs/s").glob("*seed0*")
-        job = (run / "slurm_job.txt").read_text()
-        subprocess.run(["scontrol", "requeue", job], check=True)
-        sweep.join(240)
+        for stop in ("scontrol requeue", "scancel --signal=USR2"):  # pre-emption, and the time limit's warning
+            wait_for(training)
+            stopped.append(training()[0])
+            subprocess.run([*stop.split(), (stopped[-1] / "slurm_job.txt").read_text()], check=True)
+        sweep.join(300)
     finally:
         sweep.kill()
-    assert sweep.exitcode == 0 and "Resuming at epoch" in (run / "log.txt").read_text() and "_" in job
-    train(f"{support.TABLE} --algorithm PriorCorrectedERM --n_epochs 80")
+    assert sweep.exitcode == 0
+    for run in stopped:
+        output = (run / "output.txt").read_text()
+        assert "Stopped: Saved at epoch" in output and "Resuming at epoch" in output
+        assert "_" in (run / "slurm_job.txt").read_text()  # a task of an array
+    train(f"{support.TABLE} --algorithm PriorCorrectedERM --n_epochs 100 --seed {support.results(run)['seed']}")
     assert_same_run(run, "logs")

@@ -101,16 +101,10 @@ class TrainingSteps(Dataset[Step]):
             items = [self.inputs[id] for id in labels[0, mine].tolist()]
         else:
             transform, get_input = self.inputs.preprocess.for_training, self.inputs.dataset.get_input
-            visits = [
-                visit(
-                    Example(id, get_input(id), y, z),
-                    self.augment,
-                    transform,
-                    self.is_random,
-                    (*self.stream, index * self.batch_size + slot),
-                )
-                for slot, (id, y, z) in zip(mine, labels[:3, mine].T.tolist(), strict=True)
-            ]
+            visits = []
+            for slot, (id, y, z) in zip(mine, labels[:3, mine].T.tolist(), strict=True):
+                when = (*self.stream, index * self.batch_size + slot)
+                visits.append(visit(Example(id, get_input(id), y, z), self.augment, transform, self.is_random, when))
             labels[1:3, mine] = np.array([(e.y, e.z) for e in visits]).reshape(-1, 2).T
             items = [example.x for example in visits]
         # A process with no share of the last batch still has to take part in the backward pass.

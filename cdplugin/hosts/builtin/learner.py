@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import chain
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class Learner:
         self.model = self._model(dataset, splits, spec).to(processes.device)
         self.inputs = Inputs(dataset, self.model.preprocess)
         self.loader = Loader(config, self.model.preprocess, processes.on_gpu)
-        self.n_steps = -(-self.n_batches // config.gradient_accumulation_steps)
+        self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
         is_text_encoder = isinstance(self.model, TextClassifier)
         self.optimization = Optimization(self.model, config, self.n_steps * config.n_epochs, is_text_encoder)
         self._parallel = processes.parallel(self.model)

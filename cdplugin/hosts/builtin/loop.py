@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,10 +15,11 @@ from tqdm import tqdm
 
 from cdplugin.errors import RunStopped, UserError
 from cdplugin.evaluation.summary import Summary, flat, shown, single_value
+from cdplugin.files.stored import CHECKPOINT, FORMAT, check_format
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.hosts.builtin.signals import SAVE_AND_CONTINUE, Signals
 from cdplugin.hosts.builtin.wilds_files import Row, Wandb, algo_row, write_epoch, write_tables
-from cdplugin.runs.folder import CHECKPOINT, FORMAT, RunFolder
+from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.scoring import History, Scorer
 from cdplugin.runs.weights import load_tensors, save_tensors
 
@@ -47,8 +49,9 @@ class Loop:
 
     def restore(self) -> None:
         state = load_tensors(self.folder.path / CHECKPOINT)
-        if state.get("format") != FORMAT or "progress" not in state:
-            raise UserError(f"{self.folder.path / CHECKPOINT} was not written by this runner. Upgrade cdplugin.")
+        check_format(self.folder.path / CHECKPOINT, state.get("format"))
+        if "progress" not in state:
+            raise UserError(f"{self.folder.path / CHECKPOINT} was written under --wilds_dir. Resume it there.")
         self.learner.load_state_dict(state)
         self.history, self.progress = History(**state["history"]), Progress(**state["progress"])
         self.progress.seen = [Seen(*(t.to(self.processes.device) for t in part)) for part in self.progress.seen]
@@ -57,16 +60,16 @@ class Loop:
     def train(self) -> None:
         if self.history.epochs and self.progress.batch == 0:
             self.processes.on_main(self._publish)  # a kill may have come between the checkpoint and its files
-        n_batches, shown_bar = self.learner.n_batches, self.config.progress_bar
+        wanted = self.config.progress_bar if self.processes.is_main else False
         bar = tqdm(
-            total=n_batches * self.config.n_epochs,
-            initial=n_batches * len(self.history.epochs) + self.progress.batch,
+            total=self.learner.n_batches * self.config.n_epochs,
+            initial=self._batches_done(),
             unit="batch",
             smoothing=0.02,
             leave=False,
-            disable=True if not self.processes.is_main else None if shown_bar is None else not shown_bar,
+            disable=None if wanted is None else not wanted,  # None: shown on a terminal
         )
-        self._started = time.monotonic(), n_batches * len(self.history.epochs) + self.progress.batch
+        self._started = time.monotonic(), self._batches_done()
         with self.signals.watching(), bar:
             for epoch in range(len(self.history.epochs), self.config.n_epochs):
                 bar.set_description(f"Epoch {epoch}")
@@ -83,7 +86,7 @@ class Loop:
             bar.update()
             if not ends_step:
                 continue
-            step = -(-progress.batch // config.gradient_accumulation_steps)
+            step = ceil(progress.batch / config.gradient_accumulation_steps)
             if step % config.log_every == 0:
                 self._log_step(epoch, step)
             if self.processes.count == 1 or step % _STEPS_BETWEEN_SIGNAL_VOTES == 0:
@@ -110,9 +113,8 @@ class Loop:
             self._add_algo_row("train", epoch, step, ids[part], train_logits[part], float(objective[part].mean()))
         self._add_row("train_eval", {"epoch": epoch, **train_row})
         for split, values in logits.items():
-            self._add_algo_row(
-                split, epoch, -(-len(values) // self.config.batch_size), self.scorer.splits[split], values
-            )
+            n_batches = ceil(len(values) / self.config.batch_size)
+            self._add_algo_row(split, epoch, n_batches, self.scorer.splits[split], values)
             self._add_row(f"{split}_eval", {"epoch": epoch, **flat(summaries[split])})
         is_best = self.history.add(summaries, logits, self.config)
         is_train_metric = self.config.scheduler_metric_split == "train"
@@ -234,8 +236,11 @@ class Loop:
             if split != "val":
                 log.debug("  %s: %s", split, figures(summary))
 
+    def _batches_done(self) -> int:
+        return self.learner.n_batches * len(self.history.epochs) + self.progress.batch
+
     def _time_left(self) -> str:
         since, n_before = self._started
-        done = self.learner.n_batches * len(self.history.epochs) + self.progress.batch
+        done = self._batches_done()
         remaining = self.learner.n_batches * self.config.n_epochs - done
         return tqdm.format_interval((time.monotonic() - since) / max(done - n_before, 1) * remaining)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
+from cdplugin.choices import PER_STEP_SCHEDULES
 from cdplugin.errors import UserError
 from cdplugin.mends import ADAMW_DEFAULTS
 
@@ -26,7 +27,7 @@ def _cosine(step: int, n_steps: int, num_warmup_steps: int = 0, num_cycles: floa
     return remaining if step < num_warmup_steps else (1 + math.cos(2 * math.pi * num_cycles * (1 - remaining))) / 2
 
 
-_PER_STEP: dict[str, Any] = {"linear_schedule_with_warmup": _linear, "cosine_schedule_with_warmup": _cosine}
+_PER_STEP: dict[str, Any] = dict(zip(PER_STEP_SCHEDULES, (_linear, _cosine), strict=True))
 
 
 class Optimization:

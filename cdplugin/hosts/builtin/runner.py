@@ -13,13 +13,14 @@ import torch
 from cdplugin.datasets.base import fingerprint
 from cdplugin.datasets.loading import get_dataset
 from cdplugin.errors import UserError
-from cdplugin.evaluation.prediction_files import read_versioned_json
+from cdplugin.files.stored import CHECKPOINT, RESULTS, read_versioned_json
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignoring_save_requests
-from cdplugin.runs.folder import CHECKPOINT, RESULTS, RunFolder, RunLog
+from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.results import Results, hardware_of, log_results
+from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
 from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model

@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +17,22 @@ import torch
 from cdplugin import registry
 from cdplugin.algorithms.base import Algorithm, Batch
 from cdplugin.datasets.base import FLIPPED, AttributeDataset, fingerprint, modality_of
-from cdplugin.datasets.benchmarks import with_attribute
-from cdplugin.datasets.loading import get_dataset, with_counterfactuals
+from cdplugin.datasets.loading import get_dataset
 from cdplugin.errors import RunStopped, UserError
-from cdplugin.evaluation.summary import flat, readable
+from cdplugin.evaluation.summary import Summary, flat, readable
+from cdplugin.files.stored import CHECKPOINT, FORMAT, RESULTS, check_format
 from cdplugin.hosts.checkout.configuring import configure
+from cdplugin.hosts.checkout.datasets import their_dataset, with_our_rows
 from cdplugin.hosts.checkout.models import Models
 from cdplugin.hosts.checkout.tagging import CONTEXT, ROW, TaggedSubset
-from cdplugin.mends import object_strings
-from cdplugin.options import literal
-from cdplugin.runs.folder import CHECKPOINT, FORMAT, RESULTS, RunFolder, RunLog
+from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.results import Results, hardware_of
+from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import History, Scorer
 from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
 from cdplugin.runs.weights import load_tensors, save_tensors
 
 Original = Callable[..., Any]
-_OUR_DATASET_OPTIONS = ("attribute", "min_group_size", "editor", "val_flipped")
 log = logging.getLogger(__name__)
 
 
@@ -53,6 +51,7 @@ class CheckoutRun:
         self._history = History()
         self._captured: list[torch.Tensor] = []
         self._logits: dict[str, np.ndarray] = {}
+        self._summaries: dict[str, Summary] = {}
 
     def populate_defaults(self, original: Original, config: Namespace) -> Namespace:
         self.config = self._configure(original, config)
@@ -64,43 +63,19 @@ class CheckoutRun:
     def get_dataset(
         self, original: Original, dataset: str, version: Any = None, unlabeled: bool = False, **options: Any
     ) -> Any:
-        if dataset in registry.datasets and not unlabeled:
+        if unlabeled:
+            return their_dataset(original, dataset, version, unlabeled, options)
+        if dataset in registry.datasets:
             loaded = get_dataset(dataset, version=version, **options)
         else:
-            ours = {key: options.pop(key) for key in _OUR_DATASET_OPTIONS if key in options}
-            try:
-                with object_strings():
-                    loaded = original(dataset, version, unlabeled, **{key: literal(v) for key, v in options.items()})
-            except (FileNotFoundError, TypeError) as error:
-                raise UserError(str(error)) from None
-            if unlabeled or not self._add_attribute(loaded, ours.get("attribute"), literal(ours.get("min_group_size"))):
-                return loaded
-            loaded = with_counterfactuals(
-                loaded, editor=ours.get("editor"), val_flipped=literal(ours.get("val_flipped", False))
-            )
+            theirs = their_dataset(original, dataset, version, unlabeled, options)
+            loaded = with_our_rows(theirs, options, self.config, self.config.algorithm not in self._their_algorithms)
+            if loaded is None:
+                return theirs
         self.dataset, self._fingerprint = loaded, fingerprint(loaded)
         if self.config.groupby_fields:
             self.config.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
         return loaded
-
-    def _add_attribute(self, dataset: Any, attribute: str | None, min_group_size: int | None) -> bool:
-        """By default the benchmark's own domain fields, whatever --groupby_fields says.
-
-        A dataset that our metrics do not fit must still run as it does without us.
-        """
-        tables, name = import_module("configs.datasets"), self.config.dataset
-        own = tables.split_defaults.get(name, {}).get(self.config.split_scheme, {}) | tables.dataset_defaults[name]
-        default = ",".join(field for field in own.get("groupby_fields") or [] if field != "y")
-        try:
-            if self.config.process_outputs_function != "multiclass_logits_to_pred":
-                raise UserError(f"{name} is not scored by its most likely class, as cdplugin needs.")
-            with_attribute(dataset, attribute or default, min_group_size)
-        except UserError as error:
-            if attribute or self.config.algorithm not in self._their_algorithms:
-                raise
-            log.warning("This run gets WILDS's metrics only. %s", error)
-            return False
-        return True
 
     def get_train_loader(self, original: Original, loader: str, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if self.dataset is not None and getattr(dataset, "dataset", None) is self.dataset:
@@ -123,11 +98,9 @@ class CheckoutRun:
             return original(config, datasets, train_grouper, **options)
         splits = {split: np.asarray(parts["dataset"].indices) for split, parts in datasets.items()}
         describe(self.dataset, splits)
-        ours = (
-            build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config)
-            if is_ours
-            else None
-        )
+        ours = None
+        if is_ours:
+            ours = build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config)
         self._scorer = Scorer(self.dataset, splits, ours, config)
         config.eval_splits = [split for split in self._scorer.evaluated if split != "val" or config.eval_only]
         as_erm = Namespace(**{**vars(config), "algorithm": "ERM"})
@@ -217,7 +190,7 @@ class CheckoutRun:
             self._logits[split] = logits
             if split == "val" and "val" + FLIPPED in self._loaders:  # selection comes before WILDS reaches it
                 self._logits["val" + FLIPPED] = self._predict("val" + FLIPPED)
-            summary = self._scorer.summary(split, self._logits)
+            summary = self._summaries[split] = self._scorer.summary(split, self._logits)
         row = flat(summary)
         if not isinstance(self.dataset, AttributeDataset):  # scripts may read WILDS's own group columns
             row |= {key: value for key, value in original(y_pred, y_true, metadata)[0].items() if key not in row}
@@ -233,18 +206,20 @@ class CheckoutRun:
         return ["val", *(split for split in self._scorer.evaluated if split != "val")][-1]
 
     def _close_epoch(self) -> None:
-        self._history.add(
-            {s: self._scorer.summary(s, self._logits) for s in self._scorer.evaluated}, self._logits, self.config
-        )
+        summaries = {split: self._summaries[split] for split in self._scorer.evaluated}
+        self._history.add(summaries, self._logits, self.config)
         save_tensors(self._folder.path / CHECKPOINT, {"format": FORMAT, "history": vars(self._history)})
 
     def _restore_history(self, n_epochs_done: int) -> None:
         log.warning("WILDS restarts its optimiser and schedule on --resume. The built-in runner resumes exactly.")
         if (self._folder.path / CHECKPOINT).exists():
-            self._history = History(**load_tensors(self._folder.path / CHECKPOINT)["history"])
+            state = load_tensors(self._folder.path / CHECKPOINT)
+            check_format(self._folder.path / CHECKPOINT, state.get("format"))
+            self._history = History(**state["history"])
         if len(self._history.epochs) == n_epochs_done - 1:  # killed between WILDS's checkpoint and its tests
             self._algorithm.eval()
             self._logits = {split: self._predict(split) for split in self._scorer.evaluated}
+            self._summaries = {split: self._scorer.summary(split, self._logits) for split in self._logits}
             self._close_epoch()
             for name in ("last", "best")[: 1 + (self._history.best_epoch == n_epochs_done - 1)]:
                 self._folder.write_pred(self._logits, name)

@@ -1,0 +1,56 @@
+"""What a run prints, and its log.txt."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+
+class RunLog(logging.Handler):
+    """Prints at once, but writes log.txt only once the run has started: a refused command leaves no trace."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        super().__init__()
+        self.quiet = quiet
+        self.warnings: list[str] = []
+        self.path: Path | None = None
+        self._pending: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if text in self.warnings:
+                return
+            self.warnings.append(text)
+            text = f"Warning: {text}"
+        if self.quiet:
+            return
+        with suppress(OSError):  # a closed pipe must not cost a run
+            if record.levelno >= logging.INFO:
+                tqdm.write(text, file=sys.stdout)
+                sys.stdout.flush()
+        self.add_to_file(text + "\n")
+
+    def add_to_file(self, text: str) -> None:
+        self._pending.append(text)
+        if self.path:
+            with self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self._pending)
+            self._pending.clear()
+
+    @contextmanager
+    def listening(self) -> Iterator["RunLog"]:
+        logger = logging.getLogger("cdplugin")
+        level, propagate = logger.level, logger.propagate
+        logger.addHandler(self)
+        logger.setLevel(logging.DEBUG)  # debug lines go to log.txt alone
+        logger.propagate = False
+        try:
+            yield self
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)
+            logger.propagate = propagate
