@@ -22,9 +22,8 @@ def synchronise() -> None:
 def shared_rows(n_train: int, n_test: int, options: Namespace) -> tuple[list[np.ndarray], np.ndarray]:
     """The training batches and test rows that every contender gets, as positions in their splits."""
     rng, n_rows = np.random.default_rng(0), options.n_steps * BATCH_SIZE
-    return np.split(rng.choice(n_train, n_rows, n_rows > n_train), options.n_steps), rng.permutation(n_test)[
-        : n_rows // 2
-    ]
+    batches = np.split(rng.choice(n_train, n_rows, n_rows > n_train), options.n_steps)
+    return batches, rng.permutation(n_test)[: n_rows // 2]
 
 
 def ours(flags: list[str], options: Namespace, pause: Pause, algorithm: str = "ERM") -> None:

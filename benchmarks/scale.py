@@ -1,5 +1,6 @@
-"""Time and memory on large generated inputs: python benchmarks/scale.py [CASE ...]"""
+"""Time and memory on large generated inputs."""
 
+import argparse
 import gzip
 import json
 import os
@@ -9,13 +10,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 
 RUN = [sys.executable, "-m", "cdplugin.cli.run_expt"]
 CDPLUGIN = [sys.executable, "-m", "cdplugin"]
-_TIMED_PYTHON = """
+_TIMED = """
 import resource, time
 {setup}
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -23,9 +25,31 @@ before, started = peak(), time.perf_counter()
 {work}
 print(f"{{time.perf_counter() - started:.1f}} s, {{peak() - before:.2f}} GB more ({{peak():.2f}} GB in all)")
 """
+_REVIEWERS = """
+import numpy as np
+from cdplugin import PriorCorrectedLoss
+rng = np.random.default_rng(0)
+z = rng.integers({n_reviewers}, size={n_rows})
+y = (rng.dirichlet(np.ones(5), {n_reviewers}).cumsum(axis=1)[z] < rng.random((len(z), 1))).sum(axis=1).clip(max=4)
+"""
+_LOSSES = """
+import timeit, torch
+from argparse import Namespace
+from wilds.common.grouper import CombinatorialGrouper
+from cdplugin.runs.training_set import build_algorithm, training_summary
+dataset = cdplugin.get_dataset("colored_digits")
+config = Namespace(uniform_over_groups=False, train_loader="standard", algorithm_kwargs={{}})
+train = training_summary(dataset, dataset.get_subset("train").indices, CombinatorialGrouper(dataset, ["y"]), config)
+batch = cdplugin.Batch(*(torch.from_numpy(array[:16]) for array in (train.id, train.y, train.z, train.group)))
+logits = torch.zeros(16, 2, requires_grad=True)
+for config.algorithm in ("ERM", "PriorCorrectedERM"):
+    algorithm = build_algorithm(train, config)
+    seconds = min(timeit.repeat(lambda: algorithm.loss(logits, batch).backward(), number={n}, repeat=5)) / {n}
+    print(f"{{config.algorithm}} {{seconds * 1e6:.0f}} µs", end="; ")
+"""
 
 
-def command(arguments: list[str]) -> str:
+def command(*arguments: str) -> str:
     started, process = time.perf_counter(), subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -33,102 +57,84 @@ def command(arguments: list[str]) -> str:
     return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 2**20:.2f} GB"
 
 
-def python(setup: str, work: str) -> str:
-    code = _TIMED_PYTHON.format(setup=setup, work=work)
-    return subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+def python(code: str) -> str:
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip("; \n")
 
 
-def usage() -> str:
-    """run_expt.py --help"""
-    return command([*RUN, "--help"])
+def usage(size: float) -> str:
+    return f"run_expt.py --help: {command(*RUN, '--help')}"
 
 
-def reviews() -> str:
-    """Loading 600,000 gzipped reviews of 60 words"""
-    rng = np.random.default_rng(0)
+def loss(size: float) -> str:
+    code = "import cdplugin.datasets\n" + _LOSSES.format(n=round(5000 * size))  # ours first: it mends wilds
+    return f"The loss and its gradient for a batch of 16: {python(code)}"
+
+
+def reviews(size: float) -> str:
+    rng, n = np.random.default_rng(0), round(600_000 * size)
     words = ["the", "and"] * 200 + [f"word{i}" for i in range(5000)]
     phrases = [" ".join(rng.choice(words, 10)) for _ in range(5000)]
+    others = {"verified": True, "reviewTime": "01 1, 2018", "asin": "B0", "style": {"Size:": "L"}}
     with gzip.open("reviews.json.gz", "wt", compresslevel=1) as file:
-        for i, picks in enumerate(rng.integers(5000, size=(600_000, 6)).tolist()):
-            others = {
-                "verified": True,
-                "reviewTime": "01 1, 2018",
-                "reviewerID": f"A{i}",
-                "asin": "B0",
-                "style": {"Size:": "L"},
-            }
-            print(
-                json.dumps({"overall": i % 5 + 1.0, **others, "reviewText": " ".join(phrases[p] for p in picks)}),
-                file=file,
-            )
-    return python("from cdplugin import get_dataset", "get_dataset('suffix_amazon', path='reviews.json.gz')")
+        for i, picks in enumerate(rng.integers(5000, size=(n, 6)).tolist()):
+            text = " ".join(phrases[p] for p in picks)
+            print(json.dumps({"overall": i % 5 + 1.0, "reviewerID": f"A{i}", **others, "reviewText": text}), file=file)
+    work = f"get_dataset('suffix_amazon', path='reviews.json.gz', n_per_class={round(18_000 * size)})"
+    figures = python(_TIMED.format(setup="from cdplugin import get_dataset", work=work))
+    return f"Loading {n:,} gzipped reviews of 60 words: {figures}"
 
 
-def audit() -> str:
-    """cdplugin audit on a million rows with pairs"""
-    rng = np.random.default_rng(0)
+def audit(size: float) -> str:
+    scores = np.random.default_rng(0).random(round(10**6 * size))
     with open("scores.csv", "w") as file:
         print("pair,label,topic,score", file=file)
-        file.writelines(
-            f"p{i // 2},{'ab'[i // 2 % 2]},{'xy'[i % 2]},{s:.6f}\n" for i, s in enumerate(rng.random(10**6))
-        )
-    return command(
-        [*CDPLUGIN, "audit", "scores.csv", "--label=label", "--attribute=topic", "--score=score", "--pair=pair"]
-    )
+        file.writelines(f"p{i // 2},{'ab'[i // 2 % 2]},{'xy'[i % 2]},{s:.6f}\n" for i, s in enumerate(scores))
+    columns = ["--label=label", "--attribute=topic", "--score=score", "--pair=pair"]
+    return f"cdplugin audit on {len(scores):,} rows with pairs: {command(*CDPLUGIN, 'audit', 'scores.csv', *columns)}"
 
 
-def prior() -> str:
-    """Learning the prior: 250,000 rows, 4,000 reviewers, 5 classes"""
-    setup = """
-import numpy as np
-from cdplugin import PriorCorrectedLoss
-rng = np.random.default_rng(0)
-z = rng.integers(4000, size=250_000)
-y = (rng.dirichlet(np.ones(5), 4000).cumsum(axis=1)[z] < rng.random((len(z), 1))).sum(axis=1).clip(max=4)
-"""
-    return python(setup, "PriorCorrectedLoss(y, z, estimator='learned')")
+def prior(size: float) -> str:
+    n_rows, n_reviewers = round(250_000 * size), round(4000 * size)
+    setup = _REVIEWERS.format(n_rows=n_rows, n_reviewers=n_reviewers)
+    figures = python(_TIMED.format(setup=setup, work="PriorCorrectedLoss(y, z, estimator='learned')"))
+    return f"Learning the prior on {n_rows:,} rows, {n_reviewers:,} reviewers and 5 classes: {figures}"
 
 
-def rows() -> str:
-    """One epoch of FullCDA on review_tone, at 20,000 and 200,000 rows"""
-    figures = []
-    for n in (20_000, 200_000):
-        whole = command(
-            [
-                *RUN,
-                "-d=review_tone",
-                "--algorithm=FullCDA",
-                "--n_epochs=1",
-                f"--log_dir={n}",
-                "--dataset_kwargs",
-                f"n_train={n}",
-            ]
-        )
-        figures.append(f"{whole} (training {json.loads(Path(f'{n}/results.json').read_text())['train_seconds']:.1f} s)")
-    return " against ".join(figures)
+def rows(size: float) -> str:
+    lines = []
+    for n in (round(20_000 * size), round(200_000 * size)):
+        flags = f"-d review_tone --algorithm FullCDA --n_epochs 1 --log_dir {n} --dataset_kwargs n_train={n}"
+        whole = command(*RUN, *flags.split())
+        training = json.loads(Path(f"{n}/results.json").read_text())["train_seconds"]
+        lines.append(f"One epoch of FullCDA on {n:,} rows: {whole} (training {training:.1f} s)")
+    return "\n".join(lines)
 
 
-def report() -> str:
-    """cdplugin report on 1,000 runs of 30 epochs: 10 datasets, 4 methods, 5 rates, 5 seeds"""
-    command([*RUN, "--algorithm=ERM", "--log_dir=one"])
-    results = json.loads(Path("one/results.json").read_text())
-    for i in range(1000):
-        results["seed"] = results["config"]["seed"] = i % 5
-        results["config"]["lr"] = 0.001 * (1 + i // 5 % 5)
-        results["algorithm"] = results["config"]["algorithm"] = ["ERM", "PriorCorrectedERM", "GuessCDA", "FullCDA"][
-            i // 25 % 4
-        ]
-        results["data"]["fingerprint"] = str(i // 100)
+def report(size: float) -> str:
+    """Copies of one run of 30 epochs, as 10 datasets × 4 methods × 5 rates × 5 seeds."""
+    command(*RUN, "--algorithm=ERM", "--log_dir=one")
+    results, n = json.loads(Path("one/results.json").read_text()), round(1000 * size)
+    grid = product(range(10), ["ERM", "PriorCorrectedERM", "GuessCDA", "FullCDA"], range(1, 6), range(5))
+    for i, (dataset, algorithm, rate, seed) in enumerate(islice(grid, n)):
+        results |= {"algorithm": algorithm, "seed": seed}
+        results["config"] |= {"algorithm": algorithm, "seed": seed, "lr": rate / 1000}
+        results["data"]["fingerprint"] = str(dataset)
         Path(f"many/{i}/predictions").mkdir(parents=True)
         Path(f"many/{i}/results.json").write_text(json.dumps(results, indent=1))
         shutil.copy("one/predictions/flipped_pairs.json", f"many/{i}/predictions")
-    return command([*CDPLUGIN, "report", "many"])
+    return f"cdplugin report on {n:,} runs: {command(*CDPLUGIN, 'report', 'many')}"
 
 
-CASES: dict[str, Callable[[], str]] = {case.__name__: case for case in (usage, reviews, audit, prior, rows, report)}
+CASES: dict[str, Callable[[float], str]] = {
+    case.__name__: case for case in (usage, loss, reviews, audit, prior, rows, report)
+}
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--size", type=float, default=1.0, help="a share of the full size, from 0.01")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for name in sys.argv[1:] or CASES:
-            print(f"{CASES[name].__doc__}: {CASES[name]()}", flush=True)
+        for name in options.cases:
+            print(CASES[name](options.size), flush=True)

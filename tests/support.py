@@ -5,6 +5,7 @@ import gzip
 import json
 import multiprocessing
 import os
+import re
 import shlex
 import sys
 import time
@@ -29,6 +30,15 @@ TABLE = "-d table --model bag_of_words --dataset_kwargs path=reviews.csv text=bo
 def shell(command):
     name, *arguments = shlex.split(command)
     return {"run_expt.py": run_expt.main, "cdplugin": main.main}[name](arguments)
+
+
+def blocks(page):
+    """A Markdown page's code, as (language, text)."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(code):
+    return [line.partition("  #")[0].strip() for line in code.replace("\\\n", "").splitlines()]
 
 
 def train(flags, log_dir="logs"):

@@ -1,69 +1,108 @@
-"""Runs each page's `bash` and `python` blocks in order, on generated data and at a reduced size.
-
-Blocks marked `sh` install things or start benchmarks and launchers, and are not run here.
-"""
+"""Runs the commands and snippets of the README and docs, at a reduced size."""
 
 import os
 import re
+import shlex
 import shutil
+import subprocess
+import sys
+import tarfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests import support
+from tests.support import ROOT, blocks, commands
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = ROOT / "docs/results.md"
+RUN_ELSEWHERE = ("make test", "torchrun", "accelerate")  # this suite itself, and tests/hosts/test_processes.py
 
 
 def reduced(command, tiny_bert):
+    if command.startswith("make"):
+        recipe = subprocess.check_output([*command.split(), "--dry-run", "--no-print-directory"], cwd=ROOT, text=True)
+        command = recipe.splitlines()[-1].removeprefix(".venv/bin/")
     if not command.startswith(("run_expt.py", "cdplugin sweep")):
         return command
-    command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{support.ROOT}/tests/standin_checkout")
+    command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{ROOT}/tests/standin_checkout")
     command += " --n_epochs 1" + " --seeds 0" * ("sweep" in command)
-    if "benchmarks/" in command:  # hundreds of runs on five real datasets
-        return f"{command} --dry_run"
     if re.search("suffix_amazon|table1", command):
         return f"{command} --model {tiny_bert} --dataset_kwargs n_per_class=50"
-    if "reviews.csv" in command:
+    if "reviews.csv" in command and "--model" not in command:
         return f"{command} --model {tiny_bert}"
-    return (
-        command
-        + " --model small_cnn" * ("waterbirds" in command)
-        + " --frac 0.05" * bool(re.search("review_tone|guess_vs", command))
-    )
+    if "waterbirds" in command:
+        return f"{command} --model small_cnn"
+    return command + " --frac 0.05" * bool(re.search("review_tone|guess_vs|demo", command))
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if {"bash", "python"} & dict(blocks(p)).keys()], ids=lambda p: p.name
-)
-def test_commands_and_snippets(page, tiny_bert):
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p != RESULTS], ids=lambda page: page.name)
+def test_a_page_in_order_on_generated_data(page, tiny_bert):
     rows = support.review_rows()
-    support.write_csv(rows), support.write_csv([{**row, "p_good": i / 300} for i, row in enumerate(rows)], "scores.csv")
-    support.write_waterbirds()
-    for name in (
-        "amazon_reviews/Appliances.json.gz",
-        "amazon2018_video_games.json.gz",
-    ):  # so --download fetches nothing
-        support.write_amazon(f"data/{name}")
-    shutil.copytree(support.ROOT / "benchmarks", "benchmarks")
-    for path in re.findall(r'path = "(.*?)"', "".join(file.read_text() for file in Path("benchmarks").glob("*.toml"))):
-        Path(path).parent.mkdir(exist_ok=True)
-        Path(path).touch()
+    support.write_csv(rows)
+    support.write_csv([{**row, "p_good": i / 300} for i, row in enumerate(rows)], "scores.csv")
+    support.write_waterbirds()  # these two are there already, so --download fetches nothing
+    support.write_amazon("data/amazon_reviews/Appliances.json.gz")
     for language, code in blocks(page):
+        assert language in ("python", "toml", "bash")
         if language == "python":
             exec(code, {})
         elif language == "toml":
             Path("my.toml").write_text(code)
-        for line in code.replace("\\\n", "").splitlines() if language == "bash" else ():
-            command = reduced(line.partition("  #")[0], tiny_bert)
-            if "worksheet import" in command:
-                support.write_csv([{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv")
-            status, output = support.apart(command) if "--wilds_dir" in command else (support.shell(command), command)
-            assert status == 0, output
+        else:
+            for command in (reduced(line, tiny_bert) for line in commands(code) if not line.startswith(RUN_ELSEWHERE)):
+                if "worksheet import" in command:
+                    support.write_csv(
+                        [{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv"
+                    )
+                status, output = (
+                    support.apart(command) if "--wilds_dir" in command else (support.shell(command), command)
+                )
+                assert status == 0, output
+
+
+@pytest.fixture
+def results_data(real_data, tiny_bert):
+    """The results page's files, and its sweeps with tiny encoders."""
+    import timm
+
+    Path("data").mkdir()
+    for file in real_data.glob("*.gz"):
+        Path("data", file.name).symlink_to(file)
+    with tarfile.open("data/pacs64.tar.gz") as tar:
+        tar.extractall("data", filter="data")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), "tiny_resnet", safe_serialization=True)
+    for file in Path("benchmarks").glob("*.toml"):
+        text = re.sub(r'model = "timm/.*"', 'model = "tiny_resnet"', file.read_text()).replace("128, 128", "32, 32")
+        file.write_text(re.sub(r'model = "(sentence|distilbert).*"', f'model = "{tiny_bert}"', text))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(line, id="-".join(line.split()[1:3]), marks=[pytest.mark.checkout] * ("--wilds_dir" in line))
+        for _, code in blocks(RESULTS)
+        for line in commands(code)
+    ],
+)
+def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
+    if "speed.py" in command:
+        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
+        smaller = f"--steps 1 --no-images --model {tiny_bert}"
+        printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
+        assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
+    elif "scale.py" in command:
+        assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 8
+    elif "benchmarks/" in command:
+        assert support.shell(f"{command} --dry_run") == 0
+        smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' * ('frozen' in command)}"
+        assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0
+        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (5 if "frozen" in command else 4)
+    else:
+        assert support.shell(reduced(command, tiny_bert)) == 0 and any(Path().rglob("results.json"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

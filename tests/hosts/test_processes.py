@@ -8,21 +8,23 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.support import TABLE, results, review_rows, train, weights, write_csv
+from tests.support import ROOT, TABLE, blocks, commands, results, review_rows, train, weights, write_csv
 
 # 211 training rows, so the last batch of 15 holds a single row
 FLAGS = f"{TABLE} --algorithm groupDRO --batch_size 15 --n_epochs 2 --optimizer SGD --lr 0.5 --gradient_accumulation_steps 2"
 NOTE_THREADS_AT_EXIT = """
-import atexit, os, pathlib, sys
-from cdplugin.cli.run_expt import main
+import atexit, os, pathlib
 
+@atexit.register
 def note():
     names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
-    pathlib.Path("threads_" + os.environ["RANK"]).write_text("".join(names))
-
-atexit.register(note)
-sys.exit(main())
+    pathlib.Path(f"threads_{os.environ.get('RANK')}").write_text("".join(names))
 """
+
+
+def documented(launcher):
+    lines = (line for _, code in blocks(ROOT / "docs/running.md") for line in commands(code))
+    return next(line for line in lines if line.startswith(launcher))
 
 
 @pytest.fixture
@@ -36,7 +38,8 @@ def launch(*launchers):
     write_csv(review_rows(301))
     one = train(FLAGS, "one")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.getcwd()}
+    Path("sitecustomize.py").write_text(NOTE_THREADS_AT_EXIT)
     started = [subprocess.Popen(f"{launcher} {FLAGS} --log_dir=two".split(), env=environment) for launcher in launchers]
     try:
         assert [process.wait(300) for process in started] == [0] * len(started)
@@ -47,18 +50,14 @@ def launch(*launchers):
     torch.testing.assert_close(weights("one"), weights("two"))
     for name in ("predictions/test.csv", "val_eval.csv", "train_algo.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(f"one/{name}"), pd.read_csv(f"two/{name}"), atol=1e-4)
-
-
-def test_two_nodes_give_the_result_of_one_process_and_end_their_threads(port):
-    Path("noting.py").write_text(NOTE_THREADS_AT_EXIT)
-    launch(
-        *(f"torchrun --nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port} noting.py" for n in (0, 1))
-    )
     for rank in (0, 1):  # a gloo thread that outlives the run can abort Python as it exits
         assert "gloo" not in Path(f"threads_{rank}").read_text()
 
 
+def test_two_nodes_give_the_result_of_one_process(port):
+    nodes = (f"--nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port}" for n in (0, 1))
+    launch(*(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))
+
+
 def test_accelerate_launch_gives_the_result_of_one_process(port):
-    launch(
-        f"accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port} --no_python run_expt.py"
-    )
+    launch(documented("accelerate").replace(" 4 ", f" 2 --main_process_ip 127.0.0.1 --main_process_port {port} "))

@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -80,14 +81,16 @@ def test_spreads_intervals_and_paired_differences(add_run):
 
 
 def test_different_data_or_settings_are_never_averaged(add_run):
-    (
-        add_run(),
-        add_run(seed=1, fingerprint="b"),
-        add_run(seed=2, frac=0.5),
-        add_run(seed=3, model="other"),
-        add_run(seed=4, lr=9),
-    )
-    add_run(seed=5, algorithm_kwargs={"prior": "balanced"}), add_run()
+    differences = [
+        {"fingerprint": "b"},
+        {"frac": 0.5},
+        {"model": "other"},
+        {"lr": 9},
+        {"algorithm_kwargs": {"prior": "balanced"}},
+    ]
+    for seed, difference in enumerate(differences, 1):
+        add_run(seed=seed, **difference)
+    add_run(), add_run()
     assert report().seeds.tolist() == [1] * 5
     assert "repeats the settings and seed" in Path("out/leaderboard.md").read_text()
 
@@ -109,6 +112,17 @@ def test_users_text_is_escaped_in_each_format(add_run):
     assert r"=a\|b\_%\<i\>.csv" in Path("out/leaderboard.md").read_text()
     assert r"=a\textbar{}b\_\%\textless{}i\textgreater{}.csv" in Path("out/leaderboard.tex").read_text()
     assert "=a|b_%&lt;i&gt;.csv" in Path("out/leaderboard.html").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs and graphicx")
+def test_the_latex_compiles_whatever_the_names(add_run):
+    add_run(), add_run("[a]*"), add_run(r"*\input{gone} & #$^~é")
+    report()
+    Path("out/paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{leaderboard}\end{document}"
+    )
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"], cwd="out", check=True)
+    assert Path("out/paper.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_the_export_holds_one_file_a_split_and_seed(add_run):
