@@ -139,4 +139,11 @@ def _logits(table: Table, column: str, labels: Column, positive: Any) -> np.ndar
             f"{table.where(outside[0])}: the score {scores[outside[0]]:g} is not a probability from 0 to 1."
         )
     is_last = positive is None or code_of(str(positive), labels.values, "positive label") == 1
+    is_positive = labels.codes == int(is_last)
+    if 0 < is_positive.sum() < len(scores) and scores[is_positive].mean() < scores[~is_positive].mean():
+        log.warning(
+            "The score is read as the probability of %r, yet is lower on those rows. If it is that of %r, say so "
+            "with --positive.",
+            *labels.values[:: -1 if is_last else 1],
+        )
     return np.log(np.column_stack([1 - scores, scores][:: 1 if is_last else -1]).clip(_SMALLEST_SCORE))

@@ -9,8 +9,8 @@ Missing = Literal["error", "drop"]
 KEEP = ("best", "all", "none")
 PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup")
 RULES = {
-    "val_metric": "Epoch and options with the best validation score on the run's own --val_metric.",
-    "worst_group": "Epoch and options with the best validation worst-group accuracy.",
-    "average": "Epoch and options with the best validation average accuracy.",
-    "last_epoch": "The last epoch, and the options whose validation score is best there.",
+    "val_metric": "Each method's epoch and options were chosen by its validation metric.",
+    "worst_group": "Each method's epoch and options were chosen by validation worst-group accuracy.",
+    "average": "Each method's epoch and options were chosen by validation average accuracy.",
+    "last_epoch": "Each method is at its last epoch, with the options whose validation score is best there.",
 }

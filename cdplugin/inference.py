@@ -18,7 +18,7 @@ from cdplugin.errors import UserError
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
 from cdplugin.files.images import load_image, upright_rgb
 from cdplugin.files.records import cell_text
-from cdplugin.files.stored import PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
+from cdplugin.files.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
 from cdplugin.files.tables import code_of
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model
@@ -36,6 +36,8 @@ class Run:
 
     def __init__(self, log_dir: str | os.PathLike[str], device: str | None) -> None:
         self._folder = Path(log_dir)
+        if (self._folder / MANIFEST).is_file():
+            raise UserError(f"{self._folder} is a sweep. Choose one of its runs: the `run` column of leaderboard.csv.")
         if not (self._folder / RESULTS).is_file():
             raise UserError(f"{self._folder} holds no finished run: it has no {RESULTS}.")
         self.results = read_versioned_json(self._folder / RESULTS)

@@ -111,3 +111,9 @@ assert main.main("audit scores.csv --label label --attribute place --score score
 assert "torch" not in sys.modules
 """)
     assert "worst-group accuracy" in subprocess.check_output([sys.executable, "check.py"], text=True)
+
+
+@pytest.mark.parametrize(("positive", "warns"), [(None, True), ("bad", False)])
+def test_a_score_that_runs_the_wrong_way_is_questioned(positive, warns, caplog):
+    audit(label=["bad", "bad", "good", "good"], attribute=[0, 1, 0, 1], score=[0.9, 0.8, 0.2, 0.1], positive=positive)
+    assert ("probability of 'good', yet is lower on those rows. If it is that of 'bad'" in caplog.text) == warns

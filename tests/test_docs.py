@@ -45,11 +45,11 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
     support.write_waterbirds()  # these two are there already, so --download fetches nothing
     support.write_amazon("data/amazon_reviews/Appliances.json.gz")
     for language, code in blocks(page):
-        assert language in ("python", "toml", "bash")
+        assert language in ("python", "toml", "csv", "bash")
         if language == "python":
             exec(code, {})
-        elif language == "toml":
-            Path("my.toml").write_text(code)
+        elif language in ("toml", "csv"):
+            Path({"toml": "my.toml", "csv": "words.csv"}[language]).write_text(code)
         else:
             for command in (reduced(line, tiny_bert) for line in commands(code) if not line.startswith(RUN_ELSEWHERE)):
                 if "worksheet import" in command:

@@ -24,7 +24,7 @@ def test_a_sheet_names_the_context_to_assume(contexts):
     write_csv([{**row, "rewrite": f"as if {row['target']}"} for row in sheet], "sheet.csv")
     assert shell("cdplugin worksheet import sheet.csv") == 0
     train(f"{TONE} editor=rewrites:rewrites.csv --algorithm FullCDA --n_epochs 1")
-    assert "0 of 200 rows had no rewrite" in Path("logs/log.txt").read_text()
+    assert "In a trial pass, 0 of the " in Path("logs/log.txt").read_text()
 
 
 def test_import_accounts_for_every_row_and_nothing_is_overwritten(capsys, refused):

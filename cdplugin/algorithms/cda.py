@@ -46,7 +46,7 @@ class _Augmentation(Algorithm):
         )
         self._assumptions = train.by_id(self.assume(posterior))
         self._log_ambiguity(name, posterior, condition_on_label)
-        self._log_trial(train)
+        self._log_trial(train, is_exact=name == "exact")
 
     def assume(self, posterior: np.ndarray) -> np.ndarray:
         """Turns each row's posterior into the distribution that its assumed context is drawn from."""
@@ -55,13 +55,13 @@ class _Augmentation(Algorithm):
     def augment(self, example: Example, rng: np.random.Generator) -> Example:
         if self.keep_original and rng.random() < self.keep_original:
             return example
-        return self._counterfactual(example, rng) or example
-
-    def _counterfactual(self, example: Example, rng: np.random.Generator) -> Example | None:
-        target = int(rng.random() * self.n_contexts)
-        assumed = draw(self._assumptions[example.id].tolist(), rng)
+        assumed, target = self._draw_contexts(example, rng)
         x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
-        return None if x is None else Example(example.id, x, example.y, target)
+        return example if x is None else Example(example.id, x, example.y, target)
+
+    def _draw_contexts(self, example: Example, rng: np.random.Generator) -> tuple[int, int]:
+        target = int(rng.random() * self.n_contexts)
+        return draw(self._assumptions[example.id].tolist(), rng), target
 
     def _log_ambiguity(self, source: str, posterior: np.ndarray, condition_on_label: bool) -> None:
         doubt = 1 - posterior.max(axis=1)
@@ -77,14 +77,19 @@ class _Augmentation(Algorithm):
         elif doubt.max() < 1e-9:
             log.info("Guess and Full coincide here: no row's context is in doubt.")
 
-    def _log_trial(self, train: TrainingSummary) -> None:
+    def _log_trial(self, train: TrainingSummary, is_exact: bool) -> None:
+        """An unchanged input keeps its context, unless an exact model says that it belongs to both."""
         rng, after = np.random.default_rng(0), np.zeros_like(train.rows.counts())
-        n_kept = 0
+        n_asked = n_kept = 0
         for example in train.examples(step=ceil(len(train.id) / _TRIAL_ROWS)):
-            edited = self._counterfactual(example, rng)
-            n_kept += edited is None
-            after[example.y, (edited or example).z] += 1
-        log.info("In a trial pass, %d of %d rows had no rewrite and were kept.", n_kept, after.sum())
+            assumed, target = self._draw_contexts(example, rng)
+            x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
+            wants_change = target not in (assumed, example.z)
+            is_kept = x is None or (wants_change and not is_exact and x == example.x)
+            n_asked += wants_change or is_kept
+            n_kept += is_kept
+            after[example.y, example.z if is_kept else target] += 1
+        log.info("In a trial pass, %d of the %d rows that needed a rewrite had none, and were kept.", n_kept, n_asked)
         if n_kept and _cramers_v(after) > max(_NOTABLE_ASSOCIATION, 2 / np.sqrt(after.sum())):
             log.warning(
                 "Missing rewrites leave label and attribute correlated: Cramér's V is %.2f after "

@@ -1,5 +1,6 @@
 """Deep feature reweighting (Kirichenko, Izmailov and Wilson, 2023)."""
 
+import logging
 import warnings
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.options import Positive
 from cdplugin.rows import Rows
+
+_FEW_FEATURES = 16
+log = logging.getLogger(__name__)
 
 
 class DFR(Algorithm):
@@ -27,6 +31,12 @@ class DFR(Algorithm):
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
+        if features.shape[1] < _FEW_FEATURES:
+            log.warning(
+                "DFR can only reweight the last layer's %d inputs, which may be too few to hold the shortcut "
+                "apart. Give it a pretrained encoder for a fair comparison.",
+                features.shape[1],
+            )
         balance = 1 / np.bincount(rows.group.codes)[rows.group.codes]
         scaler = StandardScaler().fit(features)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import cdplugin
 from cdplugin.choices import KEEP, RULES, Contexts, ContextSource, Missing, PriorKind
 from cdplugin.cli.exits import exit_status
-from cdplugin.errors import UserError
+from cdplugin.errors import RunStopped, UserError
 from cdplugin.options import Count, Index, Probability
 from cdplugin.runs.flags import FLAGS, Parser, add_flag, parse_flags, typed_as
 
@@ -131,9 +131,11 @@ def _sweep(given: Namespace) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
         n_failed = run_sweep(sweep, folder, run_expt.main, given.launcher, given.parallel, keep)
+    except KeyboardInterrupt:
+        raise RunStopped("Interrupted. The same command continues the sweep.", 130) from None
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print("\n" + report([folder], folder))
+    print("\n" + report([folder], folder, current_only=True))
     return 1 if n_failed else 0
 
 

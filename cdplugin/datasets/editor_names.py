@@ -8,7 +8,7 @@ from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor, tex
 from cdplugin.causal.protocols import Editor
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
 from cdplugin.datasets.base import modality_of
-from cdplugin.errors import UserError, unknown
+from cdplugin.errors import UserError, listing, unknown
 from cdplugin.files.records import Records
 from cdplugin.files.tables import Table, code_of
 from cdplugin.files.writing import unprotect
@@ -29,7 +29,8 @@ def editor_named(name: str, dataset: WILDSDataset) -> Editor:
         if modality_of(dataset) != modality:
             raise UserError(f"editor={kind} edits {modality}, but this dataset holds {modality_of(dataset)}.")
         if not 2 <= len(contexts) <= most_contexts:
-            raise UserError(f"editor={kind} needs 2 to {most_contexts} attribute values, not {len(contexts)}.")
+            wanted = "at least 2" if len(contexts) < 2 else f"at most {most_contexts}"
+            raise UserError(f"editor={kind} needs {wanted} attribute values, but the data has {listing(contexts)}.")
 
     if name in _BUILT_IN:
         require(*_BUILT_IN[name][1:])
@@ -38,7 +39,11 @@ def editor_named(name: str, dataset: WILDSDataset) -> Editor:
         raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
     if kind == "words":
         require("text")
-        records = Records(argument, contexts)
+        try:
+            records = Records(argument, contexts)
+        except UserError as error:
+            rule = f"A word list needs a column for each attribute value ({listing(contexts)})."
+            raise UserError(f"{rule} {error}") from None
         records.skips_repeated_header = False  # the contexts' own names may well be words to swap
         table = Table.of_records(records).complete([], contexts)
         return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True)))

@@ -135,7 +135,7 @@ class Table:
                 f"The label column {name!r} has {len(column.values):,} distinct values "
                 f"({listing(column.values, 3)}); it needs from 2 to {MAX_CLASSES:,}. Is it the right column?"
             )
-        return self._checked_for_typos(column)
+        return self._with_stray_values_named(column)
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
@@ -143,19 +143,28 @@ class Table:
         is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
         if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
             return Column.continuous(name, self.numbers(name))
-        return self._checked_for_typos(self.categories(name))
+        return self._with_stray_values_named(self.categories(name))
 
-    def _checked_for_typos(self, column: Column) -> Column:
-        """A misspelt value would be a class or a group of its own, and most likely the worst."""
+    def _with_stray_values_named(self, column: Column) -> Column:
+        """A placeholder or a misspelt value would be a class or a group of its own, and most likely the worst."""
         sizes = np.bincount(column.codes)
+
+        def first_row(code: int) -> str:
+            return self.where(int((column.codes == code).argmax()))
+
+        for code, value in enumerate(column.values):
+            if value.casefold() in _MISSING_AMONG_NUMBERS:
+                log.warning(
+                    "%s: %r is %r in %d row(s), which counts as a value. If it means missing, empty those cells.",
+                    *(first_row(code), column.name, value, sizes[code]),
+                )
         words = [code for code, value in enumerate(column.values) if not re.search(r"\d", value)]
         for code in words if len(words) <= _MOST_VALUES_COMPARED else ():
             common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
             for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
                 log.warning(
                     "%s: %r is %r in %d row(s), and %r in %d. These count as two values; mend it if it is a typo.",
-                    self.where(int((column.codes == code).argmax())),
-                    *(column.name, column.values[code], sizes[code]),
+                    *(first_row(code), column.name, column.values[code], sizes[code]),
                     *(column.values[common[match]], sizes[common[match]]),
                 )
         return column

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 from cdplugin.errors import UserError
 from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SETTINGS, read_versioned_json
 
-_RESULT_KEYS = ("dataset", "algorithm", "seed", "best_epoch", "config", "splits", "history", "data", "needs")
+_RESULT_KEYS = (
+    *("dataset", "algorithm", "seed", "best_epoch", "config"),
+    *("splits", "history", "data", "needs", "warnings"),
+)
 
 
 class Finished(NamedTuple):
@@ -28,6 +31,15 @@ class Collection:
     finished: list[Finished] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     manifests: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    def is_superseded(self, run: Path) -> bool:
+        """Whether the run lies in the folder of a sweep that no longer asks for it."""
+        return run.parent in self.manifests and run.name not in self.manifests[run.parent]["runs"]
+
+    def without_superseded(self) -> "Collection":
+        finished = [run for run in self.finished if not self.is_superseded(run.folder)]
+        unfinished = [run for run in self.unfinished if not self.is_superseded(run.folder)]
+        return Collection(finished, unfinished, self.manifests)
 
 
 def collect(roots: Sequence[Path]) -> Collection:

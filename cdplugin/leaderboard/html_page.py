@@ -22,7 +22,9 @@ _FOLDER = Path(__file__).parent / "page"
 _COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb3", "#8c6d31", "#b2182b", "#1b7f8c"]
 
 
-def render_page(title: str, intro: list[str], boards: list[tuple[Board, list[Standing]]], others: list[Table]) -> str:
+def render_page(
+    title: str, intro: list[str], boards: list[tuple[Board, list[Standing]]], others: list[Table], out: Path
+) -> str:
     names = sorted({method.name for board, _ in boards for method in board.methods} - {"ERM"})
     colors = {"ERM": "#59616e", **{name: _COLORS[i % len(_COLORS)] for i, name in enumerate(names)}}
     sections = [
@@ -31,6 +33,7 @@ def render_page(title: str, intro: list[str], boards: list[tuple[Board, list[Sta
             "colors": [colors[standing.method.name] for standing in standings],
             "groups": _group_table(standings),
             "plots": base64.b64encode(board_plots(standings, colors)).decode() if i < MOST_PLOTTED_BOARDS else None,
+            "runs": [(s.method.name, s.method.best_run(out)) for s in standings],
             "flips": [(s.method.name, pairs) for s in reversed(standings) if (pairs := _flipped_pairs(s))],
         }
         for i, (board, standings) in enumerate(boards)
@@ -50,7 +53,7 @@ def _group_table(standings: list[Standing]) -> Table:
         [np.array([[seed.get(g) for g in groups] for seed in seeds], float).mean(axis=0) for seeds in by_method]
     )
     shown = np.sort(np.argsort(means.min(axis=0), kind="stable")[:_MOST_GROUPS])
-    counts = next(iter(standings[0].method.picks.values())).split("test")["count_by_group"]
+    counts = standings[0].method.first.split("test")["count_by_group"]
     header = ["Method", *(f"{groups[g]} ({counts[groups[g]]:,})" for g in shown)]
     rows = [
         [Cell(s.method.name), *(Cell(f"{m:.3f}", float(m)) for m in row[shown])]
@@ -61,7 +64,7 @@ def _group_table(standings: list[Standing]) -> Table:
 
 
 def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:
-    path = next(iter(standing.method.picks.values())).folder / PREDICTIONS / FLIPPED_PAIRS
+    path = standing.method.first.folder / PREDICTIONS / FLIPPED_PAIRS
     pairs = read_versioned_json(path)["pairs"][:_PAIRS_SHOWN] if path.exists() else []
     for pair in pairs:
         if "text" in pair["original"]:

@@ -26,7 +26,8 @@ def _lines(table: Table) -> list[list[str]]:
 def as_text(table: Table) -> str:
     is_words = all(cell.value is None for row in table.rows for cell in row)
     body = aligned(_lines(table), left=len(table.header) if is_words else 1)
-    return "\n".join([printable(table.title), printable(table.subtitle), body, *map(printable, table.notes)])
+    below = map(printable, [*table.notes, *table.warnings])
+    return "\n".join([printable(table.title), printable(table.subtitle), body, *below])
 
 
 def markdown_text(text: str) -> str:
@@ -40,7 +41,7 @@ def as_markdown(table: Table) -> str:
         f"## {markdown_text(table.title)}",
         markdown_text(table.subtitle),
         "\n".join(lines),
-        *map(markdown_text, table.notes),
+        *map(markdown_text, [*table.notes, *table.warnings]),
     ]
     return "\n\n".join(parts)
 

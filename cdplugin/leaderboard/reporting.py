@@ -6,31 +6,39 @@ from pathlib import Path
 from cdplugin.choices import RULES
 from cdplugin.files.writing import write_text
 from cdplugin.leaderboard import markup, tables
-from cdplugin.leaderboard.collecting import collect
+from cdplugin.leaderboard.collecting import Collection, collect
 from cdplugin.leaderboard.html_page import render_page
 from cdplugin.leaderboard.published import published_tables
-from cdplugin.leaderboard.selection import boards_of
+from cdplugin.leaderboard.selection import Board, boards_of
 from cdplugin.leaderboard.standings import standings
 from cdplugin.leaderboard.wilds_export import export_for_wilds
 
 
-def report(roots: Sequence[Path], out: Path, rule: str = "val_metric", export_wilds: bool = False) -> str:
+def report(
+    roots: Sequence[Path], out: Path, rule: str = "val_metric", export_wilds: bool = False, current_only: bool = False
+) -> str:
     """Writes leaderboard.{html,md,csv,tex} into `out`, and returns the text for a terminal."""
-    found = collect(roots)
-    boards = [(board, standings(board)) for board in boards_of(found.finished, rule)]
+    everything = collect(roots)
+    found = everything.without_superseded() if current_only else everything
+    boards = [(board, standings(board)) for board in _current_first(boards_of(found.finished, rule), found)]
     others = [t for f, manifest in found.manifests.items() for t in published_tables(f, manifest, found.finished, rule)]
     if found.unfinished:
         others.append(tables.unfinished_table(found.unfinished))
     every = [*(tables.leaderboard_table(*board) for board in boards), *others]
     titles = [manifest["title"] for manifest in found.manifests.values()]
     title = str(titles[0]) if len(titles) == 1 else "Leaderboard"
-    intro = [f"Selection rule {rule}. {RULES[rule]}", tables.LEGEND]
+    intro = [*tables.LEGEND, f"{RULES[rule]} (Selection rule: {rule}.)"]
+    if n_left_out := len(everything.finished) - len(found.finished):
+        intro.append(
+            f"Left out: {n_left_out} earlier run(s) in this folder with other data, settings or seeds. "
+            "cdplugin report on the folder includes them."
+        )
     exported = export_for_wilds([board for board, _ in boards], out / "wilds") if export_wilds else []
     markdown = [f"# {markup.markdown_text(title)}", *map(markup.markdown_text, intro), *map(markup.as_markdown, every)]
     files = {
-        "html": render_page(title, intro, boards, others),
+        "html": render_page(title, intro, boards, others, out),
         "md": "\n\n".join(markdown) + "\n",
-        "csv": tables.as_csv(boards, found.unfinished),
+        "csv": tables.as_csv(boards, found.unfinished, out),
         "tex": "\n\n".join([*(f"% {line}" for line in intro), *map(markup.as_latex, every)]) + "\n",
     }
     for suffix, content in files.items():
@@ -38,7 +46,19 @@ def report(roots: Sequence[Path], out: Path, rule: str = "val_metric", export_wi
     closing = [
         *intro,
         *exported,
-        "Beside the page are .md, .csv and .tex files.",
+        "Beside the page are .md, .csv and .tex files. The page and the CSV name each method's run, for load_run.",
         f"Page: {(out / 'leaderboard.html').resolve()}",
     ]
     return "\n\n".join([*map(markup.as_text, every), "\n".join(closing)])
+
+
+def _current_first(boards: list[Board], found: Collection) -> list[Board]:
+    current: list[Board] = []
+    outdated: list[Board] = []
+    for board in boards:
+        is_outdated = all(found.is_superseded(p.folder) for method in board.methods for p in method.picks.values())
+        if is_outdated:
+            board.title += " (earlier)"
+            board.notes.insert(0, "The sweep in this folder has since been run with other data or settings.")
+        (outdated if is_outdated else current).append(board)
+    return current + outdated

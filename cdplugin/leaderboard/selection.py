@@ -1,6 +1,7 @@
 """Sorts runs into comparable sets, and chooses epochs and options by validation scores alone."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -39,6 +40,18 @@ class Method:
     chosen: dict[str, Any]  # the settings that varied, at their chosen values
     n_candidates: int
 
+    @property
+    def first(self) -> Pick:
+        return next(iter(self.picks.values()))
+
+    @property
+    def is_constant(self) -> bool:
+        return any(pick.split("test")["is_constant"] for pick in self.picks.values())
+
+    def best_run(self, relative_to: Path) -> str:
+        """The folder of the seed with the best validation score."""
+        return os.path.relpath(max(self.picks.values(), key=lambda pick: pick.val_score).folder, relative_to.resolve())
+
 
 @dataclass
 class Board:
@@ -52,10 +65,10 @@ class Board:
 
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []
-    for members in _grouped(runs, _comparable).values():
+    for members in grouped(runs, _comparable).values():
         results, notes = members[0].results, list[str]()
         config, options = results["config"], results["config"]["dataset_kwargs"]
-        methods = [_method(name, own, rule, notes) for name, own in _grouped(members, _method_name).items()]
+        methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
         facts = [f"{key}={Path(value).name if key == 'path' else value}" for key, value in options.items()]
         facts += [f"frac={config['frac']}"] * (config["frac"] != 1)
         facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config['val_metric']}"]
@@ -78,7 +91,7 @@ def pick(run: Finished, rule: str) -> Pick:
     return Pick(run.folder, run.results, entry, score(entry))
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -115,7 +128,7 @@ def _settings(run: Finished) -> dict[str, Any]:
 
 def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Method:
     candidates = {}
-    for key, members in _grouped(runs, lambda run: json.dumps(_settings(run), sort_keys=True)).items():
+    for key, members in grouped(runs, lambda run: json.dumps(_settings(run), sort_keys=True)).items():
         picks: dict[int, Pick] = {}
         for run in members:
             if picks.setdefault(run.results["seed"], pick(run, rule)).folder != run.folder:

@@ -38,7 +38,6 @@ class Standing(NamedTuple):
     gain: Estimate  # in worst-group accuracy over ERM, seed by seed
     seconds: float
     needs: str
-    is_constant: bool
 
 
 def standings(board: Board) -> list[Standing]:
@@ -57,7 +56,6 @@ def standings(board: Board) -> list[Standing]:
                 Estimate.over_seeds(gains),
                 float(np.mean([pick.results["train_seconds"] for pick in picks])),
                 ", ".join(picks[0].results["needs"]),
-                any(pick.split("test")["is_constant"] for pick in picks),
             )
         )
     return sorted(rows, key=lambda row: -np.nan_to_num(row.metrics["acc_wg"].mean, nan=-1))

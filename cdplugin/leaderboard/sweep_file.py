@@ -19,7 +19,7 @@ from cdplugin.files.stored import FORMAT, check_format
 from cdplugin.files.text import TextFile, existing_file, file_digest
 from cdplugin.options import checked_options
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, examples_folder, parse_flags
-from cdplugin.runs.settings import check_checkout_flags, resolve, result_settings
+from cdplugin.runs.settings import check_checkout_flags, editor_file, resolve, result_settings
 
 SHIPPED = Path(__file__).parent / "sweeps"
 _KEYS = ("format", "title", "seeds", "datasets", "algorithms", "flags", "keep", "slurm", "published")
@@ -183,9 +183,8 @@ def _checked_job(flags: dict[str, Any]) -> Job:
     settings = {key: value for key, value in result_settings(typed).items() if value != {}}
     if path := typed.get("dataset_kwargs", {}).get("path"):  # changed data must not pass for a finished run
         settings["data"] = Path(path).name if Path(path).expanduser().is_dir() else _digest(existing_file(path))
-    kind, _, file = str(typed.get("dataset_kwargs", {}).get("editor")).partition(":")
-    if kind in ("words", "rewrites"):
-        settings["edits"] = _digest(existing_file(file))
+    if file_editor := editor_file(typed.get("dataset_kwargs", {})):
+        settings["edits"] = _digest(existing_file(file_editor[1]))
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
     return Job(re.sub(r"[^\w-]", "_", "{dataset}_{algorithm}_seed{seed}_".format(**flags)) + digest, flags)
 

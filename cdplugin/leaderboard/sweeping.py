@@ -61,15 +61,17 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
 
 
 def _check_data(jobs: list[Job]) -> None:
-    """Loads each dataset once, so that a mistyped column is one message and not one for every run."""
+    """Loads each dataset once, so that a mistyped column or a thin group is one message, before any training."""
     from cdplugin.datasets.loading import get_dataset
+    from cdplugin.runs.training_set import describe
 
     keys = ("dataset", "root_dir", "download", "version", "split_scheme", "dataset_kwargs")
     distinct = {tuple(arguments_of({key: job.flags[key] for key in keys if key in job.flags})) for job in jobs}
     for flags in map(parse_flags, sorted(distinct)):
         name, options = flags.pop("dataset"), flags.pop("dataset_kwargs", {})
         if name in registry.datasets:
-            get_dataset(name, **flags, **options)
+            dataset = get_dataset(name, **flags, **options)
+            describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
 
 
 def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:

@@ -72,7 +72,7 @@ class RunFolder:
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
             before["n_epochs"] = now["n_epochs"]
         keys = _SHAPE_AN_EVALUATION if self.config.eval_only else before
-        if changes := [f"--{key} was {before[key]}, now {now.get(key)}" for key in keys if before[key] != now.get(key)]:
+        if changes := [change for key in keys for change in _changes(f"--{key}", before[key], now.get(key))]:
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. "
                 "Restore them, or use another --log_dir."
@@ -116,3 +116,11 @@ class RunFolder:
 
     def _run_files(self) -> list[Path]:
         return sorted({file for pattern in _RUN_FILES for file in self.path.glob(pattern)})
+
+
+def _changes(name: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before | now:
+            yield from _changes(f"{name} {key}", before.get(key, "the default"), now.get(key, "the default"))
+    elif before != now:
+        yield f"{name} was {before}, now {now}"

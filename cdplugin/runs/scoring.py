@@ -12,7 +12,7 @@ import torch
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
 from cdplugin.datasets.splitting import stratified_splits
-from cdplugin.errors import UserError, unknown
+from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise
 
@@ -69,8 +69,11 @@ class Scorer:
         """Half of validation refits the last layer. Only the other half is scored, so it alone selects."""
         rows = self.dataset.rows.take(self.splits["val"])
         is_refit = stratified_splits(rows.group.codes, np.random.default_rng(0), rows.id, ["val", "refit"]) == "refit"
-        if len(np.unique(rows.y[is_refit])) < len(rows.classes):
-            raise UserError(f"{self.config.algorithm} fits on half of validation, which lacks a class. Use more data.")
+        if absent := sorted(set(rows.classes) - set(rows.label.names()[is_refit])):
+            raise UserError(
+                f"{self.config.algorithm} fits on half of validation, where no row has the label {listing(absent)}. "
+                "Correct that label if it is a typo, or add rows."
+            )
         self.refit_rows = self.splits["val"][is_refit]
         for split in {"val", "val" + FLIPPED} & set(self.evaluated):
             self._scored[split] = np.flatnonzero(~np.isin(self.dataset.rows.id[self.splits[split]], rows.id[is_refit]))

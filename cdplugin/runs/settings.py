@@ -155,9 +155,17 @@ def _check_combinations(config: Namespace, given: Layer) -> None:
             raise UserError("--freeze_featurizer computes features once, so it cannot use random transforms.")
 
 
+def editor_file(dataset_options: Layer) -> tuple[str, str] | None:
+    """The kind and the path of an editor that is read from a file."""
+    kind, _, path = str(dataset_options.get("editor")).partition(":")
+    return (kind, path) if kind in ("words", "rewrites") else None
+
+
 def result_settings(config: Layer) -> dict[str, Any]:
-    """The settings that shape a result. Where the data or the checkout lies does not: its content does."""
+    """The settings that shape a result. Where a file or the checkout lies does not: its content does."""
     settings = {key: value for key, value in config.items() if key not in FLAGS or FLAGS[key].shapes_result}
     settings["dataset_kwargs"] = {k: v for k, v in config.get("dataset_kwargs", {}).items() if k != "path"}
+    if file_editor := editor_file(settings["dataset_kwargs"]):
+        settings["dataset_kwargs"]["editor"] = file_editor[0]
     settings["wilds_dir"] = bool(config.get("wilds_dir"))
     return settings

@@ -25,7 +25,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Was that model kept (--save_best, --save_step)?") from None
+        raise UserError(f"{path} does not exist. Was that model kept (--save_best, --save_step, --keep)?") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         raise UserError(f"{path} is damaged, or holds more than tensors and plain values. It was not loaded.") from None
 

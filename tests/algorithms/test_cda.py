@@ -7,6 +7,7 @@ from cdplugin import Example, UserError, appendix_model, get_dataset, review_mod
 from cdplugin.algorithms.cda import FullCDA, GuessCDA
 from cdplugin.causal.contexts import ColumnContexts, learned_posteriors, most_likely
 from cdplugin.causal.editors import RewriteTable, SuffixEditor
+from cdplugin.causal.word_swap import GenderSwap
 from tests.support import from_counts, summary_of, train
 
 
@@ -73,8 +74,21 @@ def test_the_log_tells_of_coincidence_and_of_missing_rewrites(caplog):
         context_model="recorded",
     )
     assert "Guess and Full coincide" in caplog.text
-    assert "399 of 400 rows had no rewrite" in caplog.text
+    assert "399 of the 400 rows that needed a rewrite had none" in caplog.text
     assert "leave label and attribute correlated" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "warns"), [("it broke", True), ("he broke it", False)])
+def test_a_swap_that_changes_nothing_counts_as_a_missing_rewrite(text, warns, caplog):
+    y, z = from_counts([[180, 20], [20, 180]])
+    FullCDA(summary_of(y, z, [text] * 400, editor=GenderSwap()), context_model="recorded")
+    assert ("leave label and attribute correlated" in caplog.text) == warns
+
+
+def test_a_text_without_a_suffix_needs_no_rewrite(caplog):
+    y, z = from_counts([[180, 20], [20, 180]])
+    FullCDA(summary_of(y, z, ["it broke"] * 400, editor=SuffixEditor()))
+    assert "correlated" not in caplog.text
 
 
 def test_votes_are_normalised_and_conditioned_on_the_label():

@@ -250,3 +250,18 @@ def test_an_error_in_a_loader_worker_does_not_hang_the_run():
     process.join(120)
     process.kill()
     assert process.exitcode == 1
+
+
+def test_an_editors_file_may_move_but_not_change(refused):
+    write_csv(review_rows())
+    for name, words in (("a.csv", "books,tools"), ("b.csv", "books,tools"), ("c.csv", "he,she")):
+        Path(name).write_text(f"books,tools\n{words}\n")
+    flags = f"--algorithm FullCDA --n_epochs 1 --resume {TABLE}"
+    assert train(f"{flags} editor=words:a.csv")["splits"] == train(f"{flags} editor=words:b.csv")["splits"]
+    refused(f"run_expt.py {flags} editor=words:c.csv", "The data has changed")
+    refused(
+        f"run_expt.py {flags} editor=words:a.csv data_seed=1",
+        "settings: --dataset_kwargs data_seed was the default, now 1.",
+    )
+    Path("a.csv").write_text("books,toys\nhe,she\n")
+    refused(f"run_expt.py {flags} editor=words:a.csv", "a column for each attribute value (books, tools)")

@@ -95,6 +95,16 @@ def test_different_data_or_settings_are_never_averaged(add_run):
     assert "repeats the settings and seed" in Path("out/leaderboard.md").read_text()
 
 
+def test_notes_name_unequal_budgets_and_equal_scores_and_the_csv_names_the_best_seed(add_run):
+    add_run("ERM", 0, n_epochs=15), add_run("groupDRO", 0)
+    better = add_run("ERM", 1, val=(0.9, 0.1), test=(0.1, 0.1), n_epochs=15)
+    add_run("GuessCDA", 0)
+    assert report().set_index("method").run["ERM"] == f"../{better}"
+    page = Path("out/leaderboard.html").read_text()
+    assert "differ in n_epochs: 15 for ERM; 2 for GuessCDA, groupDRO" in page
+    assert "GuessCDA and groupDRO score the same" in page and "differ in lr" not in page
+
+
 def test_failed_damaged_and_constant_runs_are_shown_as_such(add_run):
     add_run(test=(0, 0))
     failed, cut, damaged = (add_run(seed=seed) for seed in (1, 2, 3))
@@ -150,7 +160,7 @@ def test_the_page_in_a_browser(add_run):
         page.goto(address)
         table = page.locator("table").first
         for expected in (["FullCDA", "Reweighted", "ERM"], ["ERM", "Reweighted", "FullCDA"]):
-            table.get_by_role("button", name="Worst group").click()
+            table.get_by_role("button", name="Worst group").first.click()
             assert [text.strip() for text in table.locator("td:first-child").all_inner_texts()] == expected
         assert HOSTILE in page.locator(".text").first.inner_text() and page.locator("script").count() == 1
         assert page.locator("mark").first.inner_text() in ("books", "tools")

@@ -10,6 +10,7 @@ import pandas as pd
 import psutil
 import pytest
 
+from cdplugin import UserError, load_run
 from cdplugin.leaderboard.sweep_file import read_sweep
 from tests import support
 from tests.support import assert_same_run, review_rows, shell, train, wait_for, write_amazon, write_csv
@@ -102,6 +103,27 @@ def test_one_failure_stops_nothing_and_both_hosts_run(capsys):
         and "needs an editor" in leaderboard("runs/s").status[2]
     )
     assert sorted(path.name[-14:] for path in Path("runs/s").glob("*/*.pt*")) == ["best_model.pth"] * 2
+
+
+def test_after_a_mend_of_the_data_only_its_runs_are_reported_and_one_can_be_loaded(capsys):
+    rows, command = review_rows(), "cdplugin sweep s.toml --seeds 0 --algorithms ERM"
+    write_csv([{**rows[0], "topic": "N/A"}, {**rows[1], "rating": "godo"}, *rows[2:]])
+    assert shell(f"{command} DFR") == 1
+    before = capsys.readouterr()
+    for text in (before.err, before.out, Path("runs/s/leaderboard.html").read_text()):
+        assert "which counts as a value" in text and "if it is a typo" in text and "Thin groups" in text
+    assert "no row has the label godo" in before.err
+
+    write_csv(rows)
+    assert shell(f"{command} DFR") == 0
+    after = capsys.readouterr().out
+    assert "Left out: 1 earlier run" in after and "Warning for DFR: DFR can only reweight" in after
+    table = leaderboard("runs/s").set_index("method")
+    assert sorted(table.index) == ["DFR", "ERM"] and load_run(f"runs/s/{table.run['ERM']}").classes == ["bad", "good"]
+    with pytest.raises(UserError, match="is a sweep"):
+        load_run("runs/s")
+    assert shell("cdplugin report runs/s") == 0
+    assert [title.endswith("(earlier)") for title in leaderboard("runs/s").board[:3]] == [False, False, True]
 
 
 def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
