@@ -20,7 +20,8 @@ def report(
     """Writes leaderboard.{html,md,csv,tex} into `out`, and returns the text for a terminal."""
     everything = collect(roots)
     found = everything.without_superseded() if current_only else everything
-    boards = [(board, standings(board)) for board in _current_first(boards_of(found.finished, rule), found)]
+    current, outdated = _current_and_outdated(boards_of(found.finished, rule), found)
+    boards = [(board, standings(board)) for board in current + outdated]
     others = [t for f, manifest in found.manifests.items() for t in published_tables(f, manifest, found.finished, rule)]
     if found.unfinished:
         others.append(tables.unfinished_table(found.unfinished))
@@ -33,7 +34,7 @@ def report(
             f"Left out: {n_left_out} earlier run(s) in this folder with other data, settings or seeds. "
             "cdplugin report on the folder includes them."
         )
-    exported = export_for_wilds([board for board, _ in boards], out / "wilds") if export_wilds else []
+    exported = export_for_wilds(current, out / "wilds") if export_wilds else []
     markdown = [f"# {markup.markdown_text(title)}", *map(markup.markdown_text, intro), *map(markup.as_markdown, every)]
     files = {
         "html": render_page(title, intro, boards, others, out),
@@ -52,7 +53,7 @@ def report(
     return "\n\n".join([*map(markup.as_text, every), "\n".join(closing)])
 
 
-def _current_first(boards: list[Board], found: Collection) -> list[Board]:
+def _current_and_outdated(boards: list[Board], found: Collection) -> tuple[list[Board], list[Board]]:
     current: list[Board] = []
     outdated: list[Board] = []
     for board in boards:
@@ -61,4 +62,4 @@ def _current_first(boards: list[Board], found: Collection) -> list[Board]:
             board.title += " (earlier)"
             board.notes.insert(0, "The sweep in this folder has since been run with other data or settings.")
         (outdated if is_outdated else current).append(board)
-    return current + outdated
+    return current, outdated

@@ -122,7 +122,7 @@ def test_after_a_mend_of_the_data_only_its_runs_are_reported_and_one_can_be_load
     assert sorted(table.index) == ["DFR", "ERM"] and load_run(f"runs/s/{table.run['ERM']}").classes == ["bad", "good"]
     with pytest.raises(UserError, match="is a sweep"):
         load_run("runs/s")
-    assert shell("cdplugin report runs/s") == 0
+    assert shell("cdplugin report runs/s --export wilds") == 0
     assert [title.endswith("(earlier)") for title in leaderboard("runs/s").board[:3]] == [False, False, True]
 
 
