@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from cdplugin.evaluation.summary import flat
-from cdplugin.leaderboard.collecting import Finished
+from cdplugin.leaderboard.collecting import Collection
 from cdplugin.leaderboard.selection import Method, boards_of
 from cdplugin.leaderboard.standings import Estimate
 from cdplugin.leaderboard.sweep_file import arguments_of
 from cdplugin.leaderboard.tables import Cell, Table, estimate_cell
 
 
-def published_tables(folder: Path, manifest: dict[str, Any], finished: list[Finished], rule: str) -> list[Table]:
+def published_tables(folder: Path, found: Collection, rule: str) -> list[Table]:
+    manifest = found.manifests[folder]
     published = manifest.get("published")
     if not published:
         return []
-    runs = [run for run in finished if run.folder.parent == folder and run.folder.name in manifest["runs"]]
+    runs = [run for run in found.without_superseded().finished if run.folder.parent == folder]
     notes = [published["note"]] if "note" in published else []
     if changes := manifest["changes"]:
         notes.insert(0, f"Data, size or settings differ from the paper's: {' '.join(arguments_of(changes))}")

@@ -22,7 +22,7 @@ def report(
     found = everything.without_superseded() if current_only else everything
     current, outdated = _current_and_outdated(boards_of(found.finished, rule), found)
     boards = [(board, standings(board)) for board in current + outdated]
-    others = [t for f, manifest in found.manifests.items() for t in published_tables(f, manifest, found.finished, rule)]
+    others = [table for folder in found.manifests for table in published_tables(folder, found, rule)]
     if found.unfinished:
         others.append(tables.unfinished_table(found.unfinished))
     every = [*(tables.leaderboard_table(*board) for board in boards), *others]
