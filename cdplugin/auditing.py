@@ -16,7 +16,7 @@ from cdplugin.evaluation.post_hoc import post_hoc_offsets
 from cdplugin.evaluation.prediction_files import read_predictions
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, details, summarise
-from cdplugin.files.records import Records, folded
+from cdplugin.files.records import Records, value_key
 from cdplugin.files.stored import SCHEMA
 from cdplugin.files.tables import Table, code_of, split_names
 from cdplugin.rows import Column, Rows
@@ -116,8 +116,8 @@ def _summary(predictions: Predictions, pairs: Predictions | None, temperature: f
 
 
 def _with_predicted(labels: Column, predicted: Column) -> tuple[Column, np.ndarray]:
-    known = {folded(value) for value in labels.values}
-    new = [value for value in predicted.values if folded(value) not in known]
+    known = {value_key(value) for value in labels.values}
+    new = [value for value in predicted.values if value_key(value) not in known]
     if new and (len(new) >= len(predicted.values) - len(new) or len(new) > len(known)):
         raise UserError(
             f"The predictions ({listing(predicted.values, 5)}) are not among the labels "
@@ -126,8 +126,8 @@ def _with_predicted(labels: Column, predicted: Column) -> tuple[Column, np.ndarr
     if new:
         log.warning("Predicted but never a label, so always wrong: %s.", listing(new))
     labels = replace(labels, values=(*labels.values, *new))
-    code = {folded(value): i for i, value in enumerate(labels.values)}
-    return labels, np.array([code[folded(value)] for value in predicted.values])[predicted.codes]
+    code = {value_key(value): i for i, value in enumerate(labels.values)}
+    return labels, np.array([code[value_key(value)] for value in predicted.values])[predicted.codes]
 
 
 def _logits(table: Table, column: str, labels: Column, positive: Any) -> np.ndarray:

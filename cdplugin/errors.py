@@ -1,5 +1,6 @@
 """Errors that are shown as one message, without a traceback."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -22,12 +23,22 @@ class RunStopped(RuntimeError):
 def print_failure(error: UserError | RunStopped) -> int:
     """Returns the exit status."""
     is_stop = isinstance(error, RunStopped)
-    print(f"{'Stopped' if is_stop else 'Error'}: {error}", file=sys.stderr)
+    print(for_terminal(f"{'Stopped' if is_stop else 'Error'}: {error}"), file=sys.stderr)
     return getattr(error, "exit_status", 2)
 
 
+def for_terminal(text: str) -> str:
+    """Lines that may quote a user's text, without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def printable(text: str) -> str:
+    """The same, on one line."""
+    return for_terminal(text).replace("\n", " ")
+
+
 def listing(items: Sequence[object], most: int = 12) -> str:
-    shown = ", ".join(str(item)[:60] for item in items[:most])
+    shown = ", ".join(printable(str(item)[:60]) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 

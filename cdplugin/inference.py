@@ -2,22 +2,24 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from scipy.special import softmax
 
 from cdplugin import registry
 from cdplugin.choices import PriorKind
-from cdplugin.errors import UserError
+from cdplugin.devices import best_device
+from cdplugin.errors import UserError, listing
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
 from cdplugin.files.images import load_image, upright_rgb
-from cdplugin.files.records import cell_text
+from cdplugin.files.records import cell_text, match_columns
 from cdplugin.files.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
 from cdplugin.files.tables import code_of
 from cdplugin.models.base import ModelSpec
@@ -26,6 +28,7 @@ from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.tokens import to_device
 from cdplugin.options import convert
 from cdplugin.runs.folder import RunFolder
+from cdplugin.runs.settings import input_rules_of
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 _BATCH_SIZE = 32
@@ -45,8 +48,8 @@ class Run:
         if self.results["model"] is None:
             raise UserError("This run's model reads neither text nor images, so only WILDS can load it.")
         config = Namespace(**{**self.results["config"], "log_dir": self._folder})
-        self._spec = ModelSpec(**self.results["model"])
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._spec = ModelSpec(**{"input_rules": input_rules_of(self.results["config"]), **self.results["model"]})
+        self._device = torch.device(device or best_device())
         weights = model_weights(load_tensors(RunFolder(config).model_file("best")))
         if config.freeze_featurizer:
             features = FrozenFeatures(self._spec, config.model_kwargs, self._device, cache=None)
@@ -60,7 +63,7 @@ class Run:
     def predict(
         self, inputs: Sequence[Any], *, z: Sequence[Any] | None = None, prior: PriorKind = "paper"
     ) -> list[str]:
-        """A class name for each text, PIL image or image path."""
+        """A class name for each text, PIL image or image path, or for each row of a DataFrame of them."""
         return [self.classes[k] for k in self.predict_proba(inputs, z=z, prior=prior).argmax(axis=1)]
 
     def predict_proba(
@@ -77,7 +80,7 @@ class Run:
         """
         if isinstance(inputs, str | os.PathLike | Image.Image):
             raise UserError("Pass a list of inputs, even for one.")
-        logits = self._logits(inputs)
+        logits = self._logits(self._input_column(inputs) if isinstance(inputs, pd.DataFrame | Mapping) else inputs)
         if z is None:
             return softmax(logits / (self.results["temperature"] if calibrated else 1), axis=1)
         if calibrated or len(z) != len(logits):
@@ -90,6 +93,20 @@ class Run:
         offsets = post_hoc_offsets(self._folder / PREDICTIONS, prior)
         return softmax(logits - offsets[[code_of(str(value), names, "attribute value") for value in z]], axis=1)
 
+    def _input_column(self, table: Any) -> Any:
+        """The only column, or the one that the run was trained on. Iterating would give the columns' names."""
+        names = list(table)
+        wanted = self.results["config"]["dataset_kwargs"].get(self._spec.modality)
+        found = match_columns(wanted, list(map(str, names)), "the inputs", is_required=False) if wanted else {}
+        if not found and len(names) != 1:
+            raise UserError(
+                f"The inputs have the columns {listing(names)}. Pass the one with the {self._spec.modality}s."
+            )
+        column = table[names[next(iter(found.values()), 0)]]
+        if isinstance(column, str | os.PathLike | Image.Image):
+            raise UserError("Pass a list of inputs, even for one.")
+        return column
+
     @torch.no_grad()
     def _logits(self, inputs: Sequence[Any]) -> np.ndarray:
         preprocess, stream = self._model.preprocess, map(self._raw, inputs)
@@ -101,7 +118,11 @@ class Run:
 
     def _raw(self, x: Any) -> Any:
         if self._spec.modality == "image":
-            return upright_rgb(x) if isinstance(x, Image.Image) else load_image(x)
+            if isinstance(x, Image.Image):
+                return upright_rgb(x)
+            if not isinstance(x, str | bytes | os.PathLike) and not hasattr(x, "read"):
+                raise UserError(f"This run reads PIL images or their paths, not {type(x).__name__}.")
+            return load_image(x)
         if not isinstance(x, str):
             raise UserError(f"This run reads text, not {type(x).__name__}.")
         return cell_text(x)

@@ -5,10 +5,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
+
+from cdplugin.errors import for_terminal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,8 +64,9 @@ def mended_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
             super().__init__()
 
         def write(self, msg: str) -> None:
-            super().write(msg)
-            add_to_log(msg)
+            text = for_terminal(msg)  # it quotes the names of groups
+            super().write(text)
+            add_to_log(text)
 
         def close(self) -> None:
             """Theirs also closes stdout."""
@@ -83,12 +86,19 @@ def mended_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
 
 @contextmanager
 def object_strings() -> Iterator[None]:
-    """civilcomments writes integers into a column of text, which pandas 3 forbids by default."""
+    """For loading WILDS's datasets. civilcomments writes integers into a column of text, which pandas 3 forbids by
+    default, and lets pandas take a comment that is empty or reads "None" for a missing number.
+    """
     import pandas as pd
 
-    # The warnings are about WILDS's code, and nothing that a user could act on.
-    with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
-        yield
+    read_csv = pd.read_csv
+    pd.read_csv = partial(read_csv, converters={"comment_text": str})
+    try:
+        # The warnings are about WILDS's code, and nothing that a user could act on.
+        with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
+            yield
+    finally:
+        pd.read_csv = read_csv
 
 
 class PaddedTokens:

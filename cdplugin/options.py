@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import NoneType, UnionType
@@ -83,16 +84,22 @@ def convert(value: Any, annotation: Any) -> Any:
         kinds = [kind for kind in arguments if kind is not NoneType]
         if value is None:
             return None
-        return convert(value, kinds[0]) if isinstance(value, str) or len(kinds) == 1 else value
+        if not isinstance(value, str) and len(kinds) > 1:
+            return value
+        for kind in kinds[:-1]:
+            with suppress(ValueError):
+                return convert(value, kind)
+        return convert(value, kinds[-1])
     if origin is Annotated:
         number = convert(value, arguments[0])
-        if not arguments[1].holds(number):
+        if isinstance(arguments[1], Range) and not arguments[1].holds(number):
             raise ValueError(f"must be {arguments[1]}, not {value}")
         return number
     if origin is Literal:
-        if value not in arguments:
-            raise ValueError(f"must be one of {', '.join(arguments)}, not {value!r}")
-        return value
+        for candidate in (value, literal(value)):
+            if candidate in arguments:
+                return arguments[arguments.index(candidate)]
+        raise ValueError(f"must be one of {', '.join(map(str, arguments))}, not {value!r}")
     if annotation is str:
         return str(value)
     parsed = literal(value)

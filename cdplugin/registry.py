@@ -1,11 +1,19 @@
 """Names to lazily imported `module:attribute` targets. Other packages add theirs through entry points."""
 
+import inspect
 from functools import cached_property
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
 from cdplugin.errors import UserError, unknown
+
+_EXPECTED = {
+    "algorithm": "a subclass of cdplugin.Algorithm",
+    "dataset": "a subclass of cdplugin.AttributeDataset",
+    "model": "a function from a ModelSpec to a cdplugin.Classifier",
+    "metric": "a function of cdplugin.Predictions",
+}
 
 
 class Registry:
@@ -32,9 +40,24 @@ class Registry:
         if name not in self:
             raise unknown(self.kind, name, self.targets, hint)
         try:
-            return resolve_name(self.targets[name])
-        except (ImportError, AttributeError) as error:
+            target = resolve_name(self.targets[name])
+        except (ImportError, AttributeError, ValueError) as error:
             raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) cannot load: {error}.") from None
+        if name not in self.own and not _fits(self.kind, target):
+            raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) must be {_EXPECTED[self.kind]}.")
+        return target
+
+
+def _fits(kind: str, target: Any) -> bool:
+    if kind == "algorithm":
+        return isinstance(target, type) and issubclass(target, algorithms.load("ERM"))
+    try:
+        signature = inspect.signature(target)
+        if kind != "dataset":
+            signature.bind_partial(None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 algorithms = Registry(

@@ -151,6 +151,11 @@ class Rows:
             return _overlapping_groups(self.label, columns)
         return Groups(list(self.group.values), np.arange(len(self)), self.group.codes)
 
+    def small_groups(self) -> np.ndarray:
+        """Which of `groups` have rows, but too few to count in the worst group."""
+        sizes = self.groups.sizes()
+        return np.flatnonzero((sizes > 0) & (sizes < self.min_group_size))
+
     def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
         """The label × z table."""
         shape = len(self.classes), len(self.z.values)
@@ -179,9 +184,32 @@ class Rows:
         )
 
     def attributes_at(self, z: np.ndarray) -> list[Column]:
-        """The attribute columns that spell out the contexts `z`. Needs `has_few_contexts`."""
+        """The attribute columns that spell out the contexts `z`."""
+        if not self.has_few_contexts:
+            return [column.take(self._first_row_of_context[z]) for column in self.attributes]
         codes = np.unravel_index(z, [len(column.values) for column in self.attributes], order="F")
         return [replace(column, codes=code) for column, code in zip(self.attributes, codes, strict=True)]
+
+    def edited(self, index: np.ndarray, y: np.ndarray, z: np.ndarray) -> "Rows":
+        """The rows at `index` after an edit that gave them these labels and contexts, and the groups that follow."""
+        rows = self.take(index)
+        is_moved = z != rows.z.codes
+        if not is_moved.any() and (y == rows.y).all():
+            return rows
+        label, attributes = replace(rows.label, codes=y), []
+        for old, new in zip(rows.attributes, self.attributes_at(z), strict=True):
+            numbers = None if new.numbers is None else np.where(is_moved, new.numbers, old.numbers)  # type: ignore[arg-type]
+            attributes.append(replace(old, codes=np.where(is_moved, new.codes, old.codes), numbers=numbers))
+        columns = (*attributes, *rows.strata)
+        group = _known_group(label, columns, rows.group) if _are_many(columns) else _joint_group(label, columns)
+        return replace(rows, label=label, attributes=tuple(attributes), z=replace(rows.z, codes=z), group=group)
+
+    @cached_property
+    def _first_row_of_context(self) -> np.ndarray:
+        first = np.zeros(len(self.z.values), np.int64)
+        present, rows = np.unique(self.z.codes, return_index=True)
+        first[present] = rows
+        return first
 
 
 def _are_many(columns: Sequence[Column]) -> bool:
@@ -242,3 +270,12 @@ def _rarest_group(label: Column, columns: Sequence[Column], is_train: np.ndarray
     candidates = [*(names[g] for g in eligible), *(f"y:{y}_other" for y in label.values)]
     used, codes = np.unique(choice, return_inverse=True)
     return Column("group", tuple(candidates[c] for c in used), codes)
+
+
+def _known_group(label: Column, columns: Sequence[Column], before: Column) -> Column:
+    """`_rarest_group` among the groups of `before`, which are in that order. A row in none of them stays put."""
+    names, row, group = _overlapping_groups(label, columns)
+    code, none = {name: i for i, name in enumerate(before.values)}, len(before.values)
+    choice = np.array([code.get(f"y:{y}_other", none) for y in label.values])[label.codes]
+    np.minimum.at(choice, row, np.array([code.get(name, none) for name in names])[group])
+    return replace(before, codes=np.where(choice == none, before.codes, choice))

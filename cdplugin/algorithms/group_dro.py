@@ -26,5 +26,7 @@ class GroupDRO(Algorithm):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         row_losses = F.cross_entropy(logits, batch.y, reduction="none")
         group_losses, _ = average_over_groups(row_losses, batch.group, len(self.log_weights))
-        self.log_weights = (self.log_weights + self.step_size * group_losses.detach()).log_softmax(0)
+        moved = (self.log_weights + self.step_size * group_losses.detach()).log_softmax(0)
+        # Under fp16 a step that overflows is skipped, and must leave no NaN behind.
+        self.log_weights = torch.where(group_losses.isfinite().all(), moved, self.log_weights)
         return group_losses @ self.log_weights.exp()

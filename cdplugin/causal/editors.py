@@ -69,10 +69,11 @@ class RewriteTable:
         load: Callable[[Any], Any] = str,
     ) -> None:
         self._key, self._load = key, load
-        self._rewrites: dict[tuple[Hashable, int | None, int], list[Any]] = defaultdict(list)
+        distinct: dict[tuple[Hashable, int | None, int], dict[Any, None]] = defaultdict(dict)
         for source, assumed, target, rewrite in entries:
-            if rewrite not in self._rewrites[source, assumed, target]:
-                self._rewrites[source, assumed, target].append(rewrite)
+            distinct[source, assumed, target][rewrite] = None
+        # Stored fingerprints hold the digest, which spells this type out.
+        self._rewrites = defaultdict(list, {place: list(rewrites) for place, rewrites in distinct.items()})
         self.ignores_assumed = all(assumed is None for _, assumed, _ in self._rewrites)
         texts = self._rewrites if load is str else list(self._rewrites)  # image paths may move
         self.digest = hashlib.sha256(ascii(texts).encode()).hexdigest()

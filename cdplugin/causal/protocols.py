@@ -1,5 +1,7 @@
 """What counterfactual augmentation asks of a dataset."""
 
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,8 +20,8 @@ class Editor(Protocol):
     """Draws X(target) given X=x and Z=assumed, or returns None where it has no rewrite.
 
     An editor may also have `ignores_assumed = True`; `context_of(x)`, where the input gives its
-    context away; `outcomes(x, assumed=, target=)`, which lists all that it can return; and a
-    `digest` of the data it was built from.
+    context away; `outcomes(x, assumed=, target=)`, which lists all that it can return, or
+    `every_outcome()`, which does so for all inputs at once; and a `digest` of the data it was built from.
     """
 
     def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any: ...
@@ -42,10 +44,12 @@ def draw(probabilities: Any, rng: np.random.Generator) -> int:
     return int(np.argmax(weights))
 
 
-def outcomes_of(editor: Editor, x: Any, n_contexts: int) -> list[Any]:
-    """Every counterfactual of x, if the editor can list them; otherwise none."""
-    outcomes = getattr(editor, "outcomes", None)
-    if outcomes is None:
-        return []
-    assumptions = range(1 if getattr(editor, "ignores_assumed", False) else n_contexts)
-    return [o for a in assumptions for t in range(n_contexts) for o in outcomes(x, assumed=a, target=t)]
+def outcomes_of(editor: Editor, inputs: Iterable[Any], n_contexts: int) -> Iterator[Any]:
+    """Every counterfactual of the inputs, if the editor can list them; otherwise none."""
+    if hasattr(editor, "every_outcome"):
+        yield from editor.every_outcome()
+    elif hasattr(editor, "outcomes"):
+        assumptions = range(1 if getattr(editor, "ignores_assumed", False) else n_contexts)
+        for x in inputs:
+            for assumed, target in product(assumptions, range(n_contexts)):
+                yield from editor.outcomes(x, assumed=assumed, target=target)

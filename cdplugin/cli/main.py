@@ -11,11 +11,16 @@ from typing import Any, get_args
 import cdplugin
 from cdplugin.choices import KEEP, RULES, Contexts, ContextSource, Missing, PriorKind
 from cdplugin.cli.exits import exit_status
-from cdplugin.errors import RunStopped, UserError
-from cdplugin.options import Count, Index, Probability
-from cdplugin.runs.flags import FLAGS, Parser, add_flag, parse_flags, typed_as
+from cdplugin.errors import RunStopped, UserError, for_terminal
+from cdplugin.options import Count, Index, Probability, literal
+from cdplugin.runs.flags import FLAGS, KeyValues, Parser, add_flag, parse_flags, typed_as
 
 _KINDS = ["algorithms", "datasets", "models", "metrics", "sweeps"]
+
+
+class _WarningFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return for_terminal(f"Warning: {record.getMessage()}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,11 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: Sequence[str]) -> int | None:
     parser = _parser()
     given, rest = parser.parse_known_args(arguments)
-    if rest and given.command is not _sweep:
+    if rest and given.command not in (_sweep, _wilds_evaluate):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     given.rest = rest
     handler, logger = logging.StreamHandler(), logging.getLogger("cdplugin")
-    handler.setFormatter(logging.Formatter("Warning: %(message)s"))
+    handler.setFormatter(_WarningFormatter())
     logger.addHandler(handler)
     try:
         return given.command(given)
@@ -64,6 +69,14 @@ def _parser() -> Parser:
         metavar="N",
         help="local runs at once (default: one a GPU, or a share of the cores)",
     )
+    add(
+        "--slurm",
+        nargs="+",
+        action=KeyValues,
+        default={},
+        metavar="KEY=VALUE",
+        help="such as gpus_per_node=1 mem=32G partition=gpu; outranks the file's [slurm]",
+    )
     add("--keep", choices=KEEP, help="weights to keep of finished runs (default: best)")
     add("--dry_run", action="store_true", help="check the file and print the commands")
 
@@ -72,6 +85,9 @@ def _parser() -> Parser:
     add("--out", type=Path, help="folder for the report (default: the first DIR)")
     add("--rule", choices=list(RULES), default="val_metric", help="how validation scores choose epoch and options")
     add("--export", choices=["wilds"], help="also write the folders that WILDS's evaluate.py reads")
+
+    add = command(commands, "wilds_evaluate", _wilds_evaluate)
+    add("checkout", type=Path, metavar="WILDS_DIR")
 
     add = command(commands, "audit", _audit)
     add("files", type=Path, nargs="+", metavar="FILE")
@@ -122,6 +138,9 @@ def _sweep(given: Namespace) -> int:
     from cdplugin.leaderboard.sweep_file import read_sweep
     from cdplugin.leaderboard.sweeping import print_plan, run_sweep
 
+    if given.slurm and given.launcher != "slurm":
+        raise UserError("--slurm applies only with --launcher slurm.")
+    slurm = {key: literal(value) for key, value in given.slurm.items()}
     sweep = read_sweep(given.file, parse_flags(given.rest), given.seeds, given.algorithms)
     folder = given.out or Path("runs") / sweep.name
     if given.dry_run:
@@ -130,7 +149,7 @@ def _sweep(given: Namespace) -> int:
     keep = given.keep or sweep.content.get("keep", "best")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
-        n_failed = run_sweep(sweep, folder, run_expt.main, given.launcher, given.parallel, keep)
+        n_failed = run_sweep(sweep, folder, run_expt.main, given.launcher, given.parallel, keep, slurm)
     except KeyboardInterrupt:
         raise RunStopped("Interrupted. The same command continues the sweep.", 130) from None
     finally:
@@ -146,13 +165,23 @@ def _report(given: Namespace) -> None:
     print(report(given.folders, given.out or given.folders[0], given.rule, given.export == "wilds"))
 
 
+def _wilds_evaluate(given: Namespace) -> None:
+    """Run a WILDS checkout's evaluate.py on current libraries.
+
+    The arguments after WILDS_DIR are that script's own.
+    """
+    from cdplugin.hosts.checkout.official_scores import run_evaluate_script
+
+    run_evaluate_script(given.checkout, given.rest)
+
+
 def _audit(given: Namespace) -> None:
     """Score any model's predictions.
 
     FILE is one table of yours, or one or more files from a run's predictions folder.
     """
     from cdplugin.auditing import audit, audit_run_files
-    from cdplugin.evaluation.summary import readable
+    from cdplugin.evaluation.readable import readable
     from cdplugin.files.writing import strict_json
 
     names = ("label", "attribute", "score", "positive", "pred", "pair", "min_group_size", "missing")

@@ -20,7 +20,7 @@ def _run(arguments: list[str]) -> None:
     from cdplugin.hosts.builtin.runner import run
     from cdplugin.runs.settings import resolve
 
-    run(resolve(typed))
+    run(resolve(typed), typed)
 
 
 if __name__ == "__main__":

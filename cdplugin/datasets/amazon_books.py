@@ -1,16 +1,27 @@
 """The prior-correction paper's second experiment."""
 
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
-from cdplugin.datasets.benchmarks import bundle_folder
+from cdplugin.datasets.benchmarks import local_bundle
 from cdplugin.datasets.reviews import read_reviews, sample_distinct
 from cdplugin.errors import UserError
+from cdplugin.files.downloads import Remote, fetch_file
 from cdplugin.options import Count, Index, Probability
 
+CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFilesSmall"
+# How many reviews to take from the start of each file. The whole of Books would be several gigabytes.
+_N_REVIEWS = {
+    "Books": 400_000,
+    "Electronics": 50_000,
+    "Clothing_Shoes_and_Jewelry": 50_000,
+    "Automotive": 50_000,
+    "CDs_and_Vinyl": 50_000,
+}
 _CELLS = list(product((0, 1), (0, 1)))
 
 
@@ -29,12 +40,16 @@ class AmazonBooks(AttributeDataset):
         correlation: Probability = 0.75,
         data_seed: Index = 0,
     ) -> None:
-        source = Path(path).expanduser() if path else bundle_folder("amazon", root_dir, download)
-        file = source / "reviews.csv" if source.is_dir() else source
-        reviews = (
-            ((int(category.casefold() in ("books", "book")), sentiment), text)
-            for text, sentiment, category in read_reviews(file, need_category=True)
-        )
+        source = Path(path).expanduser() if path else local_bundle("amazon", root_dir)
+        if source is None:
+            file = Path(root_dir) / "amazon_reviews"
+            reviews = _category_reviews(file, download)
+        else:
+            file = source / "reviews.csv" if source.is_dir() else source
+            reviews = (
+                ((int(category.casefold() in ("books", "book")), sentiment), text)
+                for text, sentiment, category in read_reviews(file, need_category=True)
+            )
         texts = sample_distinct(reviews, 2 * n_per_class + 2, data_seed)
 
         def fits(n: int) -> bool:
@@ -53,6 +68,14 @@ class AmazonBooks(AttributeDataset):
             rows += [(text, y, z, split) for text, split in zip(texts[y, z], splits, strict=False)]
         inputs, labels, sentiments, names = zip(*rows, strict=True)
         super().__init__(inputs, np.array(labels), {"z": np.array(sentiments)}, names)
+
+
+def _category_reviews(folder: Path, download: bool) -> Iterator[tuple[tuple[int, int], str]]:
+    """From Amazon Review Data (Ni, Li and McAuley, 2019), from which WILDS's amazon was drawn too."""
+    for category, n in _N_REVIEWS.items():
+        remote = Remote(f"{CATEGORY_FILES}/{category}_5.json.gz", f"{category}_5.json.gz", most_lines=n)
+        for text, sentiment, _ in read_reviews(fetch_file([remote], folder / f"{category}_5_start.json.gz", download)):
+            yield (int(category == "Books"), sentiment), text
 
 
 def _sizes(n_per_class: int, correlation: float, y: int, z: int) -> dict[str, int]:

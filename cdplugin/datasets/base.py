@@ -1,6 +1,5 @@
 """The base of our datasets, and questions that hosts ask of any dataset."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,8 +12,8 @@ from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
 from cdplugin.causal.protocols import ContextModel, Editor
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.evaluation.summary import flat, readable, summarise
-from cdplugin.files.images import content_key
+from cdplugin.evaluation.readable import readable
+from cdplugin.evaluation.summary import flat, summarise
 from cdplugin.rows import Column, Rows
 
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
@@ -74,7 +73,7 @@ class AttributeDataset(WILDSDataset):
 
     def _adopt(self, rows: Rows, other_fields: dict[str, Column]) -> None:
         self.rows = rows
-        fields = other_fields | {_field(column): column for column in (*rows.attributes, *rows.strata)}
+        fields = other_fields | {metadata_field(column): column for column in (*rows.attributes, *rows.strata)}
         fields |= {"z": rows.z, "y": rows.label, "group": rows.group}
         self._metadata_fields = list(fields)
         self._metadata_map = {field: list(column.values) for field, column in fields.items()}
@@ -99,7 +98,7 @@ class AttributeDataset(WILDSDataset):
         """WILDS's interface: predicted labels of one split. Hosts add what needs logits or pairs."""
 
         def coded(column: Column, field: str | None = None) -> Column:
-            codes = metadata[:, self.metadata_fields.index(field or _field(column))].numpy()
+            codes = metadata[:, self.metadata_fields.index(field or metadata_field(column))].numpy()
             return replace(column, codes=codes, numbers=None)
 
         rows = replace(
@@ -116,7 +115,7 @@ class AttributeDataset(WILDSDataset):
         return flat(summary), readable({"": summary}) + "\n"
 
 
-def _field(column: Column) -> str:
+def metadata_field(column: Column) -> str:
     return f"attribute_{column.name}" if column.name in _OWN_FIELDS else column.name
 
 
@@ -127,23 +126,3 @@ def split_rows(dataset: WILDSDataset, split: str) -> np.ndarray:
 def modality_of(dataset: WILDSDataset) -> Any:
     x = dataset.get_input(0)
     return "text" if isinstance(x, str) else "image" if isinstance(x, Image.Image) else None
-
-
-def fingerprint(dataset: WILDSDataset) -> str:
-    """Changes with any label, attribute, split, input or rewrite. WILDS's own images count by file name."""
-    digest, rows = hashlib.sha256(), dataset.rows
-    for column in (rows.label, *rows.attributes, *rows.strata):
-        digest.update((column.codes.astype(np.int64) if column.numbers is None else column.numbers).tobytes())
-    digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
-    for helper in ("editor", "context_model"):
-        digest.update(getattr(getattr(dataset, helper, None), "digest", "").encode())
-    source = getattr(dataset, "original", dataset)
-    digest.update(getattr(dataset, "edits_digest", b""))
-    if hasattr(source, "input_digest"):
-        digest.update(source.input_digest)
-    elif isinstance(source, AttributeDataset) or modality_of(source) == "text":
-        for i in range(len(source)):
-            digest.update(content_key(source.get_input(i)))
-    else:
-        digest.update(ascii([str(name) for name in getattr(source, "_input_array", ())]).encode())
-    return digest.hexdigest()[:16]

@@ -1,5 +1,6 @@
 """WILDS's own dataset classes, with an attribute named and a download that works."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,11 @@ _CLASSES = {  # the class, and a file that shows the data is there
     "civilcomments": ("CivilCommentsDataset", "all_data_with_identities.csv"),
     "amazon": ("AmazonDataset", "reviews.csv"),
 }
+_WATERBIRDS_ARCHIVE = "waterbird_complete95_forest2water2"
+_IMAGE_FOLDERS = {"waterbirds": "", "celebA": "img_align_celeba"}
 MIRRORS = {
     "waterbirds": [
-        Remote(
-            "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.gz",
-            "waterbird_complete95_forest2water2.tar.gz",
-        )
+        Remote(f"https://nlp.stanford.edu/data/dro/{_WATERBIRDS_ARCHIVE}.tar.gz", f"{_WATERBIRDS_ARCHIVE}.tar.gz")
     ],
     "civilcomments": [
         Remote(
@@ -64,6 +64,15 @@ def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | 
     return dataset
 
 
+def local_bundle(name: str, root_dir: str, version: str | None = None) -> Path | None:
+    """Under WILDS's name, or for Waterbirds under the name that its own archive unpacks to."""
+    root = Path(root_dir)
+    folders = [root / f"{name}_v{version or max(_wilds_class(name)._versions_dict)}"]
+    if name == "waterbirds":
+        folders.append(root if root.resolve().name == _WATERBIRDS_ARCHIVE else root / _WATERBIRDS_ARCHIVE)
+    return next((folder for folder in folders if (folder / _CLASSES[name][1]).is_file()), None)
+
+
 def bundle_folder(name: str, root_dir: str, download: bool, version: str | None = None) -> Path:
     versions = _wilds_class(name)._versions_dict
     version = version or max(versions)
@@ -71,11 +80,22 @@ def bundle_folder(name: str, root_dir: str, download: bool, version: str | None 
         raise unknown(f"{name} version", version, versions)
     remotes = [*MIRRORS.get(name, []), Remote(versions[version]["download_url"], f"{name}_v{version}.tar.gz")]
     folder = Path(root_dir) / f"{name}_v{version}"
+    if (local := local_bundle(name, root_dir, version)) and local != folder:
+        return local
     return fetch_folder(remotes, folder, _CLASSES[name][1], download, stamp=f"RELEASE_v{version}.txt")
 
 
 def _wilds_class(name: str) -> Any:
     return getattr(import_module(f"wilds.datasets.{name}_dataset"), _CLASSES[name][0])
+
+
+def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme: str) -> WILDSDataset:
+    """The class would look for a folder of its own naming."""
+    dataset = wilds_class.__new__(wilds_class)
+    dataset.initialize_data_dir = lambda root_dir, download: str(folder)
+    dataset.__init__(version=version, root_dir=str(folder.parent), split_scheme=split_scheme)
+    del dataset.initialize_data_dir  # loader workers cannot unpickle a lambda
+    return dataset
 
 
 def _benchmark(name: str, description: str, default_attribute: str, **defaults: Any) -> Any:
@@ -91,10 +111,12 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
         folder = bundle_folder(name, root_dir, download, version)
         try:
             with object_strings():
-                dataset = _wilds_class(name)(version=version, root_dir=root_dir, split_scheme=split_scheme)
+                dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
         except (OSError, KeyError, ValueError) as error:
             raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None
         dataset._split_array = np.asarray(dataset.split_array, np.int64)
+        if name in _IMAGE_FOLDERS:
+            dataset.image_files = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
         return with_attribute(dataset, attribute, min_group_size)
 
     load.__doc__ = description
@@ -146,6 +168,7 @@ civilcomments = _benchmark(
     **TEXT_DEFAULTS,
     max_token_length=300,
     groupby_fields=["black", "y"],
+    n_groups_per_batch=1,
 )
 amazon = _benchmark(
     "amazon",
@@ -153,9 +176,21 @@ amazon = _benchmark(
     "category",
     **TEXT_DEFAULTS,
     max_token_length=512,
-    groupby_fields=["user"],
-    no_group_logging=True,
+    n_groups_per_batch=2,
     val_metric="acc_avg",
     batch_size=8,
     n_epochs=3,
 )
+
+
+def _amazon_groups(split_scheme: str) -> dict[str, Any]:
+    if split_scheme in ("time", "time_baseline"):
+        return {"groupby_fields": ["year"]}
+    if split_scheme == "category_subpopulation" or split_scheme.endswith("_generalization"):
+        return {"groupby_fields": ["category"]}
+    if split_scheme in ("official", "user"):
+        return {"groupby_fields": ["user"], "no_group_logging": True}
+    return {"groupby_fields": ["user"]}  # one reviewer's baseline
+
+
+amazon.scheme_defaults = _amazon_groups

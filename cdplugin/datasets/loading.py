@@ -7,6 +7,7 @@ from typing import Any
 from wilds.datasets.wilds_dataset import WILDSDataset
 
 from cdplugin import registry
+from cdplugin.choices import INPUT_RULES
 from cdplugin.datasets.editor_names import editor_named
 from cdplugin.datasets.flipped import FlippedTest
 from cdplugin.errors import UserError
@@ -43,16 +44,33 @@ def get_dataset(
     **options: Any,
 ) -> WILDSDataset:
     """A registered dataset as run_expt.py would build it. `options` are its --dataset_kwargs."""
+    return load_dataset(name, options, root_dir, download, version, split_scheme)
+
+
+def load_dataset(
+    name: str,
+    options: Mapping[str, Any],
+    root_dir: str = "data",
+    download: bool = False,
+    version: str | None = None,
+    split_scheme: str = "official",
+    input_rules: int = INPUT_RULES,
+) -> WILDSDataset:
     options = checked_dataset_options(name, options)
     common = {key: options.pop(key) for key in options_of(with_counterfactuals) if key in options}
     builder = registry.datasets.load(name)
     parameters = inspect.signature(builder).parameters
-    options |= {key: value for key, value in (("root_dir", root_dir), ("download", download)) if key in parameters}
+    offered = {"root_dir": root_dir, "download": download, "input_rules": input_rules}
+    options |= {key: value for key, value in offered.items() if key in parameters}
     for key, value, default in (("version", version, None), ("split_scheme", split_scheme, "official")):
         if value != default:
             if key not in parameters:
                 raise UserError(f"{name} has one {key} only. Drop --{key} {value}.")
             options[key] = value
+    try:
+        inspect.signature(builder).bind(**options)
+    except TypeError as error:
+        raise UserError(f"The dataset {name} cannot be built ({error}). Its options must be keyword-only.") from None
     dataset = builder(**options)
     if not hasattr(dataset, "rows"):
         raise UserError(f"The dataset {name} must be a cdplugin.AttributeDataset.")

@@ -6,10 +6,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from cdplugin.choices import INPUT_RULES
 from cdplugin.errors import UserError
 
 # Dealt out in this order, 70/10/20 holds within a row or two for every stratum, however small.
 SEVENTY_TEN_TWENTY = ("train", "test", "val", "train", "train", "train", "test", "train", "train", "train")
+_TOLERATED_SHARE = 0.005  # of all rows, by which dealing out whole units may miss a split's share
 
 
 def stratified_splits(
@@ -17,13 +19,39 @@ def stratified_splits(
     rng: np.random.Generator,
     units: np.ndarray | None = None,
     pattern: Sequence[str] = SEVENTY_TEN_TWENTY,
+    input_rules: int = INPUT_RULES,
 ) -> np.ndarray:
-    """A split name for each row. Rows that share a unit stay together."""
-    _, first, unit_of_row = np.unique(np.arange(len(strata)) if units is None else units, True, True)
+    """A split name for each row, in the shares of `pattern`. Rows that share a unit stay together."""
+    _, first, unit_of_row, sizes = np.unique(np.arange(len(strata)) if units is None else units, True, True, True)
     order = np.lexsort((rng.permutation(len(first)), strata[first]))
     splits = np.empty(len(first), "U7")
     splits[order] = np.resize(pattern, len(first))
+    shares = {name: pattern.count(name) / len(pattern) for name in pattern}
+    error = max(abs(sizes[splits == name].sum() - share * len(strata)) for name, share in shares.items())
+    if input_rules > 1 and error > max(_TOLERATED_SHARE * len(strata), 2 * sizes.min()):
+        return _dealt_by_rows(strata, unit_of_row, order, shares)
     return splits[unit_of_row]
+
+
+def _dealt_by_rows(
+    strata: np.ndarray, unit_of_row: np.ndarray, order: np.ndarray, shares: dict[str, float]
+) -> np.ndarray:
+    """For units of unequal size. Each goes where its strata are furthest from full, so small ones fill the gaps."""
+    strata = np.unique(strata, return_inverse=True)[1]
+    content = sparse.coo_array((np.ones(len(strata)), (unit_of_row, strata))).tocsr()
+    sizes, share = np.bincount(unit_of_row), np.array(list(shares.values()))
+    stratum_sizes, placed = np.bincount(strata), np.zeros((len(share), strata.max() + 1))
+    room, chosen = share * len(strata), np.zeros(len(sizes), np.int64)
+    for unit in order[np.argsort(-sizes[order], kind="stable")].tolist():
+        span = slice(content.indptr[unit], content.indptr[unit + 1])
+        own, counts = content.indices[span], content.data[span]
+        fullness = ((placed[:, own] + counts / 2) / stratum_sizes[own]) @ counts / share
+        fits = room >= sizes[unit] - 0.5
+        split = np.where(fits, fullness, np.inf).argmin() if fits.any() else room.argmax()
+        chosen[unit] = split
+        placed[split, own] += counts
+        room[split] -= sizes[unit]
+    return np.array(list(shares), "U7")[chosen[unit_of_row]]
 
 
 def first_alike(keys: Sequence[Hashable]) -> np.ndarray:

@@ -3,20 +3,23 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from cdplugin.causal.contexts import ColumnContexts
-from cdplugin.causal.editors import RewriteTable, text_key
-from cdplugin.choices import Missing
+from cdplugin.causal.editors import text_key
+from cdplugin.choices import INPUT_RULES, Missing
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
+from cdplugin.datasets.pairs import image_with_path, pair_editor
 from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
 from cdplugin.errors import UserError, listing
 from cdplugin.files.images import content_key, load_image
 from cdplugin.files.records import folded
+from cdplugin.files.suspicions import are_vectors
 from cdplugin.files.tables import Table, code_of, split_names
 from cdplugin.options import Count, Index, Probability
 from cdplugin.rows import Rows
@@ -40,6 +43,7 @@ class TableDataset(AttributeDataset):
 
     def __init__(
         self,
+        input_rules: int = INPUT_RULES,
         *,
         path: str,
         label: str,
@@ -60,7 +64,7 @@ class TableDataset(AttributeDataset):
         if source is None or (text and image):
             raise UserError("table needs one of text=COLUMN and image=COLUMN.")
         extras = [name for name in (split, pair, *split_names(contexts)) if name]
-        table = Table.read(path, [source, label, *split_names(attribute), *extras])
+        table = replace(Table.read(path, [source, label, *split_names(attribute), *extras]), input_rules=input_rules)
         names, real = table.expand(split_names(attribute)), [folded(name) for name in split_names(continuous)]
         if len({folded(name) for name in (source, label, *names)}) < 2 + len(names):
             raise UserError("The input, the label and each attribute must be different columns.")
@@ -71,6 +75,8 @@ class TableDataset(AttributeDataset):
         table = table.complete([label, *names, *([split] if split else [])], [source], mend)
         rows = Rows.build(table.labels(label), [table.attribute(name, folded(name) in real) for name in names])
 
+        if text and input_rules > 1 and are_vectors(table.cells[text]):
+            raise UserError(f"text={text} names a column of vectors, not of texts. Name the column of texts.")
         inputs = table.texts(source)
         self._holds_images = image is not None
         if image:
@@ -90,7 +96,7 @@ class TableDataset(AttributeDataset):
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],
-            editor=_pair_editor(inputs, pairs, rows, bool(image)) if pair else None,
+            editor=pair_editor(inputs, pairs, rows.z.codes, bool(image), input_rules) if pair else None,
             pairs=every_row.get_indexer(table.cells.index)[pairs[kept]],  # ids are positions in the file
             min_group_size=min_group_size,
         )
@@ -99,17 +105,7 @@ class TableDataset(AttributeDataset):
             self.context_model = ColumnContexts(votes[kept], rows.take(np.flatnonzero(splits == "train")).counts())
 
     def get_input(self, idx: int) -> Any:
-        return _image_with_path(self.inputs[idx]) if self._holds_images else self.inputs[idx]
-
-
-def _image_with_path(path: str) -> Image.Image:
-    image = load_image(path)
-    image.info["path"] = path
-    return image
-
-
-def _path_of(image: Image.Image) -> str:
-    return image.info["path"]
+        return image_with_path(self.inputs[idx]) if self._holds_images else self.inputs[idx]
 
 
 def _image_keys(paths: list[str], table: Table) -> list[Any]:
@@ -136,19 +132,6 @@ def _pairs(table: Table, column: str, rows: Rows) -> np.ndarray:
     return pairs
 
 
-def _pair_editor(inputs: list[str], pairs: np.ndarray, rows: Rows, are_images: bool) -> RewriteTable:
-    members: dict[int, list[int]] = {}
-    for row, first in enumerate(pairs.tolist()):
-        members.setdefault(first, []).append(row)
-    entries = (
-        (inputs[row] if are_images else text_key(inputs[row]), None, int(rows.z.codes[mate]), inputs[mate])
-        for row, first in enumerate(pairs.tolist())
-        for mate in members[first]
-        if mate == row or rows.z.codes[mate] != rows.z.codes[row]
-    )
-    return RewriteTable(entries, _path_of, _image_with_path) if are_images else RewriteTable(entries)
-
-
 def _splits(
     table: Table,
     column: str | None,
@@ -161,16 +144,16 @@ def _splits(
     """A split for each row, or "" for a row that is left out."""
     strata = rows.y * len(rows.z.values) + rows.z.codes
     if column is None:
-        splits = stratified_splits(strata, rng, units)
+        splits = stratified_splits(strata, rng, units, input_rules=table.input_rules)
     else:
         splits = _marked_splits(table, column)
         if len(torn := np.flatnonzero(splits != splits[pairs])):
             raise UserError(f"{table.where(torn[0])}: this row and its pair are in different splits.")
-        if n_leaks := (np.isin(units, units[splits == "train"]) & (splits != "train")).sum():
-            log.warning("%d validation or test rows repeat a training row, which flatters the scores.", n_leaks)
+        _warn_of_leaks(splits, units)
         if "val" not in splits:
             train = np.flatnonzero(splits == "train")
-            splits[train] = stratified_splits(strata[train], rng, units[train], ["train", "val", *["train"] * 6])
+            an_eighth = ["train", "val", *["train"] * 6]
+            splits[train] = stratified_splits(strata[train], rng, units[train], an_eighth, table.input_rules)
             log.warning("No row is marked as validation, so an eighth of the training rows serve as it.")
     if holdout is not None:
         if len(rows.attributes) > 1:
@@ -182,6 +165,16 @@ def _splits(
         splits[splits == "test"] = "id_test"
         splits[is_new], splits[leaks] = "test", ""
     return splits
+
+
+def _warn_of_leaks(splits: np.ndarray, units: np.ndarray) -> None:
+    titles = {"train": "training", "val": "validation", "test": "test"}
+    for earlier, later in combinations(titles, 2):
+        if n_leaks := np.isin(units[splits == later], units[splits == earlier]).sum():
+            log.warning(
+                "The %s and %s splits share rows: %d %s rows repeat a %s row, which flatters the scores.",
+                *(titles[earlier], titles[later], n_leaks, titles[later], titles[earlier]),
+            )
 
 
 def _marked_splits(table: Table, column: str) -> np.ndarray:

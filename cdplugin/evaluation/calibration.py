@@ -21,10 +21,10 @@ def expected_error(predictions: Predictions, weights: np.ndarray | None = None) 
 def by_group(predictions: Predictions) -> dict[str, np.ndarray]:
     groups = predictions.rows.groups
     bins, confidence, correct = _binned(predictions)
-    cell = groups.group * N_BINS + bins[groups.row]
-    gaps = np.bincount(cell, (correct - confidence)[groups.row], len(groups.names) * N_BINS)
+    cells, cell = np.unique(groups.group * N_BINS + bins[groups.row], return_inverse=True)  # most may be empty
+    gaps = np.bincount(cell, (correct - confidence)[groups.row])
     with np.errstate(invalid="ignore"):
-        errors = np.abs(gaps).reshape(-1, N_BINS).sum(axis=1) / groups.sizes()
+        errors = np.bincount(cells // N_BINS, np.abs(gaps), len(groups.names)) / groups.sizes()
     return {"ece": errors, "log_loss": groups.means(row_losses(predictions))}
 
 

@@ -1,17 +1,21 @@
-"""95% intervals for one model's metrics: how much they owe to the sample of test rows."""
+"""95% intervals for one model's metrics: how much they owe to the sample of test rows.
 
-import warnings
+None is a bootstrap, which repeats the bias of a minimum or of an absolute correlation.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy.special import betaincinv
 
-from cdplugin.evaluation import metrics
+from cdplugin.evaluation.correlations import Correlations
+from cdplugin.evaluation.metrics import group_accuracies
 from cdplugin.evaluation.predictions import Predictions
+from cdplugin.rows import Groups
 
-N_REPLICATES = 1000
-_MOST_BLOCKS = 2000
-_MOST_NUMBERS = 20_000_000  # replicates × cells, which bounds memory under thousands of groups
+TAIL = 0.025
+INTERVALS_VERSION = 2  # a summary without this number holds bootstrap intervals
 _NORMAL_975 = 1.959963984540054
 
 
@@ -24,59 +28,65 @@ def wilson(successes: float, n: int) -> list[float]:
     return [0.0 if successes == 0 else float(centre - half), 1.0 if successes == n else float(centre + half)]
 
 
-class _Bootstrap:
-    """Resamples ids, so pairs stay whole. Many ids are first dealt into blocks, to keep it linear in rows."""
-
-    def __init__(self, ids: np.ndarray, n_cells: int) -> None:
-        rng = np.random.default_rng(0)
-        distinct, id_of_row = np.unique(ids, return_inverse=True)
-        self.n_ids, self._n_blocks = len(distinct), min(len(distinct), _MOST_BLOCKS)
-        self._block = (rng.permutation(len(distinct)) % self._n_blocks)[id_of_row]
-        n_replicates = int(np.clip(_MOST_NUMBERS // n_cells, 100, N_REPLICATES))
-        draws = rng.multinomial(self._n_blocks, np.full(self._n_blocks, 1 / self._n_blocks), n_replicates)
-        self._draws = np.ascontiguousarray(draws.T, float)  # as the product wants it, or each call would copy it
-
-    def total(self, cell: np.ndarray, values: np.ndarray, n_cells: int, row: Any = slice(None)) -> np.ndarray:
-        """Like np.bincount, with a leading axis of replicates."""
-        by_block = sparse.coo_array((values, (cell, self._block[row])), (n_cells, self._n_blocks)).tocsr()
-        return (by_block @ self._draws).T
+def exact_bounds(share: Any, n: Any, tail: float = TAIL) -> tuple[np.ndarray, np.ndarray]:
+    """Clopper and Pearson's bounds. Each misses with a probability of at most `tail`."""
+    right, wrong = share * n, (1 - share) * n
+    low = np.where(right > 0, betaincinv(right, wrong + 1, tail), 0.0)
+    high = np.where(wrong > 0, betaincinv(right + 1, wrong, 1 - tail), 1.0)
+    return low, high
 
 
-def intervals(predictions: Predictions, pairs: Predictions | None = None) -> dict[str, Any]:
-    groups, n_rows = predictions.rows.groups, len(predictions.y)
-    bootstrap = _Bootstrap(predictions.id, len(groups.names))
-    correct = (predictions.pred == predictions.y).astype(float)
-    accuracies = metrics.group_accuracies(predictions)
+def intervals(
+    predictions: Predictions, pairs: Predictions | None = None, correlations: Correlations | None = None
+) -> dict[str, Any]:
+    groups, accuracies, n = predictions.rows.groups, group_accuracies(predictions), len(predictions.y)
     reported = np.flatnonzero(~np.isnan(accuracies))
-
-    def means(cell: np.ndarray, row: np.ndarray, n_cells: int) -> np.ndarray:
-        sizes = bootstrap.total(cell, np.ones(len(row)), n_cells, row)
-        return bootstrap.total(cell, correct[row], n_cells, row) / sizes
-
-    def of_share(estimate: float, replicates: np.ndarray, n: int) -> list[float]:
-        # Resampling cannot move a share of exactly 0 or 1, and would claim certainty.
-        return wilson(estimate * n, n) if estimate in (0, 1) else _percentiles(replicates)
-
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        overall = means(np.zeros(n_rows, np.int64), np.arange(n_rows), 1)[:, 0]
-        by_group = means(groups.group, groups.row, len(groups.names))
-        scores = metrics.own_class_score(predictions)
-        correlations = metrics.strongest_association(predictions, scores, bootstrap.total)
-        sizes = np.minimum(groups.sizes(), bootstrap.n_ids)
-        result: dict[str, Any] = {
-            "acc_avg": of_share(correct.mean(), overall, bootstrap.n_ids),
-            "acc_wg": [np.nan, np.nan],
-            "acc_by_group": {groups.names[g]: of_share(accuracies[g], by_group[:, g], sizes[g]) for g in reported},
-            "corr_within_y": dict(zip(predictions.rows.classes, map(_percentiles, correlations.T), strict=True)),
-        }
-        if len(reported):
-            worst = reported[np.lexsort((sizes[reported], accuracies[reported]))[0]]
-            result["acc_wg"] = of_share(accuracies[worst], np.nanmin(by_group[:, reported], axis=1), sizes[worst])
+    sizes = _independent_rows(groups, predictions.id)[reported]
+    everyone = Groups(["all"], np.arange(n), np.zeros(n, np.int64))
+    average = (predictions.pred == predictions.y).mean()
+    correlations = correlations or Correlations(predictions)
+    result = {
+        "acc_avg": [float(end) for end in exact_bounds(average, _independent_rows(everyone, predictions.id)[0])],
+        **_of_groups([groups.names[g] for g in reported], accuracies[reported], sizes),
+        "corr_within_y": correlations.intervals(TAIL),
+        "corr_within_y_largest": correlations.interval_of_largest(TAIL),
+    }
     if pairs is not None:
         flips = pairs.flips()
         result["flip_rate"] = wilson(int(flips.sum()), len(flips))
     return result
 
 
-def _percentiles(replicates: np.ndarray) -> list[float]:
-    return np.nanpercentile(replicates, [2.5, 97.5]).tolist()
+def intervals_of(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """A summary's intervals. Where it has none, or bootstrap ones, those that its counts allow."""
+    if summary.get("intervals_version") == INTERVALS_VERSION:
+        return summary["intervals"]
+    names = [name for name, n in summary["count_by_group"].items() if n]
+    accuracies, sizes = (np.array([summary[key][name] for name in names]) for key in ("acc_by_group", "count_by_group"))
+    result = {"acc_avg": [float(end) for end in exact_bounds(summary["acc_avg"], summary["n"])]}
+    result |= _of_groups(names, accuracies, sizes)
+    if summary.get("n_pairs"):
+        result["flip_rate"] = wilson(round(summary["flip_rate"] * summary["n_pairs"]), summary["n_pairs"])
+    return result
+
+
+def _of_groups(names: list[str], accuracies: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
+    """The worst group's lower bound fails only if one group's does, but its upper bound if any group's does."""
+    if not names:
+        return {"acc_wg": [np.nan, np.nan], "acc_by_group": {}}
+    low, high = exact_bounds(accuracies, sizes)
+    _, jointly_high = exact_bounds(accuracies, sizes, TAIL / len(names))
+    return {
+        "acc_wg": [float(low.min()), float(jointly_high.min())],
+        "acc_by_group": dict(zip(names, np.column_stack([low, high]).tolist(), strict=True)),
+    }
+
+
+def _independent_rows(groups: Groups, ids: np.ndarray) -> np.ndarray:
+    """Kish's effective size of each group, as if the rows that share an id were always right or wrong together."""
+    distinct, unit = np.unique(ids, return_inverse=True)
+    if len(distinct) == len(ids):
+        return groups.sizes()
+    cells, n_rows = np.unique(groups.group * len(distinct) + unit[groups.row], return_counts=True)
+    squares = np.bincount(cells // len(distinct), n_rows**2, len(groups.names))
+    return groups.sizes() ** 2 / np.maximum(squares, 1)

@@ -11,7 +11,7 @@ from cdplugin.evaluation.predictions import Predictions
 from cdplugin.rows import Column
 
 Function = TypeVar("Function", bound=Callable[[Predictions], Any])
-_NO_SPREAD = 1e-24  # a variance that is only rounding
+NO_SPREAD = 1e-24  # a variance that is only rounding
 
 
 def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable[[Function], Function]:
@@ -103,42 +103,36 @@ def own_class_score(predictions: Predictions) -> np.ndarray:
     return np.exp(-calibration.row_losses(predictions))
 
 
-Sum = Callable[[np.ndarray, np.ndarray, int], np.ndarray]  # (cell of each row, values, number of cells)
-
-
-def strongest_association(predictions: Predictions, scores: np.ndarray, total: Sum = np.bincount) -> np.ndarray:
+def _within_y(predictions: Predictions, scores: np.ndarray) -> dict[str, float]:
     """By class, the largest over attributes of the correlation ratio, or of |Pearson| for a continuous one.
 
-    The two agree for two values. `total` may return leading axes, such as bootstrap replicates.
+    The two agree for two values.
     """
-    y, n_classes, ones = predictions.y, len(predictions.rows.classes), np.ones(len(scores))
-    n = total(y, ones, n_classes)
+    y, classes = predictions.y, predictions.rows.classes
+
+    def total(values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(y, values, len(classes))
 
     def centred(values: np.ndarray) -> np.ndarray:
-        return values - (np.bincount(y, values, n_classes) / np.maximum(np.bincount(y, None, n_classes), 1))[y]
-
-    def scatter(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return total(y, a * b, n_classes) - total(y, a, n_classes) * total(y, b, n_classes) / n
+        return values - (total(values) / np.maximum(n, 1))[y]
 
     def explained_by(column: Column) -> np.ndarray:
         """The scores' scatter that the attribute explains; NaN where the attribute is constant."""
         if column.numbers is not None:
             numbers = centred(column.numbers)
-            own = scatter(numbers, numbers)
-            return np.where(own > _NO_SPREAD * n, scatter(scores, numbers) ** 2 / own, np.nan)
+            own = total(numbers**2)
+            return np.where(own > NO_SPREAD * n, total(scores * numbers) ** 2 / own, np.nan)
         width = len(column.values)
-        cell, shape = y * width + column.codes, (*n.shape, width)
-        sizes = total(cell, ones, n_classes * width).reshape(shape)
-        sums = total(cell, scores, n_classes * width).reshape(shape)
-        between = (sums**2 / np.maximum(sizes, 1)).sum(axis=-1) - sums.sum(axis=-1) ** 2 / n
-        return np.where((sizes > 0).sum(axis=-1) > 1, between, np.nan)
+        cell = y * width + column.codes
+        sizes = np.bincount(cell, None, len(classes) * width).reshape(-1, width)
+        sums = np.bincount(cell, scores, len(classes) * width).reshape(-1, width)
+        between = (sums**2 / np.maximum(sizes, 1)).sum(axis=1) - sums.sum(axis=1) ** 2 / n
+        return np.where((sizes > 0).sum(axis=1) > 1, between, np.nan)
 
+    n = total(None)
     scores = centred(scores)
     with np.errstate(invalid="ignore", divide="ignore"):
         explained = np.fmax.reduce([explained_by(column) for column in predictions.rows.attributes])
-        spread = scatter(scores, scores)
-        return np.where(spread > _NO_SPREAD * n, np.sqrt(np.clip(explained / spread, 0, 1)), np.nan)
-
-
-def _within_y(predictions: Predictions, scores: np.ndarray) -> dict[str, float]:
-    return dict(zip(predictions.rows.classes, strongest_association(predictions, scores).tolist(), strict=True))
+        spread = total(scores**2) - total(scores) ** 2 / n
+        strongest = np.where(spread > NO_SPREAD * n, np.sqrt(np.clip(explained / spread, 0, 1)), np.nan)
+    return dict(zip(classes, strongest.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""One split's entry in results.json, and its flat and readable forms."""
+"""One split's entry in results.json, and its flat form."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 
 from cdplugin import registry
+from cdplugin.errors import UserError
 from cdplugin.evaluation import calibration
-from cdplugin.evaluation.intervals import intervals
+from cdplugin.evaluation.correlations import Correlations
+from cdplugin.evaluation.intervals import INTERVALS_VERSION, intervals
 from cdplugin.evaluation.metrics import group_accuracies
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.files.writing import aligned
 
 Summary = dict[str, Any]
-_MOST_GROUPS_SHOWN = 16
+# The figures by which WILDS ranks methods on its benchmarks, where they are not also ours.
+OFFICIAL_FIGURES = ("adj_acc_avg", "10th_percentile_acc", "acc_worst_region", "F1-macro_all")
+_MOST_LEFT_OUT_NAMED = 100
 
 
 def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Summary:
@@ -24,7 +27,7 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
         subject = pairs if getattr(metric, "on_pairs", False) else predictions
         value = None if subject is None else metric(subject)
         if value is not None:
-            summary[name] = {k: float(v) for k, v in value.items()} if isinstance(value, dict) else float(value)
+            summary[name] = _as_numbers(name, value)
     if pairs is not None:
         summary["n_pairs"] = len(pairs.flips())
     summary["is_constant"] = bool((predictions.pred == predictions.pred[0]).all())
@@ -33,9 +36,23 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
     return summary
 
 
+def _as_numbers(name: str, value: Any) -> float | dict[str, float]:
+    try:
+        return {key: float(item) for key, item in value.items()} if isinstance(value, dict) else float(value)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"The metric {name!r} returned a {type(value).__name__}, not a number, a dict of numbers or None."
+        ) from None
+
+
 def details(predictions: Predictions, pairs: Predictions | None, temperature: float | None = None) -> Summary:
     """What is too slow or too long to keep for every epoch."""
-    found: Summary = {"intervals": intervals(predictions, pairs), "min_group_size": predictions.rows.min_group_size}
+    correlations = Correlations(predictions)
+    found: Summary = {"intervals": intervals(predictions, pairs, correlations), "intervals_version": INTERVALS_VERSION}
+    if correlations.are_biased:
+        found["corr_within_y_debiased"] = correlations.debiased()
+        found["intervals"]["corr_within_y_debiased"] = found["intervals"]["corr_within_y"]
+    found |= {"min_group_size": predictions.rows.min_group_size, "groups_left_out": _left_out(predictions)}
     if predictions.logits is None:
         return found
     found["reliability"] = calibration.reliability(predictions)
@@ -47,6 +64,17 @@ def details(predictions: Predictions, pairs: Predictions | None, temperature: fl
         found["ece_scaled"] = calibration.expected_error(scaled)
         found["log_loss_scaled"] = float(calibration.row_losses(scaled).mean())
     return found
+
+
+def _left_out(predictions: Predictions) -> dict[str, Any]:
+    """The groups that have rows, but too few to count. Of equally bad ones the larger comes first."""
+    groups, small = predictions.rows.groups, predictions.rows.small_groups()
+    sizes, accuracies = groups.sizes(), groups.means(predictions.pred == predictions.y)
+    worst = small[np.lexsort((-sizes[small], accuracies[small]))][:_MOST_LEFT_OUT_NAMED]
+    return {
+        "count": len(small),
+        "worst": [{"name": groups.names[g], "n": int(sizes[g]), "accuracy": float(accuracies[g])} for g in worst],
+    }
 
 
 def _by_group(predictions: Predictions, values: np.ndarray) -> dict[str, Any]:
@@ -81,49 +109,3 @@ def flat(summary: Summary) -> dict[str, float]:
             if isinstance(value, dict):
                 row |= {f"{name}:{key}": item for key, item in value.items()}
     return row
-
-
-def shown(value: float | None, interval: list[float | None] | None = None) -> str:
-    if value is None or np.isnan(value):
-        return "-"
-    return f"{value:.3f}" + (f" [{shown(interval[0])}, {shown(interval[1])}]" if interval else "")
-
-
-def readable(splits: Mapping[str, Summary]) -> str:
-    """Splits side by side, with intervals where the summaries have them."""
-
-    def line(title: str, name: str, key: str | None = None) -> list[str]:
-        cells = []
-        for summary in splits.values():
-            value, interval = summary.get(name), summary.get("intervals", {}).get(name)
-            if key is not None:
-                value, interval = (value or {}).get(key), (interval or {}).get(key)
-            cells.append(shown(value, interval))
-        return [title, *cells]
-
-    last = list(splits.values())[-1]
-    groups = list(last["acc_by_group"])
-    if len(groups) > _MOST_GROUPS_SHOWN:
-        groups = sorted(groups, key=lambda group: np.nan_to_num(last["acc_by_group"][group] or 0, nan=2))[:5]
-    lines = [
-        line("average accuracy", "acc_avg"),
-        line("worst-group accuracy", "acc_wg"),
-        *(line(f"  {group}", "acc_by_group", group) for group in groups),
-        *(line(f"|corr| within y={y}", "corr_within_y", y) for y in list(last["corr_within_y"])[:10]),
-        line("flip rate", "flip_rate"),
-        line("calibration error", "ece"),
-        line("  after temperature scaling", "ece_scaled"),
-        line("  of the corrected output G", "ece_corrected"),
-    ]
-    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst", "|corr", "  y:"))]
-    table = aligned([["", *splits], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known])
-    notes = [
-        f"Warning: on {split} the model predicts one class only, so a low flip rate means nothing."
-        for split, summary in splits.items()
-        if summary["is_constant"]
-    ]
-    if last.get("min_group_size", 1) > 1:
-        notes.append(
-            f"{len(last['acc_by_group'])} groups have {last['min_group_size']} rows or more; others are left out."
-        )
-    return "\n".join([table, *notes])

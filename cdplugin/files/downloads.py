@@ -1,5 +1,6 @@
 """Downloads that are checked before they get their final name."""
 
+import gzip
 import logging
 import os
 import shutil
@@ -7,15 +8,17 @@ import sys
 import tarfile
 import time
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock
 
 from cdplugin.errors import UserError
-from cdplugin.files.text import check_unpacked_size, file_digest, open_bytes
+from cdplugin.files.text import MAX_LINE_CHARACTERS, check_unpacked_size, file_digest, open_bytes
 
 ATTEMPTS = 3
 FIRST_PAUSE_SECONDS = 2.0
@@ -28,6 +31,7 @@ class Remote:
     name: str  # the file's name here, and on a CDPLUGIN_MIRROR
     size: int | None = None
     sha256: str | None = None
+    most_lines: int | None = None  # of a gzipped file of which only the beginning is wanted
 
 
 def fetch_file(remotes: Sequence[Remote], target: Path, download: bool) -> Path:
@@ -53,7 +57,8 @@ def fetch_folder(
                 file = _download_any(remotes, scratch, f"unpack it so that {target / marker} exists")
                 _unpack(file, scratch / "unpacked", marker).replace(target)
     if stamp and not (target / stamp).exists():
-        (target / stamp).touch()
+        with suppress(OSError):  # only WILDS's own scripts need it, and the data may be read-only
+            (target / stamp).touch()
     return target
 
 
@@ -92,7 +97,10 @@ def _download_any(remotes: Sequence[Remote], folder: Path, by_hand: str) -> Path
             time.sleep(FIRST_PAUSE_SECONDS * attempt)
             log.info("Downloading %s", url)
             try:
-                pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=60)(url, str(file), None)
+                if remote.most_lines:
+                    _download_lines(url, file, remote.most_lines)
+                else:
+                    pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=60)(url, str(file), None)
                 _check(file, remote)
                 return file
             except requests.HTTPError as error:
@@ -106,6 +114,21 @@ def _download_any(remotes: Sequence[Remote], folder: Path, by_hand: str) -> Path
                 failures[url] = str(error)
     causes = "".join(f"\n  {url}: {cause}" for url, cause in failures.items())
     raise UserError(f"The download failed:{causes}\nFetch the file by hand and {by_hand}.")
+
+
+def _download_lines(url: str, file: Path, n_lines: int) -> None:
+    import requests
+    import urllib3
+
+    with requests.get(url, stream=True, timeout=60) as response:
+        response.raise_for_status()
+        try:
+            with gzip.open(response.raw) as source, gzip.open(file, "wb", compresslevel=1) as target:
+                target.writelines(islice(iter(lambda: source.readline(MAX_LINE_CHARACTERS), b""), n_lines))
+                if not target.tell():
+                    raise EOFError
+        except (EOFError, zlib.error, gzip.BadGzipFile, urllib3.exceptions.HTTPError):
+            raise UserError("the server sent no whole gzip file") from None
 
 
 def _check(file: Path, remote: Remote) -> None:

@@ -31,9 +31,9 @@ Lacking = Callable[[Sequence[str]], int]
 @dataclass
 class Source:
     header: list[str]
-    rows: Numbered
+    rows: Callable[[Sequence[int]], Numbered]  # given the positions of the cells that will be used
     unit: str = "row"
-    decimal_comma: bool = False
+    separator: str = ","  # with any other, a comma may be a decimal mark
 
 
 def open_source(path: Path, lacking: Lacking) -> Source:
@@ -93,7 +93,7 @@ def _delimited(text: TextFile, lacking: Lacking) -> Source:
 
     rows = numbered()
     header = list(next(rows)[1])
-    return Source(header, _of_width(text.path, header, rows), "line", decimal_comma=separator != ",")
+    return Source(header, lambda _: _of_width(text.path, header, rows), "line", separator)
 
 
 def _quotes_are_sound(text: TextFile, skip: int) -> bool:
@@ -149,7 +149,7 @@ def _json(text: TextFile, start: str, lacking: Lacking) -> Source:
         keys.update(dict.fromkeys(item[1]))
         if len(seen) % 1000 == 0 and (not lacking(list(keys)) or len(seen) >= 100_000):
             break
-    return Source(list(keys), ((n, [r.get(key) for key in keys]) for n, r in chain(seen, stream)), unit)
+    return Source(list(keys), lambda _: ((n, [r.get(key) for key in keys]) for n, r in chain(seen, stream)), unit)
 
 
 def _whole(text: TextFile) -> str:
@@ -190,24 +190,10 @@ def _records_in(document: Any, lacking: Lacking) -> Iterable[Any]:
 
 
 def _parquet(path: Path) -> Source:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    from cdplugin.files.parquet import ParquetRows
 
-    damaged = UserError(f"{path} is a damaged or gzipped Parquet file. Save it again, without gzip.")
-    try:
-        file = pq.ParquetFile(path)
-    except (pa.ArrowException, OSError):
-        raise damaged from None
-    check_unpacked_size(path, sum(file.metadata.row_group(g).total_byte_size for g in range(file.num_row_groups)))
-
-    def cells() -> Iterator[Sequence[Any]]:
-        try:
-            for batch in file.iter_batches(8192):
-                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
-        except (pa.ArrowException, OSError):
-            raise damaged from None
-
-    return Source(file.schema_arrow.names, enumerate(cells(), 1))
+    rows = ParquetRows(path)
+    return Source(rows.header, rows)
 
 
 def _xlsx(path: Path, lacking: Lacking) -> Source:
@@ -235,4 +221,4 @@ def _xlsx(path: Path, lacking: Lacking) -> Source:
         raise UserError(f"{path}: the sheets {listing(fitting)} all have these columns. Save one by itself.")
     _, skip, title, header = min(candidates)
     padded = ([*row, *[None] * (len(header) - len(row))] for row in sheets[title][skip + 1 :])
-    return Source(header, enumerate(padded, skip + 2))
+    return Source(header, lambda _: enumerate(padded, skip + 2))

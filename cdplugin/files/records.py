@@ -24,6 +24,11 @@ def folded(name: str) -> str:
     return tidy(name).casefold()
 
 
+def value_key(name: str) -> str:
+    """What makes two labels or attribute values one: `folded`, and +1 for 1."""
+    return re.sub(r"^\+(?=\d+([.,]\d+)?$)", "", folded(name))
+
+
 def tidy(name: str) -> str:
     name = " ".join(unicodedata.normalize("NFC", name).strip("\ufeff\u200b").split())
     return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name)
@@ -71,7 +76,7 @@ class Records:
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         positions = list(self.columns.values())
         heading = [self.source.header[i].strip() for i in positions] if self.skips_repeated_header else None
-        for number, cells in self.source.rows:
+        for number, cells in self.source.rows(positions):
             texts = [cell_text(cells[i]) for i in positions]
             if texts == heading and list(cells) == self.source.header:
                 log.warning("%s repeats the header and is skipped.", self.where(number))

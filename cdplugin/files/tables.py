@@ -1,10 +1,8 @@
 """A whole table in memory, and its columns as labels, attributes, pairs or numbers."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,16 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cdplugin.choices import INPUT_RULES
 from cdplugin.errors import UserError, listing, unknown
-from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy
+from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy, value_key
+from cdplugin.files.suspicions import MISSING_AMONG_NUMBERS, first_ambiguous_number, warn_of_odd_values
 from cdplugin.rows import MOST_JOINT_VALUES, Column
 
 MAX_CLASSES = 10_000
 _ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
-# Among numbers these mean "missing". Among words they may be real: NA is also North America.
-_MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
-_TYPO_RARITY = 20  # how many times commoner a similar spelling must be
-_MOST_VALUES_COMPARED = 100
 _TEXT = "string[pyarrow]"
 log = logging.getLogger(__name__)
 
@@ -33,7 +29,8 @@ class Table:
     cells: pd.DataFrame
     origin: str
     matches: dict[str, list[str]]
-    decimal_comma: bool = False
+    separator: str = ","
+    input_rules: int = INPUT_RULES
 
     @classmethod
     def read(cls, path: str | Path, required: Sequence[Wanted], optional: Sequence[str] = ()) -> "Table":
@@ -47,10 +44,13 @@ class Table:
             parts.append(pd.DataFrame(list(texts), list(numbers), records.names, dtype=object).astype(_TEXT))
         if not parts:
             raise UserError(f"{records.path} has a header but no rows.")
-        return cls(pd.concat(parts), records.where("").rstrip(), records.matches, records.source.decimal_comma)
+        return cls(pd.concat(parts), records.where("").rstrip(), records.matches, records.source.separator)
 
     @classmethod
     def of_arrays(cls, arrays: dict[str, Any]) -> "Table":
+        for name, array in arrays.items():
+            if isinstance(array, pd.DataFrame):  # iterating would give the names of its columns
+                raise UserError(f"{name} is a DataFrame. Pass one of its columns, or pass it as `data` and name them.")
         columns = {name: array.tolist() if hasattr(array, "tolist") else array for name, array in arrays.items()}
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
@@ -105,26 +105,36 @@ class Table:
         if not np.isfinite(numbers).all():
             first = int(np.isfinite(numbers).argmin())
             raise UserError(f"{self.where(first)}: {name!r} is {self.cells[name].iloc[first]!r}, not a number.")
+        doubtful = first_ambiguous_number(self.cells[name], self.separator) if self.input_rules > 1 else None
+        if doubtful is not None:
+            cell = self.cells[name].iloc[doubtful]
+            raise UserError(
+                f"{self.where(doubtful)}: {name!r} is {cell!r}, which is ambiguous: it may be {numbers[doubtful]:g} or "
+                f"{numbers[doubtful] * 1000:.0f}. Save the column without marks for thousands, or with four decimals."
+            )
         return numbers
 
     def categories(self, name: str) -> Column:
         """Spellings that differ only by accident are one value, named by its commonest spelling."""
         codes, spellings = pd.factorize(self.cells[name])
         spellings = [tidy(spelling) for spelling in spellings.tolist()]
+        key_of = value_key if self.input_rules > 1 else folded
         shown: dict[str, str] = {}
         for i in np.argsort(-np.bincount(codes), kind="stable"):
-            shown.setdefault(spellings[i].casefold(), spellings[i])
-        keys = sorted(shown)
+            shown.setdefault(key_of(spellings[i]), spellings[i])
+        keys = sorted(shown, key=lambda key: shown[key].casefold())
         numbers = self._as_numbers(pd.Series(keys, dtype=_TEXT))
         if np.isfinite(numbers).all():
             keys = [keys[i] for i in np.argsort(numbers, kind="stable")]
         rank = {key: i for i, key in enumerate(keys)}
-        recode = np.array([rank[spelling.casefold()] for spelling in spellings], np.int64)
+        recode = np.array([rank[key_of(spelling)] for spelling in spellings], np.int64)
         return Column(name, tuple(shown[key] for key in keys), recode[codes])
 
     def pair_ids(self, name: str) -> np.ndarray:
         """For each row, the position of the first row of its pair. A row with an empty cell stands alone."""
-        keys = self.cells[name].str.lower().str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+        keys = self.cells[name].str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+        if self.input_rules == 1:
+            keys = keys.str.lower()
         _, first, codes = np.unique(pd.factorize(keys)[0], return_index=True, return_inverse=True)
         return np.where(self._missing(name), np.arange(len(self)), first[codes])
 
@@ -135,7 +145,7 @@ class Table:
                 f"The label column {name!r} has {len(column.values):,} distinct values "
                 f"({listing(column.values, 3)}); it needs from 2 to {MAX_CLASSES:,}. Is it the right column?"
             )
-        return self._with_stray_values_named(column)
+        return self._questioned(column)
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
@@ -143,34 +153,14 @@ class Table:
         is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
         if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
             return Column.continuous(name, self.numbers(name))
-        return self._with_stray_values_named(self.categories(name))
+        return self._questioned(self.categories(name))
 
-    def _with_stray_values_named(self, column: Column) -> Column:
-        """A placeholder or a misspelt value would be a class or a group of its own, and most likely the worst."""
-        sizes = np.bincount(column.codes)
-
-        def first_row(code: int) -> str:
-            return self.where(int((column.codes == code).argmax()))
-
-        for code, value in enumerate(column.values):
-            if value.casefold() in _MISSING_AMONG_NUMBERS:
-                log.warning(
-                    "%s: %r is %r in %d row(s), which counts as a value. If it means missing, empty those cells.",
-                    *(first_row(code), column.name, value, sizes[code]),
-                )
-        words = [code for code, value in enumerate(column.values) if not re.search(r"\d", value)]
-        for code in words if len(words) <= _MOST_VALUES_COMPARED else ():
-            common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
-            for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
-                log.warning(
-                    "%s: %r is %r in %d row(s), and %r in %d. These count as two values; mend it if it is a typo.",
-                    *(first_row(code), column.name, column.values[code], sizes[code]),
-                    *(column.values[common[match]], sizes[common[match]]),
-                )
+    def _questioned(self, column: Column) -> Column:
+        warn_of_odd_values(column, self._as_numbers(pd.Series(column.values, dtype=_TEXT)), self.where)
         return column
 
     def _as_numbers(self, texts: pd.Series) -> np.ndarray:
-        if self.decimal_comma:
+        if self.separator != ",":
             texts = texts.str.replace(",", ".", regex=False)
         try:
             return texts.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
@@ -180,7 +170,7 @@ class Table:
     def _missing(self, name: str) -> np.ndarray:
         codes, spellings = pd.factorize(self.cells[name])
         keys = pd.Series(spellings).str.lower()
-        missing, doubtful = keys.isin(_ALWAYS_MISSING), keys.isin(_MISSING_AMONG_NUMBERS)
+        missing, doubtful = keys.isin(_ALWAYS_MISSING), keys.isin(MISSING_AMONG_NUMBERS)
         if doubtful.any():
             others = keys[~missing & ~doubtful]
             if len(others) and (np.isfinite(self._as_numbers(others)) | others.isin(["true", "false"])).all():
@@ -189,10 +179,11 @@ class Table:
 
 
 def code_of(value: str, values: Sequence[str], what: str) -> int:
-    keys = [folded(name) for name in values]
-    if folded(value) not in keys:
-        raise unknown(what, value, values)
-    return keys.index(folded(value))
+    for key_of in (folded, value_key):  # an earlier run may hold both +1 and 1
+        keys = [key_of(name) for name in values]
+        if key_of(value) in keys:
+            return keys.index(key_of(value))
+    raise unknown(what, value, values)
 
 
 def split_names(names: str | Sequence[str] | None) -> list[str]:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from cdplugin.errors import printable
+
 PARTIAL_SUFFIX = ".partial"
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _PROTECTED = re.compile(r"'+[=+\-@\t\r]")
@@ -37,7 +39,8 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def strict_json(value: Any, indent: int | None = 1) -> str:
-    return json.dumps(_with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=False, default=str)
+    text = json.dumps(_with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=False, default=str)
+    return re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text)  # JSON escapes only the others
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -59,11 +62,6 @@ def protect(text: str) -> str:
 
 def unprotect(text: str) -> str:
     return text[1:] if _PROTECTED.match(text) else text
-
-
-def printable(text: str) -> str:
-    """Users' text for a terminal, without control characters."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def aligned(rows: Sequence[Sequence[object]], left: int = 1) -> str:

@@ -61,5 +61,12 @@ class PriorCorrectedTrainer(Trainer):
         else:
             loss = total / num_items_in_batch
             if self.args.average_tokens_across_devices:  # the count covers all processes, whose gradients are averaged
-                loss = loss * (self.accelerator.num_processes if self.args.n_gpu <= 1 else self.args.n_gpu)
+                loss = loss * self.accelerator.num_processes
         return (loss, outputs) if return_outputs else loss
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> tuple[list[Any], Any]:
+        batches, n_rows = super().get_batch_samples(*arguments, **options)
+        if self.args.n_gpu > 1 and n_rows is not None:
+            # Trainer fits its count to a loss on each GPU, but DataParallel gives ours the logits of all.
+            n_rows = sum(len(batch["labels"]) for batch in batches)
+        return batches, n_rows

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdplugin.errors import UserError
-from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SETTINGS, read_versioned_json
+from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
 
 _RESULT_KEYS = (
     *("dataset", "algorithm", "seed", "best_epoch", "config"),
@@ -47,12 +47,13 @@ def collect(roots: Sequence[Path]) -> Collection:
     for root in roots:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder. Give a run's --log_dir, or a folder that holds several.")
-        for name, _, files in os.walk(root):
+        for name, subfolders, files in os.walk(root):
             folder = Path(name).resolve()
-            if MANIFEST in files:
+            subfolders[:] = [subfolder for subfolder in subfolders if subfolder != SET_ASIDE]
+            if MANIFEST in files and is_our_json(folder / MANIFEST):
                 found.manifests[folder] = read_versioned_json(folder / MANIFEST)
                 expected |= {folder / run: flags for run, flags in found.manifests[folder]["runs"].items()}
-            if RESULTS in files or SETTINGS in files:
+            if any(name in files and is_our_json(folder / name) for name in (RESULTS, SETTINGS)):
                 expected.setdefault(folder, {})
     for folder, flags in sorted(expected.items()):
         try:

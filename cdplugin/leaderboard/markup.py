@@ -2,7 +2,8 @@
 
 import re
 
-from cdplugin.files.writing import aligned, printable
+from cdplugin.errors import printable
+from cdplugin.files.writing import aligned
 from cdplugin.leaderboard.tables import Table
 
 _LATEX = {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from cdplugin.errors import listing
+from cdplugin.evaluation.readable import left_out_note
 from cdplugin.leaderboard.selection import Board, Method, Pick, grouped
 
 _FEW_ROWS = 50
@@ -14,11 +15,22 @@ _BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolutio
 
 
 def notes_on(board: Board) -> list[str]:
-    notes = [*board.notes, *_smallest_group(board), *_unequal_budgets(board), *_equal_scores(board)]
+    notes = [
+        *board.notes,
+        *_smallest_group(board),
+        *_groups_left_out(board),
+        *_unequal_budgets(board),
+        *_equal_scores(board),
+    ]
     for method in board.methods:
         if method.chosen:
             chosen = chosen_settings(method)
             notes.append(f"{method.name}: {chosen}, chosen on validation from {method.n_candidates} settings.")
+        if n_runs := sum(map(_lost_a_tie, method.picks.values())):
+            notes.append(
+                f"{method.name}: {n_runs} earlier run(s) kept an epoch that ties with one of higher average accuracy "
+                "on validation. These are the kept models' figures; train again to break such ties."
+            )
         if method.is_constant:
             notes.append(f"{method.name} predicts one class only in at least one seed, so its flip rate means nothing.")
     return notes
@@ -48,8 +60,23 @@ def _smallest_group(board: Board) -> Iterator[str]:
     sizes = [(n, group) for group, n in run.split("test")["count_by_group"].items() if n]
     size, group = min(sizes, default=(_FEW_ROWS, ""))
     if size < _FEW_ROWS:
-        note = f"The smallest test group, {group}, has {size} row(s). Intervals over seeds leave that uncertainty out."
+        note = f"The smallest test group, {group}, has {size} row(s), which widens the intervals."
         yield note + " The option min_group_size sets small groups aside." * (run.results["dataset"] == "table")
+
+
+def _groups_left_out(board: Board) -> Iterator[str]:
+    """Of the method that does worst on one of them."""
+    tests = {method.name: method.first.split("test") for method in board.methods}
+    named = {name: test for name, test in tests.items() if test.get("groups_left_out", {}).get("count")}
+    if named:
+        name = min(named, key=lambda name: named[name]["groups_left_out"]["worst"][0]["accuracy"])
+        yield f"For {name}'s first seed, {left_out_note(named[name])}"
+
+
+def _lost_a_tie(pick: Pick) -> bool:
+    tied = (entry for entry in pick.results["history"] if entry["val_score"] == pick.entry["val_score"])
+    is_beaten = any(entry["splits"]["val"]["acc_avg"] > pick.val_score[1] for entry in tied)
+    return pick.is_saved_epoch and is_beaten
 
 
 def _unequal_budgets(board: Board) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cdplugin.choices import RULES
+from cdplugin.errors import UserError, for_terminal
 from cdplugin.files.writing import write_text
 from cdplugin.leaderboard import markup, tables
 from cdplugin.leaderboard.collecting import Collection, collect
@@ -19,6 +20,7 @@ def report(
 ) -> str:
     """Writes leaderboard.{html,md,csv,tex} into `out`, and returns the text for a terminal."""
     everything = collect(roots)
+    check_room_for_report(out)
     found = everything.without_superseded() if current_only else everything
     current, outdated = _current_and_outdated(boards_of(found.finished, rule), found)
     boards = [(board, standings(board)) for board in current + outdated]
@@ -50,7 +52,18 @@ def report(
         "Beside the page are .md, .csv and .tex files. The page and the CSV name each method's run, for load_run.",
         f"Page: {(out / 'leaderboard.html').resolve()}",
     ]
-    return "\n\n".join([*map(markup.as_text, every), "\n".join(closing)])
+    return for_terminal("\n\n".join([*map(markup.as_text, every), "\n".join(closing)]))
+
+
+def check_room_for_report(out: Path) -> None:
+    """A report replaces an earlier one, but no other file of its name."""
+    marks = dict.fromkeys(("html", "md", "tex"), "(Selection rule: ") | {"csv": ",".join(tables.CSV_START)}
+    for suffix, mark in marks.items():
+        path = out / f"leaderboard.{suffix}"
+        if path.exists() and (path.is_dir() or mark.encode() not in path.read_bytes()):
+            raise UserError(
+                f"{path} is not from an earlier report, and would be replaced. Move it, or choose another --out."
+            )
 
 
 def _current_and_outdated(boards: list[Board], found: Collection) -> tuple[list[Board], list[Board]]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cdplugin import registry
 from cdplugin.leaderboard.collecting import Finished
-from cdplugin.runs.settings import result_settings
+from cdplugin.runs.settings import input_rules_of, result_settings
 
 Item = TypeVar("Item")
 
@@ -22,7 +23,7 @@ class Pick(NamedTuple):
     folder: Path
     results: dict[str, Any]
     entry: dict[str, Any]
-    val_score: float  # higher is better
+    val_score: tuple[float, float]  # higher is better; the second is the average accuracy, which breaks ties
 
     @property
     def is_saved_epoch(self) -> bool:
@@ -65,7 +66,7 @@ class Board:
 
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []
-    for members in grouped(runs, _comparable).values():
+    for members in (part for alike in grouped(runs, _comparable).values() for part in _by_images(alike)):
         results, notes = members[0].results, list[str]()
         config, options = results["config"], results["config"]["dataset_kwargs"]
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
@@ -73,21 +74,31 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
         facts += [f"frac={config['frac']}"] * (config["frac"] != 1)
         facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config['val_metric']}"]
         title = f"{results['dataset']} · {'frozen ' * bool(config.get('freeze_featurizer'))}{config['model']}"
-        boards.append(Board(title, ", ".join([*facts, f"data {results['data']['fingerprint'][:8]}"]), methods, notes))
+        boards.append(
+            Board(
+                title,
+                ", ".join([*facts, f"data {results['data'].get('images', results['data']['fingerprint'])[:8]}"]),
+                methods,
+                notes,
+            )
+        )
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
 
 
 def pick(run: Finished, rule: str) -> Pick:
-    """Reads nothing but validation scores. A tie goes to the earlier epoch."""
-    sign = -1 if run.results["config"]["val_metric_decreasing"] else 1
+    """Reads nothing but validation scores. Average accuracy breaks a tie, and then the earlier epoch wins."""
+    config, history = run.results["config"], run.results["history"]
+    metric = {"worst_group": "acc_wg", "average": "acc_avg"}.get(rule)
+    sign = -1 if config["val_metric_decreasing"] and not metric else 1
 
-    def score(entry: dict[str, Any]) -> float:
-        metric = {"worst_group": "acc_wg", "average": "acc_avg"}.get(rule)
+    def score(entry: dict[str, Any]) -> tuple[float, float]:
         value = entry["splits"]["val"][metric] if metric else entry["val_score"]
-        return -np.inf if value is None else value if metric else sign * value
+        return -np.inf if value is None else sign * value, entry["splits"]["val"]["acc_avg"]
 
-    history = run.results["history"]
     entry = history[-1] if rule == "last_epoch" else max(history, key=score)
+    if rule == "val_metric" and input_rules_of(config) == 1:
+        # Such a run may have left a tie to the earlier epoch, and the figures must be those of the model it kept.
+        entry = next(entry for entry in history if entry["epoch"] == run.results["best_epoch"])
     return Pick(run.folder, run.results, entry, score(entry))
 
 
@@ -107,6 +118,12 @@ def _comparable(run: Finished) -> str:
     return json.dumps([*shared, run.results["data"]["fingerprint"], config["dataset_kwargs"].get("min_group_size")])
 
 
+def _by_images(runs: list[Finished]) -> list[list[Finished]]:
+    """Apart from `_comparable`, because a run that did not record its images fits with any one set of them."""
+    by_images = grouped(runs, lambda run: run.results["data"].get("images", ""))
+    return list(by_images.values()) if len(by_images.keys() - {""}) > 1 else [runs]
+
+
 def _method_name(run: Finished) -> str:
     """Numbers are tuned; any other option, and the host, makes a method of its own."""
     config = run.results["config"]
@@ -123,6 +140,9 @@ def _settings(run: Finished) -> dict[str, Any]:
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
         elif key != "seed":
             flat[key] = value
+    spec = run.results.get("model") or {}
+    if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):
+        flat["input_rules"] = input_rules_of(run.results["config"])  # they may have sized the images differently
     return flat
 
 
@@ -139,7 +159,11 @@ def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Met
     complete = [key for key, picks in candidates.items() if len(picks) == most_seeds]
     if len(complete) < len(candidates):
         notes.append(f"{name}: {len(candidates) - len(complete)} setting(s) with fewer seeds could not be chosen.")
-    best = max(complete, key=lambda key: float(np.mean([p.val_score for p in candidates[key].values()])))
+
+    def mean_score(key: str) -> list[float]:
+        return np.mean([p.val_score for p in candidates[key].values()], axis=0).round(12).tolist()  # equal sums tie
+
+    best = max(complete, key=mean_score)
     tried = [json.loads(key) for key in candidates]
     varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
     return Method(

@@ -1,5 +1,6 @@
 """Job arrays through submitit. Every run has --resume, so a requeued one goes on from its checkpoint."""
 
+import logging
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ _DEFAULTS = {"time": 1440, "cpus_per_task": 4, "array_parallelism": 64, "job_nam
 _SECONDS_BETWEEN_POLLS = 5
 _JOB_ID = "slurm_job.txt"
 _MOST_PER_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
+log = logging.getLogger(__name__)
 
 
 class _Run:
@@ -60,6 +62,11 @@ def executor_for(folder: Path, settings: Mapping[str, Any]) -> Any:
         if key not in executor._valid_parameters():
             raise unknown("[slurm] setting", key, sorted(executor._valid_parameters()))
     extra = {"requeue": True, **settings.get("additional_parameters", {})}
+    asked = " ".join([*settings, *extra])
+    if "gpu" not in asked and "gres" not in asked:
+        log.warning("The jobs ask Slurm for no GPU, so they may train on CPUs. For one, add --slurm gpus_per_node=1.")
+    if "mem" not in asked:
+        log.warning("The jobs ask Slurm for no memory, and its default may be too little. Add, say, --slurm mem=32G.")
     executor.update_parameters(**{**_DEFAULTS, **settings, "additional_parameters": extra})
     return executor
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from cdplugin import registry
-from cdplugin.choices import KEEP
+from cdplugin.choices import INPUT_RULES, KEEP
 from cdplugin.errors import UserError, unknown
 from cdplugin.files.stored import FORMAT, check_format
 from cdplugin.files.text import TextFile, existing_file, file_digest
@@ -181,6 +181,8 @@ def _checked_job(flags: dict[str, Any]) -> Job:
     else:
         typed = _checked_for_checkout(flags)
     settings = {key: value for key, value in result_settings(typed).items() if value != {}}
+    if typed.get("input_rules", INPUT_RULES) != INPUT_RULES:
+        settings["input_rules"] = typed["input_rules"]
     if path := typed.get("dataset_kwargs", {}).get("path"):  # changed data must not pass for a finished run
         settings["data"] = Path(path).name if Path(path).expanduser().is_dir() else _digest(existing_file(path))
     if file_editor := editor_file(typed.get("dataset_kwargs", {})):

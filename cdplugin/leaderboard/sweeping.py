@@ -1,37 +1,67 @@
 """Runs what a sweep has left to do."""
 
+import logging
 import shlex
 import sys
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from cdplugin import registry
+from cdplugin.errors import UserError, for_terminal, printable
 from cdplugin.files.locking import exclusive
-from cdplugin.files.stored import CHECKPOINT, FAILURE, FORMAT, MANIFEST, OUTPUT, RESULTS
+from cdplugin.files.names import epoch_files
+from cdplugin.files.stored import (
+    CHECKPOINT,
+    FAILURE,
+    FORMAT,
+    MANIFEST,
+    OUTPUT,
+    RESULTS,
+    SET_ASIDE,
+    is_damaged_json,
+    is_our_json,
+)
 from cdplugin.files.writing import write_json, write_text
 from cdplugin.leaderboard.local_pool import Runner, run_locally
+from cdplugin.leaderboard.reporting import check_room_for_report
+from cdplugin.leaderboard.selection import grouped
 from cdplugin.leaderboard.slurm import executor_for, run_on_slurm
+from cdplugin.leaderboard.stored_runs import as_stored, data_flags, dataset_of
 from cdplugin.leaderboard.sweep_file import Job, Sweep, arguments_of
 from cdplugin.runs.flags import parse_flags
+from cdplugin.runs.idle_flags import check_idle_flags
+from cdplugin.runs.settings import resolve
 
 _SECONDS_FOR_A_STOPPING_RUN = 120
+log = logging.getLogger(__name__)
 
 
 def print_plan(sweep: Sweep, folder: Path) -> None:
-    for job in sweep.jobs:
+    jobs = as_stored(sweep.jobs, folder)
+    for job in jobs:
         state = "finished" if _is_finished(folder, job) else "to run  "
-        print(state, shlex.join(["run_expt.py", *job.arguments(folder)]))
-    print(f"{len(sweep.jobs)} runs; their settings are valid. Nothing was started, and no data was loaded.")
+        print(state, printable(shlex.join(["run_expt.py", *job.arguments(folder)])))
+    print(f"{len(jobs)} runs; their settings are valid. Nothing was started.")
 
 
-def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_parallel: int | None, keep: str) -> int:
-    """Returns the number of runs that failed."""
-    if launcher == "local":  # a cluster's login node is no place to load data
+def run_sweep(
+    sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_parallel: int | None, keep: str, slurm: dict[str, Any]
+) -> int:
+    """Returns the number of runs that failed. `slurm` holds settings that outrank the file's."""
+    if (folder / MANIFEST).exists() and not is_our_json(folder / MANIFEST):
+        raise UserError(
+            f"{folder / MANIFEST} is not from a sweep, and would be replaced. Move it, or choose another --out."
+        )
+    check_room_for_report(folder)
+    sweep = replace(sweep, jobs=as_stored(sweep.jobs, folder))
+    if launcher == "local":  # a cluster's login node is no place to load data, unless stored runs must be checked
         _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
-    executor = executor_for(folder, sweep.content.get("slurm", {})) if launcher == "slurm" else None
+    executor = executor_for(folder, sweep.content.get("slurm", {}) | slurm) if launcher == "slurm" else None
     with exclusive(folder, "sweep", "--out"):
         manifest = {"format": FORMAT, "title": sweep.content.get("title", sweep.name), "changes": sweep.changes}
         manifest |= {"published": sweep.content.get("published"), "runs": {j.name: j.flags for j in sweep.jobs}}
@@ -44,6 +74,7 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
             flush=True,
         )
         for job in left:
+            _recover(folder, job)
             (folder / job.name / FAILURE).unlink(missing_ok=True)
         ended: Iterator[tuple[Job, int | None]]
         ended = (
@@ -56,22 +87,21 @@ def run_sweep(sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_paral
             _prune(folder, job, keep)
     for job in failed:
         reason = (folder / job.name / FAILURE).read_text().strip()
-        print(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}", file=sys.stderr)
+        print(for_terminal(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}"), file=sys.stderr)
     return len(failed)
 
 
 def _check_data(jobs: list[Job]) -> None:
     """Loads each dataset once, so that a mistyped column or a thin group is one message, before any training."""
-    from cdplugin.datasets.loading import get_dataset
+    from cdplugin.datasets.base import modality_of
     from cdplugin.runs.training_set import describe
 
-    keys = ("dataset", "root_dir", "download", "version", "split_scheme", "dataset_kwargs")
-    distinct = {tuple(arguments_of({key: job.flags[key] for key in keys if key in job.flags})) for job in jobs}
-    for flags in map(parse_flags, sorted(distinct)):
-        name, options = flags.pop("dataset"), flags.pop("dataset_kwargs", {})
-        if name in registry.datasets:
-            dataset = get_dataset(name, **flags, **options)
-            describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
+    for alike in grouped([job for job in jobs if job.flags["dataset"] in registry.datasets], data_flags).values():
+        dataset = dataset_of(alike[0])
+        describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
+        for job in (job for job in alike if "wilds_dir" not in job.flags):
+            typed = parse_flags(arguments_of(job.flags))
+            check_idle_flags(typed, resolve(typed), modality_of(dataset), has_gpu=True)  # each run sees to its GPU
 
 
 def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:
@@ -92,7 +122,23 @@ def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:
 
 
 def _is_finished(folder: Path, job: Job) -> bool:
-    return (folder / job.name / RESULTS).exists()
+    results = folder / job.name / RESULTS
+    return results.exists() and not is_damaged_json(results)
+
+
+def _recover(folder: Path, job: Job) -> None:
+    """A run writes damaged results again from its checkpoint. Without one it starts anew, and nothing is deleted."""
+    run = folder / job.name
+    if not is_damaged_json(run / RESULTS):
+        return
+    if (run / CHECKPOINT).exists():
+        return log.warning("%s is damaged, and is written again from the run's checkpoint.", run / RESULTS)
+    (folder / SET_ASIDE).mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(prefix=f"{job.name}.", dir=folder / SET_ASIDE))
+    log.warning("%s is damaged, so the run is made again. Its other files are now in %s.", run / RESULTS, aside)
+    (run / RESULTS).unlink()
+    for path in list(run.iterdir()):
+        path.rename(aside / path.name)
 
 
 def _await_stopping_runs(jobs: list[Job], folder: Path) -> None:
@@ -116,6 +162,8 @@ def _note_failure(run: Path, status: int | None) -> None:
 def _prune(folder: Path, job: Job, keep: str) -> None:
     """A finished DistilBERT run holds 1.3 GB, of which the selected model is a fifth."""
     if keep != "all" and _is_finished(folder, job):
-        for pattern in (CHECKPOINT, "*_epoch:last_model.pth", *["*_model.pth"] * (keep == "none")):
-            for file in (folder / job.name).glob(pattern):
-                file.unlink()
+        (folder / job.name / CHECKPOINT).unlink(missing_ok=True)
+        for file in epoch_files(folder / job.name):
+            is_model = file.ending == "model.pth" and file.is_of(job.flags["dataset"], job.flags["seed"])
+            if is_model and (keep == "none" or file.epoch == "last"):
+                file.path.unlink()

@@ -7,7 +7,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from cdplugin.errors import UserError
+from cdplugin.choices import INPUT_RULES
+from cdplugin.errors import UserError, unknown
+from cdplugin.models.batch_norm import BatchNorm, tolerate_single_rows
 
 Modality = Literal["text", "image"]
 
@@ -23,6 +25,9 @@ class ModelSpec:
     original_resolution: Sequence[int] | None = None
     resize_scale: float | None = None
     weak_augmentation: bool = False
+    classes: Sequence[str] | None = None  # their names, in the order of the logits
+    revision: str | None = None  # of a model from the Hugging Face hub
+    input_rules: int = INPUT_RULES
 
     def require(self, modality: Modality) -> None:
         if self.modality != modality:
@@ -56,12 +61,13 @@ class _Function(Preprocess):
 class Classifier(nn.Module):
     """A network that maps a batch to logits, with the function that makes one input a tensor.
 
-    It shares the network's own parameter names, so its weights load into the plain network.
+    It shares the network's own parameter names, so its weights load into the plain network. `head` names the
+    linear layer that gives the logits, whose inputs are the features; by default it is the last one registered.
     """
 
     network: Any
 
-    def __init__(self, network: nn.Module, preprocess: Any) -> None:
+    def __init__(self, network: nn.Module, preprocess: Any, head: str | None = None) -> None:
         super().__init__()
         vars(self).update(
             network=network, _modules=network._modules, _parameters=network._parameters, _buffers=network._buffers
@@ -69,6 +75,10 @@ class Classifier(nn.Module):
         self._non_persistent_buffers_set = network._non_persistent_buffers_set
         self.preprocess: Preprocess = preprocess if isinstance(preprocess, Preprocess) else _Function(preprocess)
         self.freeze_batchnorm = False
+        self._head_name = head
+        if head is not None and head not in self._linear_layers():
+            raise unknown("linear layer", head, self._linear_layers(), "A Classifier's head must name one.")
+        tolerate_single_rows(network)
 
     def forward(self, batch: Any) -> Tensor:
         return self.network(batch)
@@ -77,25 +87,35 @@ class Classifier(nn.Module):
         self.training = mode
         self.network.train(mode)
         for module in self.modules() if self.freeze_batchnorm else ():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.eval()
         return self
 
+    def find_head(self) -> str | None:
+        return self._head_name or next(reversed(self._linear_layers()), None)
+
     def last_layer_name(self) -> str:
-        names = [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
-        if not names:
+        if (name := self.find_head()) is None:
             raise UserError("This model does not end in a linear layer, so it has no features to reuse.")
-        return names[-1]
+        return name
 
     def last_layer(self) -> Any:
         return self.network.get_submodule(self.last_layer_name())
 
     def features(self, batch: Any) -> Tensor:
         """The input of the last layer."""
-        seen: list[Tensor] = []
-        with self.last_layer().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self(batch)
-        return seen[-1]
+        seen: list[tuple[Tensor, Tensor]] = []
+        with self.last_layer().register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
+            logits = self(batch)
+        if not seen or seen[-1][1].shape != logits.shape:
+            raise UserError(
+                f"The layer {self.last_layer_name()!r} does not give this model's logits, so its inputs are not the "
+                'features. Name the layer that does: Classifier(network, preprocess, head="NAME").'
+            )
+        return seen[-1][0]
+
+    def _linear_layers(self) -> list[str]:
+        return [name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)]
 
     def pretrained_features(self, batch: Any) -> Tensor:
         """Features that no freshly initialised layer has touched."""

@@ -2,27 +2,57 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cdplugin import registry
+from cdplugin.errors import UserError
 from cdplugin.models.base import Classifier, ModelSpec
-from cdplugin.models.hub import folder_identity, model_folder
+from cdplugin.models.hub import commit_of, folder_identity, model_folder
 from cdplugin.options import checked_with_common
 
 
-def pretrained_model(spec: ModelSpec, *, pretrained: bool = True, packed: bool = True, **settings: Any) -> Classifier:
+def pretrained_model(
+    spec: ModelSpec, *, pretrained: bool = True, packed: bool = True, revision: str | None = None, **settings: Any
+) -> Classifier:
     """Any Hugging Face encoder, timm or torchvision classifier, by name or folder."""
-    source = _source(spec)
+    source = _source(with_revision(spec, {"revision": revision}, spec.revision))
     if isinstance(source, Path) and "architecture" not in json.loads((source / "config.json").read_bytes()):
         from cdplugin.models import huggingface
 
-        return huggingface.load(spec, source, pretrained, packed, settings)
-    from cdplugin.models import vision
+        model = huggingface.load(spec, source, pretrained, packed, settings)
+    else:
+        from cdplugin.models import vision
 
-    if isinstance(source, str) and (name := vision.torchvision_name(source)):
-        return vision.load_torchvision(spec, name, pretrained, settings)
-    return vision.load_timm(spec, source, pretrained, settings)
+        if isinstance(source, str) and (name := vision.torchvision_name(source)):
+            model = vision.load_torchvision(spec, name, pretrained, settings)
+        else:
+            model = vision.load_timm(spec, source, pretrained, settings)
+    if spec.modality == "image":
+        _check_image_size(spec, model)
+    return model
+
+
+def with_revision(spec: ModelSpec, options: Mapping[str, Any], recorded: str | None = None) -> ModelSpec:
+    """`spec` with the commit of a hub model: the one that its run recorded, the one asked for, or the latest."""
+    if spec.name in registry.models:
+        return spec
+    asked = options.get("revision")
+    source = _source(replace(spec, revision=recorded or asked))
+    is_from_the_hub = isinstance(source, Path) and not Path(spec.name).expanduser().is_dir()
+    if asked and not is_from_the_hub:
+        raise UserError(f"revision applies to a model from the Hugging Face hub, and {spec.name} is none. Drop it.")
+    return replace(spec, revision=commit_of(Path(source)) if is_from_the_hub else None)
+
+
+def _check_image_size(spec: ModelSpec, model: Classifier) -> None:
+    from cdplugin.models.pixels import size_refusal
+
+    if refusal := size_refusal(model):
+        raise UserError(
+            f"{spec.name} cannot read images of this size ({refusal}). Check --target_resolution and --transform."
+        )
 
 
 def with_common_options(model: Classifier, *, freeze_batchnorm: bool = False) -> Classifier:
@@ -38,7 +68,10 @@ def checked_model_options(name: str, options: Mapping[str, Any]) -> tuple[dict[s
 
 def build_model(spec: ModelSpec, options: Mapping[str, Any]) -> Classifier:
     own, common = checked_model_options(spec.name, options)
-    return with_common_options(_builder(spec.name)(spec, **own), **common)
+    model = _builder(spec.name)(spec, **own)
+    if not isinstance(model, Classifier):
+        raise UserError(f"The model {spec.name} must return a cdplugin.Classifier, not a {type(model).__name__}.")
+    return with_common_options(model, **common)
 
 
 def _builder(name: str) -> Any:
@@ -62,4 +95,4 @@ def _source(spec: ModelSpec) -> Path | str:
 
         if timm.is_model(spec.name):
             return spec.name
-    return model_folder(spec.name)
+    return model_folder(spec.name, spec.revision)

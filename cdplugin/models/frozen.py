@@ -6,7 +6,7 @@ import uuid
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -32,12 +32,15 @@ class FrozenFeatures(Preprocess):
     """The cache is a folder of immutable shards, so readers never meet a half-written one."""
 
     def __init__(self, spec: ModelSpec, options: Mapping[str, Any], device: torch.device, cache: Path | None) -> None:
-        self._spec, self._options, self._device = spec, options, device
+        self._spec, self._options, self._device = replace(spec, classes=None), options, device  # its head is unused
         self._known: dict[bytes, Tensor] = {}
         self._shards_read: set[Path] = set()
         self._folder = None
         if cache is not None:
             settings = {**asdict(spec), "name": weights_identity(spec), "n_classes": None, **options}
+            del settings["classes"], settings["revision"]  # the name already stands for the weights
+            if spec.input_rules == 1:  # as such runs have always named their cache
+                del settings["input_rules"]
             key = hashlib.sha256(repr((_CACHE_FORMAT, sorted(settings.items()))).encode()).hexdigest()
             self._folder = cache / f"{Path(spec.name).name}-{key[:16]}"
 

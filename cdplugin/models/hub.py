@@ -1,6 +1,8 @@
-"""Where a model's files are. A model that is already on disk never causes a network request."""
+"""Where a model's files are. A model that is whole on disk never causes a network request."""
 
 import hashlib
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from cdplugin import registry
@@ -11,39 +13,100 @@ _SETTINGS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
-def model_folder(name: str) -> Path:
+def model_folder(name: str, revision: str | None = None) -> Path:
     if Path(name).expanduser().is_dir():
         if not (Path(name).expanduser() / "config.json").is_file():
             raise UserError(f"The folder {name} has no config.json, so it is not a saved model.")
         return Path(name).expanduser()
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
+    cached = None
     try:
-        config = try_to_load_from_cache(name, "config.json")
-        if isinstance(config, str) and _is_complete(Path(config).parent):
-            return Path(config).parent
-        for weights in _WEIGHTS:
-            folder = Path(snapshot_download(name, allow_patterns=[*_SETTINGS, weights]))
-            if any(folder.glob(weights)):
-                return folder
-        cause = "it has no PyTorch weights"
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            cached = Path(config).parent
+            if _has_weights(cached) and _has_preprocessing(cached):
+                return cached
+        if _has_weights(folder := _download(name, revision)):
+            return folder
+        cause = "it has no whole PyTorch weights"
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        if cached and _has_weights(cached):  # offline, and loading will name whatever it cannot do without
+            return cached
         cause = type(error).__name__
+    if cached or revision:
+        what = f"The copy of {name} in {cached} is incomplete, and" if cached else f"The revision {revision} of {name}"
+        raise UserError(f"{what} could not be fetched ({cause}).")
     hint = f"Any folder, torchvision or timm name, or Hugging Face model also works, but this one failed ({cause})."
     raise unknown("model", name, registry.models.targets, hint)
 
 
-def _is_complete(folder: Path) -> bool:
-    """Whether an earlier download, ours or another program's, left all that loading needs."""
-    has_weights = any(any(folder.glob(weights)) for weights in _WEIGHTS)
-    reads_text = "vocab_size" in (folder / "config.json").read_text(encoding="utf-8")
-    has_tokenizer = any(any(folder.glob(files)) for files in ("tokenizer.json", "vocab.*", "*.model"))
-    return has_weights and (has_tokenizer or not reads_text)
+def _download(name: str, revision: str | None) -> Path:
+    """Fetches what the cache lacks or holds damaged."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    # One file settles the commit, so that all others come from it.
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    for file in folder.glob(_WEIGHTS[0]):
+        if not _is_whole(file):
+            hf_hub_download(name, file.name, revision=folder.name, force_download=True)
+    for weights in _WEIGHTS:
+        snapshot_download(name, revision=folder.name, allow_patterns=[*_SETTINGS, weights])
+        if _has_weights(folder):
+            break
+    if not _has_preprocessing(folder):
+        with suppress(EntryNotFoundError):  # the cache then remembers that there is none
+            hf_hub_download(name, "tokenizer_config.json", revision=folder.name)
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{single}.index.json"
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {single}
+        if all(_is_whole(folder / name) for name in names):
+            return True
+    return False
+
+
+def _is_whole(weights: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    if weights.suffix != ".safetensors":
+        return weights.is_file()
+    try:
+        with safe_open(weights, "numpy"):  # compares the file's size with its header
+            return True
+    except (SafetensorError, OSError):
+        return False
+
+
+def _has_preprocessing(folder: Path) -> bool:
+    """Whether an earlier download, ours or another program's, also left the tokenizer or the image processor."""
+
+    def has(*patterns: str) -> bool:
+        return all(any(file.is_file() for file in folder.glob(pattern)) for pattern in patterns)
+
+    config = json.loads((folder / "config.json").read_bytes())
+    if "architecture" in config:  # timm's, which says all in this file
+        return True
+    if "vocab_size" not in config:
+        return has("*processor_config.json")
+    has_vocabulary = has("tokenizer.json") or has("vocab.txt") or has("vocab.json", "merges.txt") or has("*.model")
+    # It says whether to keep letter case, among other things, but old models have none.
+    is_known_absent = (folder.parent.parent / ".no_exist" / folder.name / "tokenizer_config.json").exists()
+    return has_vocabulary and (has("tokenizer_config.json") or is_known_absent)
+
+
+def commit_of(folder: Path) -> str | None:
+    """A hub snapshot is named by its commit."""
+    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.name if is_snapshot else None
 
 
 def folder_identity(folder: Path) -> str:
-    """A hub snapshot is named by its commit; any other folder is known by its content."""
-    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
-        return folder.name
+    """Any other folder than a hub snapshot is known by its content."""
+    if commit := commit_of(folder):
+        return commit
     files = sorted(file for pattern in (*_SETTINGS, *_WEIGHTS) for file in folder.glob(pattern))
     return hashlib.sha256("".join(file.name + file_digest(file) for file in files).encode()).hexdigest()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cdplugin.devices import sent
 from cdplugin.models.tokens import Tokens
 
 _LEAST_BUCKET_FILL = 0.8
@@ -74,15 +75,15 @@ class _Layout:
             (starts[rows, None] + np.arange(real.shape[1])) * real for rows, real in zip(buckets, is_token, strict=True)
         ]
 
-        def sent(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
+        def on_device(array: np.ndarray) -> Tensor:
+            return sent(torch.from_numpy(array), device)
 
         self.shapes = [real.shape for real in is_token]
-        self.masks = [None if real.all() else sent(real)[:, None, None] for real in is_token]
-        self.to_buckets = sent(np.concatenate([slot.ravel() for slot in slots]))
-        self.from_buckets = sent(np.flatnonzero(np.concatenate([real.ravel() for real in is_token])))
-        self.from_batch = sent(np.repeat(order, lengths) * tokens.ids.shape[1] + positions)
-        self.positions, self.starts, self.unsort = sent(positions), sent(starts), sent(np.argsort(order))
+        self.masks = [None if real.all() else on_device(real)[:, None, None] for real in is_token]
+        self.to_buckets = on_device(np.concatenate([slot.ravel() for slot in slots]))
+        self.from_buckets = on_device(np.flatnonzero(np.concatenate([real.ravel() for real in is_token])))
+        self.from_batch = on_device(np.repeat(order, lengths) * tokens.ids.shape[1] + positions)
+        self.positions, self.starts, self.unsort = on_device(positions), on_device(starts), on_device(np.argsort(order))
 
     def bucketed(self, packed: Tensor) -> list[Tensor]:
         parts = packed.index_select(0, self.to_buckets).split([rows * length for rows, length in self.shapes])
@@ -122,7 +123,7 @@ def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> 
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: nn.Dropout) -> Tensor:
-    if query.is_cuda or not dropout.training:
+    if not query.is_cpu or not dropout.training:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout.p * dropout.training)
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)  # CPUs have no fused kernel with dropout
     if mask is not None:
@@ -135,7 +136,7 @@ def dropped(x: Tensor, dropout: nn.Dropout | None) -> Tensor:
     if dropout is None or not dropout.training or not dropout.p:
         return x
     threshold = round(dropout.p * 2**16)
-    if x.is_cuda or threshold == 2**16:
+    if not x.is_cpu or threshold == 2**16:
         return dropout(x)
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4)).view(np.uint16)
     noise = (bits[: x.numel()] >= threshold) * np.float32(2**16 / (2**16 - threshold))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision import transforms
 
 from cdplugin.errors import UserError
-from cdplugin.models.base import ModelSpec, Preprocess
+from cdplugin.models.base import Classifier, ModelSpec, Preprocess
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -25,11 +25,13 @@ class ImagePreprocess(Preprocess):
     ) -> None:
         spec.require("image")
         self.resolution = tuple(spec.target_resolution or default_resolution)
+        self.mean, self.std, self.resize_scale = mean, std, spec.resize_scale
         original, steps = spec.original_resolution, []
         if spec.transform in ("image_resize", "image_resize_and_center_crop"):
             if spec.resize_scale is None:
                 raise UserError(f"--transform {spec.transform} needs --resize_scale.")
-            steps.append(transforms.Resize([int(side * spec.resize_scale) for side in original or self.resolution]))
+            self.resize_scale = fitted_scale(spec, self.resolution)
+            steps.append(transforms.Resize([int(side * self.resize_scale) for side in original or self.resolution]))
             if spec.transform == "image_resize_and_center_crop":
                 steps.append(transforms.CenterCrop(self.resolution))
         else:
@@ -46,6 +48,36 @@ class ImagePreprocess(Preprocess):
 
     def for_training(self, x: Image.Image) -> Tensor:
         return self._training(x)
+
+
+def fitted_scale(spec: ModelSpec, resolution: Sequence[int]) -> float:
+    """The --resize_scale under which the crop keeps its share of the image, and never reaches beyond it.
+
+    The flag is relative to the dataset's own resolution, which need not be the model's.
+    """
+    assert spec.resize_scale is not None
+    if spec.input_rules == 1 or spec.transform != "image_resize_and_center_crop":
+        return spec.resize_scale
+    sides = list(zip(spec.original_resolution or resolution, resolution, strict=True))
+    fits = all(int(side * spec.resize_scale) >= wanted for side, wanted in sides)
+    if fits and spec.target_resolution:  # both were asked for, and mean what they do in WILDS
+        return spec.resize_scale
+    growth = max(wanted / side for side, wanted in sides)
+    least = max((wanted + 0.5) / side for side, wanted in sides)
+    return max(spec.resize_scale * growth, least)
+
+
+@torch.no_grad()
+def size_refusal(model: Classifier) -> str | None:
+    """What the network says against images as its preprocessing gives them, if anything."""
+    was_training = model.training
+    try:
+        model.eval()(model.preprocess(Image.new("RGB", (8, 8)))[None])
+    except (ValueError, RuntimeError, AssertionError) as error:
+        return str(error).partition("\n")[0][:200]
+    finally:
+        model.train(was_training)
+    return None
 
 
 def _normalised(image: Image.Image, mean: np.ndarray, std: np.ndarray) -> Tensor:

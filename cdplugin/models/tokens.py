@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from cdplugin.devices import sent
 from cdplugin.models.base import Preprocess
 
 PAD = -1
@@ -74,5 +75,5 @@ def batches_by_length(lengths: Sequence[int], most_tokens: int) -> list[np.ndarr
 
 def to_device(batch: Tokens | Tensor, device: torch.device) -> Tokens | Tensor:
     if isinstance(batch, Tokens):
-        return batch._replace(ids=batch.ids.to(device, non_blocking=True))
-    return batch.to(device, non_blocking=True)
+        return batch._replace(ids=sent(batch.ids, device))
+    return sent(batch, device)

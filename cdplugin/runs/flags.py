@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from cdplugin import registry
+from cdplugin.choices import INPUT_RULES
 from cdplugin.errors import UserError
 from cdplugin.options import Count, Index, NonNegative, Positive, Share, convert
 
@@ -49,6 +50,7 @@ SECTIONS: dict[str, dict[str, Flag]] = {
         "target_resolution": Flag(list[Count], "image height and width"),
         "resize_scale": Flag(Positive, "for the image_resize transforms"),
         "max_token_length": Flag(Count, "cut texts to this many tokens"),
+        "input_rules": Flag(Literal[1, 2], "1 splits and preprocesses as runs without this setting did", INPUT_RULES),
     },
     "batches": {
         "batch_size": Flag(Count, "rows a batch, over all processes"),
@@ -73,7 +75,9 @@ SECTIONS: dict[str, dict[str, Flag]] = {
         "scheduler_metric_split": Flag(Literal["train", "val"], "for ReduceLROnPlateau", "val"),
         "group_dro_step_size": Flag(NonNegative, "WILDS's spelling of groupDRO's step_size"),
         "precision": Flag(Literal["fp32", "bf16", "fp16"], "of the forward pass", "fp32"),
-        "device": Flag(list[Index], "which GPU; for several, use torchrun", None, False),
+        "device": Flag(
+            list[Literal["cpu"] | Index], "a GPU's number, or cpu; for several GPUs, use torchrun", None, False
+        ),
     },
     "evaluation": {
         "val_metric": Flag(str, "selects the epoch: any column of val_eval.csv (usually acc_wg)"),
@@ -129,6 +133,7 @@ OUR_FLAGS = (
     "freeze_featurizer",
     "precision",
     "preset",
+    "input_rules",
 )
 
 
@@ -183,7 +188,7 @@ def add_flag(parser: Any, name: str, help: str | None = None) -> None:
         "metavar": "N" if get_args(kind) else name.split("_")[-1].upper(),
     }
     if get_origin(kind) is Literal:
-        options["metavar"] = "|".join(get_args(kind))
+        options["metavar"] = "|".join(map(str, get_args(kind)))
     if kind is bool:
         options |= {"nargs": "?", "const": True, "metavar": "BOOL"}
     elif kind is dict:

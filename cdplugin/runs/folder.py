@@ -1,51 +1,73 @@
 """A run's folder: who may write to it, and what it holds."""
 
 import json
-import shutil
+import logging
+import os
+import re
+import uuid
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cdplugin.choices import PER_STEP_SCHEDULES
-from cdplugin.errors import RunStopped, UserError
+from cdplugin.choices import INPUT_RULES, PER_STEP_SCHEDULES
+from cdplugin.datasets.identity import DataIdentity
+from cdplugin.errors import RunStopped, UserError, listing
 from cdplugin.files.locking import exclusive
-from cdplugin.files.stored import CHECKPOINT, FAILURE, FORMAT, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
-from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
-from cdplugin.runs.run_log import RunLog
-from cdplugin.runs.settings import result_settings
-
-_RUN_FILES = [
-    RESULTS,
-    SETTINGS,
+from cdplugin.files.names import allows_colons, epoch_files, without_colons
+from cdplugin.files.stored import (
     CHECKPOINT,
-    "log.txt",
-    "*_eval.csv",
-    "*_algo.csv",
-    "*_epoch:*_model.pth",
-    "*_epoch:*_pred.*",
-]
+    FAILURE,
+    FLIPPED_PAIRS,
+    FORMAT,
+    LOG,
+    PREDICTIONS,
+    RESULTS,
+    SCHEMA,
+    SETTINGS,
+    is_our_json,
+    read_versioned_json,
+)
+from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
+from cdplugin.runs.ownership import files_of_run, is_in_a_sweep
+from cdplugin.runs.run_log import RunLog
+from cdplugin.runs.settings import input_rules_of, result_settings
+
 _SHAPE_AN_EVALUATION = [
     *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
     *("max_token_length", "transform", "target_resolution", "resize_scale"),
 ]
 _SCHEDULES_OVER_ALL_EPOCHS = (*PER_STEP_SCHEDULES, "FixMatchLR")
+# What these come to, when they are not typed, has not been the same in every release.
+_KEPT_FROM_THE_RECORD = ("groupby_fields", "n_groups_per_batch", "no_group_logging")
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
     def __init__(self, config: Namespace) -> None:
         self.config, self.path = config, Path(config.log_dir)
+        self.allows_colons = True
+        self.recorded: dict[str, Any] = {}  # run.json, for a command that continues or evaluates a run
+        self.wandb_id = uuid.uuid4().hex[:12]
 
     def model_file(self, epoch: int | str) -> Path:
-        return self.path / f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth"
+        return self.file_named(f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth")
 
     def pred_file(self, split: str, epoch: int | str) -> Path:
-        return self.path / f"{self.config.dataset}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv"
+        return self.file_named(f"{self.config.dataset}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv")
+
+    def file_named(self, wilds_name: str) -> Path:
+        """A folder may have been copied from another disk, so a file that exists keeps its spelling."""
+        plain = self.path / without_colons(wilds_name)
+        return plain if not self.allows_colons or os.path.exists(plain) else self.path / wilds_name
 
     def write_pred(self, logits: Mapping[str, Any], epoch: int | str) -> None:
         for split, values in logits.items() if self.config.save_pred else ():
             write_text(self.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
+
+    def run_files(self) -> list[Path]:
+        return files_of_run(self.path, self.config.dataset, self.config.seed)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -53,50 +75,90 @@ class RunFolder:
         if self.config.eval_only and not self.path.is_dir():
             raise UserError(f"--eval_only needs a run in --log_dir, and {self.path} does not exist.")
         with exclusive(self.path, "run", "--log_dir"):
-            if self._run_files() and not (self.config.resume or self.config.overwrite or self.config.eval_only):
+            if self.run_files() and not (self.config.resume or self.config.overwrite or self.config.eval_only):
                 raise UserError(
                     f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
                     "or choose another --log_dir."
                 )
+            self.allows_colons = allows_colons(self.path)
+            if not self.allows_colons:
+                log.info(
+                    "File names in %s cannot hold colons, so they are like %s.", self.path, self.model_file("best").name
+                )
             yield
 
-    def recorded(self) -> dict[str, Any] | None:
-        exists = (self.path / SETTINGS).exists() and not self.config.overwrite
-        return read_versioned_json(self.path / SETTINGS) if exists else None
-
-    def check_same_run(self, settings: dict[str, Any], fingerprint: str) -> None:
-        if (recorded := self.recorded()) is None:
+    def follow_record(self, typed: Collection[str]) -> None:
+        """Gives the settings what a stored run began with, where the command leaves it open."""
+        if not self.config.overwrite and (
+            is_our_json(self.path / SETTINGS) or self.path / SETTINGS in self.run_files()
+        ):
+            self.recorded = read_versioned_json(self.path / SETTINGS)
+        if not self.recorded:
             return
-        before, now = (result_settings(json.loads(strict_json(c))) for c in (recorded["config"], settings))
+        before = self.recorded["config"]
+        self.wandb_id = self.recorded.get("wandb_id") or self.wandb_id
+        if "input_rules" not in typed:
+            self.config.input_rules = input_rules_of(before)
+        if self.config.input_rules < INPUT_RULES:
+            log.info("This run keeps the splits and preprocessing that it began with (--input_rules 1).")
+        for name in _KEPT_FROM_THE_RECORD:
+            if name not in typed and name in before and input_rules_of(before) == 1:
+                setattr(self.config, name, before[name])
+
+    def check_same_run(self, settings: dict[str, Any], data: DataIdentity) -> None:
+        if not self.recorded:
+            return
+        before, now = (
+            result_settings(json.loads(strict_json(config))) | {"input_rules": input_rules_of(config)}
+            for config in (self.recorded["config"], settings)
+        )
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
             before["n_epochs"] = now["n_epochs"]
-        keys = _SHAPE_AN_EVALUATION if self.config.eval_only else before
+        keys = [*_SHAPE_AN_EVALUATION, "input_rules"] if self.config.eval_only else before
         if changes := [change for key in keys for change in _changes(f"--{key}", before[key], now.get(key))]:
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. "
                 "Restore them, or use another --log_dir."
             )
-        if recorded["fingerprint"] != fingerprint:
+        if not data.matches(self.recorded):
             raise UserError(
                 f"The data has changed since the run in {self.path} began. Restore the file and "
                 "--dataset_kwargs, or start again in another --log_dir."
             )
 
-    def begin(self, settings: dict[str, Any], fingerprint: str, log: RunLog) -> None:
+    def check_room(self, splits: Iterable[str]) -> None:
+        """Refuses a run that would replace a file that no run wrote, or delete its own input."""
+        own = self.run_files()
+        if in_the_way := [path for path in self._targets(list(splits)) if os.path.lexists(path) and path not in own]:
+            raise UserError(
+                f"This run would replace {listing([path.relative_to(self.path) for path in in_the_way], 5)} in "
+                f"{self.path}, which the run there did not write. Move that away, or choose another --log_dir."
+            )
+        for name in (self.config.dataset_kwargs.get("path"), getattr(self.config, "pretrained_model_path", None)):
+            if name and Path(name).expanduser().resolve() in [path.resolve() for path in own]:
+                raise UserError(f"This run would replace its own input, {name}. Choose another --log_dir.")
+
+    def begin(self, settings: dict[str, Any], data: DataIdentity, revision: str | None, run_log: RunLog) -> None:
         """The first write. Everything that can refuse the command has run by now."""
-        if self.config.overwrite:
-            for file in self._run_files():
-                file.unlink()
-            shutil.rmtree(self.path / PREDICTIONS, ignore_errors=True)
+        for file in self.run_files() if self.config.overwrite else ():
+            file.unlink()
         for folder in (self.path, self.path / PREDICTIONS):
             for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
-                partial.unlink()
+                if re.fullmatch(rf"\..+\.(csv|json|pt|pth|txt)\.\d+{PARTIAL_SUFFIX}", partial.name):
+                    partial.unlink()
         if not self.config.eval_only:
             (self.path / FAILURE).unlink(missing_ok=True)
-            write_json(self.path / SETTINGS, {"format": FORMAT, "config": settings, "fingerprint": fingerprint})
-        log.path = self.path / "log.txt"
-        log.add_to_file("")
+            record = {"format": FORMAT, "config": settings, **data._asdict(), "model_revision": revision}
+            write_json(self.path / SETTINGS, record | {"wandb_id": self.wandb_id})
+        run_log.path = self.path / LOG
+        run_log.add_to_file("")
+
+    def wandb_options(self) -> dict[str, Any]:
+        """For wandb.init, so that a resumed run continues its curves. What the user typed comes first."""
+        if self.config.eval_only:
+            return dict(self.config.wandb_kwargs)
+        return {"id": self.wandb_id, "resume": "allow", "allow_val_change": True, **self.config.wandb_kwargs}
 
     @contextmanager
     def noting_failures(self, is_writer: bool = True) -> Iterator[None]:
@@ -109,13 +171,28 @@ class RunFolder:
                 "whole; mend that, then continue with --resume."
             ) from None
         except RunStopped as error:
-            if is_writer and error.exit_status == 1:
+            if is_writer and error.exit_status == 1 and not self.config.eval_only:
                 with suppress(OSError):
                     write_text(self.path / FAILURE, f"{error}\n")
             raise
 
-    def _run_files(self) -> list[Path]:
-        return sorted({file for pattern in _RUN_FILES for file in self.path.glob(pattern)})
+    def _targets(self, splits: list[str]) -> list[Path]:
+        """All that this command may write or delete."""
+        config, held_out = self.config, [split for split in splits if split != "train"]
+        targets = [self.path / RESULTS]
+        if not config.eval_only:
+            targets += [self.path / name for name in (SETTINGS, CHECKPOINT, LOG)]
+            if not is_in_a_sweep(self.path):  # which notes there why a run never began
+                targets.append(self.path / FAILURE)
+        if not config.eval_only or config.wilds_dir:
+            targets += [self.path / f"{split}_{kind}.csv" for split in splits for kind in ("eval", "algo")]
+        targets += [file.path for file in epoch_files(self.path) if file.is_of(config.dataset, config.seed)]
+        if not (self.path / PREDICTIONS).is_dir():
+            return [*targets, self.path / PREDICTIONS]
+        names = [SCHEMA, *(f"{split}.csv" for split in held_out)]
+        if "test_flipped" in splits:
+            names.append(FLIPPED_PAIRS)
+        return targets + [self.path / PREDICTIONS / name for name in names]
 
 
 def _changes(name: str, before: Any, now: Any) -> Iterator[str]:

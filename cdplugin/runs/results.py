@@ -13,8 +13,10 @@ import torch
 import cdplugin
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.datasets.base import FLIPPED
+from cdplugin.datasets.identity import DataIdentity
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
-from cdplugin.evaluation.summary import details, readable
+from cdplugin.evaluation.readable import readable
+from cdplugin.evaluation.summary import details
 from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
@@ -30,13 +32,17 @@ class Results:
 
     scorer: Scorer
     settings: dict[str, Any]
-    fingerprint: str
+    data: DataIdentity
     spec: ModelSpec | None
     needs: Sequence[str]
     hardware: str
     warnings: list[str]
 
-    def write(self, history: History) -> None:
+    def write_training(self, history: History) -> None:
+        history.log_tie(self.settings["val_metric"])
+        self._write(history)
+
+    def _write(self, history: History) -> None:
         scorer, settings, folder = self.scorer, self.settings, Path(self.scorer.config.log_dir)
         logits = {split: values.numpy() for split, values in history.best_logits.items() if split in scorer.evaluated}
         validation = scorer.predictions("val", logits)
@@ -66,7 +72,7 @@ class Results:
             "classes": scorer.dataset.rows.classes,
             "model": self.spec and asdict(self.spec),
             "data": {
-                "fingerprint": self.fingerprint,
+                **{name: digest for name, digest in self.data._asdict().items() if digest},
                 "rows": {split: len(rows) for split, rows in scorer.splits.items()},
                 **getattr(scorer.dataset, "notes", {}),
             },
@@ -93,13 +99,13 @@ class Results:
         history.add(summaries, logits, scorer.config)
         history.best_epoch = history.epochs[0]["epoch"] = epoch
         if not earlier:
-            return self.write(history)
+            return self._write(history)
         history.epochs, history.train_seconds = earlier["history"], earlier["train_seconds"]
         for entry in history.epochs:
             if entry["epoch"] == epoch:
                 entry["splits"] = summaries
         as_trained = {"settings": earlier["config"], "hardware": earlier["hardware"], "warnings": earlier["warnings"]}
-        replace(self, **as_trained).write(history)
+        replace(self, **as_trained)._write(history)
 
 
 def log_results(results: dict[str, Any], folder: Path) -> None:
@@ -113,5 +119,8 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
 
 
 def hardware_of(device: torch.device, n_processes: int = 1) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = "Apple GPU (MPS)" if device.type == "mps" else f"CPU, {torch.get_num_threads()} thread(s)"
     return name if n_processes == 1 else f"{n_processes} processes, each on {name}"

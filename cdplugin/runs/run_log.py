@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from cdplugin.errors import for_terminal
+
 
 class RunLog(logging.Handler):
     """Prints at once, but writes log.txt only once the run has started: a refused command leaves no trace."""
@@ -20,7 +22,7 @@ class RunLog(logging.Handler):
         self._pending: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
+        text = for_terminal(record.getMessage())
         if record.levelno >= logging.WARNING:
             if text in self.warnings:
                 return

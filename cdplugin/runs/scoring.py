@@ -15,6 +15,7 @@ from cdplugin.datasets.splitting import stratified_splits
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise
+from cdplugin.runs.edited_rows import EditedMetadata
 
 Logits = Mapping[str, np.ndarray]  # by split, in dataset order
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Scorer:
         self, dataset: Any, splits: Mapping[str, np.ndarray], algorithm: Algorithm | None, config: Namespace
     ) -> None:
         self.dataset, self.splits, self.config = dataset, splits, config
+        self.edited_metadata = EditedMetadata(dataset)
         self.evaluated = _evaluated_splits(list(splits), config)
         self.refit_rows = np.empty(0, np.int64)
         self._scored = {split: np.arange(len(splits[split])) for split in self.evaluated}
@@ -48,27 +50,30 @@ class Scorer:
     def summary(self, split: str, logits: Logits) -> Summary:
         predictions = self.predictions(split, logits)
         own = summarise(predictions, self.pairs(split, logits))
-        return own | self._wilds_metrics(self.splits[split][self._scored[split]], predictions.pred, own)
+        return own | self._wilds_metrics(self.splits[split][self._scored[split]], predictions, own)
 
-    def train_summary(self, rows: np.ndarray, logits: np.ndarray) -> Summary:
-        own = summarise(Predictions.of(self.dataset.rows.take(rows), logits))
-        return own | self._wilds_metrics(rows, logits.argmax(axis=1), own)
+    def train_summary(self, ids: np.ndarray, y: np.ndarray, z: np.ndarray, logits: np.ndarray) -> Summary:
+        """`y` and `z` are those that the model was trained on, after any edit."""
+        predictions = Predictions.of(self.dataset.rows.edited(ids, y, z), logits)
+        own = summarise(predictions)
+        return own | self._wilds_metrics(ids, predictions, own)
 
-    def _wilds_metrics(self, rows: np.ndarray, pred: np.ndarray, own: Summary) -> Summary:
+    def _wilds_metrics(self, ids: np.ndarray, predictions: Predictions, own: Summary) -> Summary:
         """A WILDS benchmark's official figures. Where its worst group is not ours, both are kept."""
         source = getattr(self.dataset, "original", self.dataset)
         if isinstance(source, AttributeDataset):
             return {}
         # A flipped dataset keeps the original's metadata columns in front.
-        metadata = self.dataset.metadata_array[rows][:, : source.metadata_array.shape[1]]
-        results, _ = source.eval(torch.from_numpy(pred), self.dataset.y_array[rows], metadata)
+        metadata = self.edited_metadata(ids, predictions.y, predictions.z)[:, : source.metadata_array.shape[1]]
+        results, _ = source.eval(torch.from_numpy(predictions.pred), torch.from_numpy(predictions.y), metadata)
         official = {key: float(value) for key, value in results.items() if ":" not in key and key != "acc_avg"}
         return {f"wilds_{key}" if key in own else key: value for key, value in official.items()}
 
     def _set_aside_for_refit(self) -> None:
         """Half of validation refits the last layer. Only the other half is scored, so it alone selects."""
         rows = self.dataset.rows.take(self.splits["val"])
-        is_refit = stratified_splits(rows.group.codes, np.random.default_rng(0), rows.id, ["val", "refit"]) == "refit"
+        rng, halves = np.random.default_rng(0), ["val", "refit"]
+        is_refit = stratified_splits(rows.group.codes, rng, rows.id, halves, self.config.input_rules) == "refit"
         if absent := sorted(set(rows.classes) - set(rows.label.names()[is_refit])):
             raise UserError(
                 f"{self.config.algorithm} fits on half of validation, where no row has the label {listing(absent)}. "
@@ -131,17 +136,32 @@ class History:
     def best_score(self) -> float:
         return self.epochs[self.best_epoch]["val_score"]
 
+    def would_be_best(self, validation: Summary, config: Namespace) -> bool:
+        """NaN is worse than any number. Average accuracy breaks a tie, and then the earlier epoch wins."""
+        if not self.epochs:
+            return True
+        best = ranked(self.best_score, config), self.epochs[self.best_epoch]["splits"]["val"]["acc_avg"]
+        return (ranked(flat(validation)[config.val_metric], config), validation["acc_avg"]) > best
+
     def add(self, summaries: dict[str, Summary], logits: Logits, config: Namespace) -> bool:
-        """Whether this epoch is the best so far. NaN is worse than any number."""
-        score = flat(summaries["val"])[config.val_metric]
-        is_best = not self.epochs or ranked(score, config) > ranked(self.best_score, config)
+        """Whether this epoch is the best so far."""
+        is_best, score = self.would_be_best(summaries["val"], config), flat(summaries["val"])[config.val_metric]
         self.epochs.append({"epoch": len(self.epochs), "val_score": score, "splits": summaries})
         self.last_logits = {split: torch.from_numpy(values) for split, values in logits.items()}
         if is_best:
             self.best_epoch, self.best_logits = len(self.epochs) - 1, self.last_logits
         return is_best
 
+    def log_tie(self, metric: str) -> None:
+        n_tied = sum(entry["val_score"] == self.best_score for entry in self.epochs)
+        if n_tied == len(self.epochs) > 1:
+            log.warning("Validation %s is the same in every epoch, so average accuracy broke the tie.", metric)
+        elif n_tied > 1:
+            log.info("%d epochs tie on validation %s, so average accuracy chose among them.", n_tied, metric)
+
 
 def ranked(score: float, config: Namespace) -> float:
     """Higher is better."""
-    return -np.inf if np.isnan(score) else -score if config.val_metric_decreasing else score
+    if np.isnan(score):
+        return -np.inf
+    return -score if config.val_metric_decreasing else score

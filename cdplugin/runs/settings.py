@@ -32,6 +32,8 @@ def implied_flags(given: Layer) -> dict[str, Any]:
     dataset = registry.datasets.load(given["dataset"])
     own = getattr(dataset, "defaults", {})
     own = own(given.get("dataset_kwargs", {})) if callable(own) else own
+    if hasattr(dataset, "scheme_defaults"):
+        own = own | dataset.scheme_defaults(given.get("split_scheme") or "official")
     preset = preset_of(given["dataset"], given.get("preset"))
     model = given.get("model") or preset.get("model") or own.get("model")
     if model is None:
@@ -168,4 +170,12 @@ def result_settings(config: Layer) -> dict[str, Any]:
     if file_editor := editor_file(settings["dataset_kwargs"]):
         settings["dataset_kwargs"]["editor"] = file_editor[0]
     settings["wilds_dir"] = bool(config.get("wilds_dir"))
+    settings.pop("input_rules", None)  # they show in the data's fingerprint where they matter
+    if config.get("train_loader") == "standard":
+        settings.pop("n_groups_per_batch", None)
     return settings
+
+
+def input_rules_of(config: Layer) -> int:
+    """Of a stored run, which may be older than this setting."""
+    return config.get("input_rules", 1)

@@ -79,6 +79,8 @@ def model_spec(dataset: Any, config: Namespace) -> ModelSpec:
         pair(dataset.original_resolution),
         config.resize_scale,
         config.additional_train_transform == "weak",
+        dataset.rows.classes if hasattr(dataset, "rows") else None,
+        input_rules=config.input_rules,
     )
 
 
@@ -94,9 +96,12 @@ def describe(dataset: Any, splits: Mapping[str, np.ndarray]) -> None:
         rows = dataset.rows.take(index)
         names, sizes = rows.groups.names, rows.groups.sizes()
         if rows.min_group_size > 1:
-            n_kept = (sizes >= rows.min_group_size).sum()
+            small = [f"{names[g]} ({sizes[g]})" for g in sorted(rows.small_groups(), key=lambda g: -sizes[g])]
+            counted = (
+                f"{split}: {(sizes >= rows.min_group_size).sum():,} groups have {rows.min_group_size} rows or more"
+            )
             log.info(
-                "%s: %d of %d groups have %d rows or more, and count.", split, n_kept, len(sizes), rows.min_group_size
+                "%s; %s.", counted, f"{len(small):,} are left out: {listing(small, 4)}" if small else "none is left out"
             )
             continue
         if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:

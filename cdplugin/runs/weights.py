@@ -1,6 +1,8 @@
 """Saving and loading tensors. Nothing is ever unpickled beyond tensors and plain values."""
 
+import os
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +10,11 @@ import torch
 from torch import nn
 
 from cdplugin.errors import UserError
+from cdplugin.files.stored import start_of
 from cdplugin.files.writing import atomic
 
 _PREFIX = "model."  # where WILDS's algorithms keep their model
+_BEFORE_ZIP = b"\x80\x02"  # how torch's files began before version 1.6
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -21,11 +25,29 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+def check_whole(path: Path) -> None:
+    """torch.save writes a zip archive with checksums, which torch.load never reads."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                is_whole = archive.testzip() is None
+        else:
+            is_whole = start_of(path).startswith(_BEFORE_ZIP)
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError):
+        is_whole = False
+    if not is_whole:
+        raise UserError(
+            f"{path} is damaged: its checksums do not match, or it is cut short. It was not loaded. "
+            "Restore it from a copy, or train again with --overwrite."
+        )
+
+
 def load_tensors(path: Path) -> dict[str, Any]:
+    if not os.path.exists(path):
+        raise UserError(f"{path} does not exist. Was that model kept (--save_best, --save_step, --keep)?")
+    check_whole(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Was that model kept (--save_best, --save_step, --keep)?") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         raise UserError(f"{path} is damaged, or holds more than tensors and plain values. It was not loaded.") from None
 

@@ -9,7 +9,8 @@ from cdplugin import Predictions, UserError
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.evaluation import calibration, metrics
 from cdplugin.evaluation.intervals import intervals, wilson
-from cdplugin.evaluation.summary import readable, summarise
+from cdplugin.evaluation.readable import readable
+from cdplugin.evaluation.summary import summarise
 from tests.support import predicted, rows_of, scored
 
 
@@ -85,7 +86,7 @@ def test_no_flips_in_20_and_no_errors_in_20_are_not_certainty():
     pairs = predicted([0] * 40, [0, 1] * 20, [0] * 40, id=np.arange(40) // 2)
     found = intervals(pairs, pairs)
     assert found["flip_rate"] == pytest.approx([0, 0.161], abs=1e-3)
-    assert found["acc_avg"] == found["acc_wg"] == pytest.approx([0.839, 1], abs=1e-3)
+    assert found["acc_avg"] == found["acc_wg"] == pytest.approx([0.025 ** (1 / 20), 1])
 
 
 @given(st.integers(1, 500), st.floats(0, 1))
@@ -95,7 +96,7 @@ def test_wilson_agrees_with_scipy(n, share):
 
 
 @pytest.mark.parametrize("n", [400, 10_000])
-def test_pairs_are_resampled_and_not_rows(n):
+def test_a_pair_counts_once(n):
     pred = np.repeat(np.arange(n) % 2, 2)
     low, high = intervals(predicted([0] * 2 * n, [0, 1] * n, pred, id=np.arange(2 * n) // 2))["acc_avg"]
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / n**0.5, rel=0.12)

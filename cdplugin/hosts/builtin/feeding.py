@@ -17,6 +17,7 @@ from cdplugin.hosts.builtin.signals import ignore_signals
 from cdplugin.models.base import Preprocess
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.tokens import TextPreprocess, batches_by_length
+from cdplugin.runs.edited_rows import EditedGroups
 from cdplugin.runs.training_set import visit
 
 _MOST_REMEMBERED_BYTES = 16_384  # a row: features and tiny images, but not photographs
@@ -84,8 +85,9 @@ class TrainingSteps(Dataset[Step]):
         config: Namespace,
         epoch: int,
         processes: Processes,
+        groups: EditedGroups,
     ) -> None:
-        self.inputs, self.batches = inputs, batches
+        self.inputs, self.batches, self.groups = inputs, batches, groups
         self.augment = algorithm.augment if algorithm.augments else None
         self.labels = np.stack([train.id, train.y, train.z, train.group])
         self.stream, self.batch_size = (config.seed, epoch), config.batch_size
@@ -106,6 +108,8 @@ class TrainingSteps(Dataset[Step]):
                 when = (*self.stream, index * self.batch_size + slot)
                 visits.append(visit(Example(id, get_input(id), y, z), self.augment, transform, self.is_random, when))
             labels[1:3, mine] = np.array([(e.y, e.z) for e in visits]).reshape(-1, 2).T
+            if self.augment is not None and visits:
+                labels[3, mine] = self.groups(*labels[:3, mine])
             items = [example.x for example in visits]
         # A process with no share of the last batch still has to take part in the backward pass.
         items = items or [self.inputs[int(self.labels[0, positions[0]])]]
@@ -133,13 +137,17 @@ class EvaluationBatches(Dataset[Any]):
 
 
 class Loader:
-    def __init__(self, config: Namespace, preprocess: Preprocess, on_gpu: bool) -> None:
+    def __init__(self, config: Namespace, preprocess: Preprocess, on_cuda: bool) -> None:
         for name in config.loader_kwargs:
             if name not in _LOADER_OPTIONS:
                 raise unknown("--loader_kwargs option", name, _LOADER_OPTIONS)
         is_frozen, is_text = isinstance(preprocess, FrozenFeatures), isinstance(preprocess, TextPreprocess)
-        self.options = {"num_workers": 4 if on_gpu and not is_text else 0, "pin_memory": on_gpu, **config.loader_kwargs}
-        self.options["pin_memory"] = bool(self.options["pin_memory"]) and on_gpu
+        self.options = {
+            "num_workers": 4 if on_cuda and not is_text else 0,
+            "pin_memory": on_cuda,
+            **config.loader_kwargs,
+        }
+        self.options["pin_memory"] = bool(self.options["pin_memory"]) and on_cuda
         self.options.pop("persistent_workers", None)  # each epoch has a loader of its own
         if is_frozen:  # features are already in memory, and a worker could not run the encoder on a GPU
             self.options = {"pin_memory": self.options["pin_memory"]}

@@ -16,14 +16,16 @@ from torch import Tensor
 
 from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 from cdplugin.causal.protocols import outcomes_of
+from cdplugin.devices import sent
 from cdplugin.hosts.builtin.feeding import EvaluationBatches, Inputs, Loader, Step, TrainingSteps, epoch_batches
 from cdplugin.hosts.builtin.optimizing import Optimization
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
-from cdplugin.models.huggingface import TextClassifier
+from cdplugin.models.huggingface_text import TextClassifier
 from cdplugin.models.tokens import to_device
+from cdplugin.runs.edited_rows import EditedGroups
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Seen(NamedTuple):
     id: Tensor
     logits: Tensor
     objective: Tensor  # repeated for each row
+    y: Tensor
+    z: Tensor
 
 
 class Learner:
@@ -46,12 +50,14 @@ class Learner:
         spec: ModelSpec,
         config: Namespace,
         processes: Processes,
+        groups: EditedGroups,
     ) -> None:
+        self.spec, self.groups = spec, groups
         self.train, self.algorithm, self.config, self.processes = train, algorithm, config, processes
         self.n_batches = len(epoch_batches(train, config, 0))
         self.model = self._model(dataset, splits, spec).to(processes.device)
         self.inputs = Inputs(dataset, self.model.preprocess)
-        self.loader = Loader(config, self.model.preprocess, processes.on_gpu)
+        self.loader = Loader(config, self.model.preprocess, processes.on_cuda)
         self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
         is_text_encoder = isinstance(self.model, TextClassifier)
         self.optimization = Optimization(self.model, config, self.n_steps * config.n_epochs, is_text_encoder)
@@ -65,8 +71,8 @@ class Learner:
         def inputs() -> Iterator[Any]:
             yield from map(dataset.get_input, chain.from_iterable(rows.tolist() for rows in splits.values()))
             if self.algorithm.augments and self.train.editor is not None:
-                for example in self.train.examples():
-                    yield from outcomes_of(self.train.editor, example.x, len(self.train.rows.z.values))
+                originals = (example.x for example in self.train.examples())
+                yield from outcomes_of(self.train.editor, originals, len(self.train.rows.z.values))
 
         if not self.config.freeze_featurizer:
             model = build_model(spec, self.config.model_kwargs)
@@ -80,13 +86,15 @@ class Learner:
     def steps(self, epoch: int, start: int = 0, batches: list[np.ndarray] | None = None) -> Iterator[Step]:
         batches = epoch_batches(self.train, self.config, epoch) if batches is None else batches
         self.model.train()
-        steps = TrainingSteps(self.inputs, self.train, self._augmenter, batches, self.config, epoch, self.processes)
+        steps = TrainingSteps(
+            self.inputs, self.train, self._augmenter, batches, self.config, epoch, self.processes, self.groups
+        )
         return self.loader(steps, range(start, len(batches)))
 
     def learn(self, step: Step, is_last_of_step: bool = True) -> Seen:
         """Every process computes the loss of the whole batch, so any algorithm is right on any number."""
         processes = self.processes
-        labels = processes.summed(step.labels.to(processes.device, non_blocking=True))
+        labels = processes.summed(sent(step.labels, processes.device))
         with nullcontext() if is_last_of_step else getattr(self._parallel, "no_sync", nullcontext)():
             with processes.autocast():
                 logits = self._parallel(to_device(step.x, processes.device)).float()
@@ -98,10 +106,11 @@ class Learner:
             self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
         if is_last_of_step:
             self.optimization.step()
-        return Seen(labels[0].clone(), logits.detach(), loss.detach().expand(len(logits)))
+        id, y, z = labels[:3].clone()
+        return Seen(id, logits.detach(), loss.detach().expand(len(logits)), y, z)
 
     def evaluation_batches(self, rows: np.ndarray) -> EvaluationBatches:
-        return EvaluationBatches(self.inputs, rows, self.config.batch_size, self.processes.on_gpu)
+        return EvaluationBatches(self.inputs, rows, self.config.batch_size, self.processes.device.type != "cpu")
 
     @torch.no_grad()
     def predict(
@@ -130,7 +139,8 @@ class Learner:
         name, keys, *rest = np.random.get_state()
         random_state = {
             "torch": torch.get_rng_state().tolist(),
-            "cuda": torch.cuda.get_rng_state().tolist() if self.processes.on_gpu else None,
+            "cuda": torch.cuda.get_rng_state().tolist() if self.processes.on_cuda else None,
+            "mps": torch.mps.get_rng_state().tolist() if self.processes.device.type == "mps" else None,
             "numpy": (name, np.asarray(keys).tolist(), *rest),
             "python": random.getstate(),
         }
@@ -150,7 +160,9 @@ class Learner:
             return
         random_state = state["random"][self.processes.rank]
         torch.set_rng_state(torch.tensor(random_state["torch"], dtype=torch.uint8))
-        if self.processes.on_gpu and random_state["cuda"]:
+        if self.processes.on_cuda and random_state["cuda"]:
             torch.cuda.set_rng_state(torch.tensor(random_state["cuda"], dtype=torch.uint8))
+        if self.processes.device.type == "mps" and random_state.get("mps"):
+            torch.mps.set_rng_state(torch.tensor(random_state["mps"], dtype=torch.uint8))
         np.random.set_state(random_state["numpy"])
         random.setstate(random_state["python"])

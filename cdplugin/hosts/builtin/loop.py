@@ -1,6 +1,7 @@
 """The training loop. resume.pt is the one commit point; every other file is derived from it."""
 
 import logging
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -14,14 +15,15 @@ import torch
 from tqdm import tqdm
 
 from cdplugin.errors import RunStopped, UserError
-from cdplugin.evaluation.summary import Summary, flat, shown, single_value
+from cdplugin.evaluation.readable import shown
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary, flat, single_value
 from cdplugin.files.stored import CHECKPOINT, FORMAT, check_format
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.hosts.builtin.signals import SAVE_AND_CONTINUE, Signals
 from cdplugin.hosts.builtin.wilds_files import Row, Wandb, algo_row, write_epoch, write_tables
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.scoring import History, Scorer
-from cdplugin.runs.weights import load_tensors, save_tensors
+from cdplugin.runs.weights import check_whole, load_tensors, save_tensors
 
 _STEPS_BETWEEN_SIGNAL_VOTES = 10  # with several processes, agreeing on a signal makes a GPU wait
 _SECONDS_BETWEEN_LINES = 30
@@ -37,13 +39,12 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, learner: Learner, scorer: Scorer, grouper: Any, folder: RunFolder) -> None:
+    def __init__(self, learner: Learner, scorer: Scorer, folder: RunFolder) -> None:
         self.learner, self.scorer, self.folder = learner, scorer, folder
         self.config, self.processes = learner.config, learner.processes
         self.history, self.progress, self.signals = History(), Progress(), Signals()
-        self.wandb = Wandb(self.config) if self.config.use_wandb and self.processes.is_main else None
-        self._group = grouper.metadata_to_group(scorer.dataset.metadata_array).numpy()
-        self._n_logged_groups = 0 if self.config.no_group_logging else grouper.n_groups
+        self.wandb = Wandb(folder) if self.config.use_wandb and self.processes.is_main else None
+        self._n_logged_groups = 0 if self.config.no_group_logging else learner.groups.n_groups
         self._evaluation = learner.evaluation_batches(np.concatenate([scorer.splits[s] for s in scorer.evaluated]))
         self._clock = self._last_line = time.monotonic()
 
@@ -54,8 +55,17 @@ class Loop:
             raise UserError(f"{self.folder.path / CHECKPOINT} was written under --wilds_dir. Resume it there.")
         self.learner.load_state_dict(state)
         self.history, self.progress = History(**state["history"]), Progress(**state["progress"])
-        self.progress.seen = [Seen(*(t.to(self.processes.device) for t in part)) for part in self.progress.seen]
+        self.progress.seen = [self._restored(part) for part in self.progress.seen]
+        is_best_written_again = self.progress.batch == 0 and self.history.best_epoch == len(self.history.epochs) - 1
+        if not is_best_written_again and os.path.exists(best := self.folder.model_file("best")):
+            check_whole(best)  # it may well be the run's result
         log.info("Resuming at epoch %d, batch %d.", len(self.history.epochs), self.progress.batch)
+
+    def _restored(self, seen: list[torch.Tensor]) -> Seen:
+        if len(seen) < len(Seen._fields):  # the checkpoint is older than the record of edits
+            rows = self.scorer.dataset.rows.take(seen[0].numpy())
+            seen = [*seen, torch.from_numpy(rows.y), torch.from_numpy(rows.z.codes)]
+        return Seen(*(tensor.to(self.processes.device) for tensor in seen))
 
     def train(self) -> None:
         if self.history.epochs and self.progress.batch == 0:
@@ -96,7 +106,9 @@ class Loop:
         self._count_time()
 
     def _finish_epoch(self, epoch: int) -> None:
-        ids, train_logits, objective = (tensor.cpu().numpy() for tensor in self._seen())
+        ids, train_logits, objective, y, z = (tensor.cpu().numpy() for tensor in self._seen())
+        # Under fp16 a batch may overflow. Its step was skipped, and its rows count as undecided.
+        train_logits = np.where(np.isfinite(train_logits).all(axis=1, keepdims=True), train_logits, 0)
         self._count_time()  # a GPU has only now caught up
         self._require_finite()
         if len(self.scorer.refit_rows):
@@ -106,20 +118,22 @@ class Loop:
         if not all(np.isfinite(values).all() for values in logits.values()):
             self._diverged()
         summaries = {split: self.scorer.summary(split, logits) for split in logits}
-        train_row = flat(self.scorer.train_summary(ids, train_logits))
+        train_row = flat(self.scorer.train_summary(ids, y, z, train_logits))
         window = self.config.log_every * self.config.gradient_accumulation_steps * self.config.batch_size
         for i, start in enumerate(range(0, len(ids), window), 1):
             part, step = slice(start, start + window), min(i * self.config.log_every, self.learner.n_steps)
-            self._add_algo_row("train", epoch, step, ids[part], train_logits[part], float(objective[part].mean()))
+            trained_on = ids[part], y[part], z[part]
+            self._add_algo_row("train", epoch, step, trained_on, train_logits[part], _finite_mean(objective[part]))
         self._add_row("train_eval", {"epoch": epoch, **train_row})
         for split, values in logits.items():
             n_batches = ceil(len(values) / self.config.batch_size)
-            self._add_algo_row(split, epoch, n_batches, self.scorer.splits[split], values)
+            rows, index = self.scorer.dataset.rows, self.scorer.splits[split]
+            self._add_algo_row(split, epoch, n_batches, (index, rows.y[index], rows.z.codes[index]), values)
             self._add_row(f"{split}_eval", {"epoch": epoch, **flat(summaries[split])})
         is_best = self.history.add(summaries, logits, self.config)
         is_train_metric = self.config.scheduler_metric_split == "train"
         self.learner.optimization.end_epoch(train_row if is_train_metric else flat(summaries["val"]))
-        self._log_epoch(epoch, float(objective.mean()), summaries, is_best)
+        self._log_epoch(epoch, _finite_mean(objective), summaries, is_best)
         self.progress.batch, self.progress.seen = 0, []
         self._clock = time.monotonic()
         self._checkpoint()
@@ -140,9 +154,16 @@ class Loop:
         }
 
     def _add_algo_row(
-        self, split: str, epoch: int, batch: int, ids: np.ndarray, logits: np.ndarray, objective: float | None = None
+        self,
+        split: str,
+        epoch: int,
+        batch: int,
+        labels: tuple[np.ndarray, ...],
+        logits: np.ndarray,
+        objective: float | None = None,
     ) -> None:
-        row = algo_row(logits, self.scorer.dataset.rows.y[ids], self._group[ids], self._n_logged_groups, objective)
+        """`labels` holds the rows' ids, y and z."""
+        row = algo_row(logits, labels[1], self.learner.groups(*labels), self._n_logged_groups, objective)
         self._add_row(f"{split}_algo", {"epoch": epoch, "batch": batch, **row})
 
     def _add_row(self, table: str, row: Row) -> None:
@@ -228,8 +249,8 @@ class Loop:
 
     def _log_epoch(self, epoch: int, loss: float, summaries: dict[str, Summary], is_best: bool) -> None:
         def figures(summary: Summary) -> str:
-            names = [name for name in ("acc_avg", "acc_wg", "corr_within_y", "flip_rate") if name in summary]
-            return "  ".join(f"{name} {shown(single_value(summary, name))}" for name in names)
+            names = ("acc_avg", *OFFICIAL_FIGURES, "acc_wg", "corr_within_y", "flip_rate")
+            return "  ".join(f"{name} {shown(single_value(summary, name))}" for name in names if name in summary)
 
         log.info("Epoch %d  loss %.4f  val: %s%s", epoch, loss, figures(summaries["val"]), "  (best so far)" * is_best)
         for split, summary in summaries.items():
@@ -244,3 +265,8 @@ class Loop:
         done = self._batches_done()
         remaining = self.learner.n_batches * self.config.n_epochs - done
         return tqdm.format_interval((time.monotonic() - since) / max(done - n_before, 1) * remaining)
+
+
+def _finite_mean(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)]
+    return float(finite.mean()) if len(finite) else np.nan

@@ -33,7 +33,8 @@ _PER_STEP: dict[str, Any] = dict(zip(PER_STEP_SCHEDULES, (_linear, _cosine), str
 class Optimization:
     def __init__(self, model: nn.Module, config: Namespace, n_steps: int, is_text_encoder: bool) -> None:
         self.config, self.parameters = config, list(model.parameters())
-        self.scaler = torch.amp.GradScaler("cuda", enabled=config.precision == "fp16")
+        self._device = self.parameters[0].device.type
+        self.scaler = torch.amp.GradScaler(self._device, enabled=config.precision == "fp16")
         try:
             self.optimizer = self._optimizer(model, is_text_encoder)
             self.schedule = self._schedule(n_steps)
@@ -46,7 +47,9 @@ class Optimization:
         for name, parameter in model.named_parameters():
             is_exempt = is_adamw and is_text_encoder and any(part in name for part in _NO_DECAY)
             groups.setdefault(0.0 if is_exempt else config.weight_decay, []).append(parameter)
-        options = {"fused": True, **(ADAMW_DEFAULTS if is_adamw else {}), **config.optimizer_kwargs}
+        options = {"fused": self._device != "mps", **(ADAMW_DEFAULTS if is_adamw else {}), **config.optimizer_kwargs}
+        if config.optimizer == "SGD" and self.scaler.is_enabled():
+            options["fused"] = False  # when it skips an overflowing first step, its momentum is left uninitialised
         decayed = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
         return getattr(torch.optim, config.optimizer)(decayed, lr=config.lr, **options)
 
@@ -96,7 +99,7 @@ class Optimization:
 
 
 def _total_norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].is_cuda:
+    if not gradients[0].is_cpu:
         return nn.utils.get_total_norm(gradients)
     flat = [gradient.flatten() for gradient in gradients]
     return torch.stack([values @ values for values in flat]).sum().sqrt()  # BLAS is the quicker on a CPU

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from cdplugin.devices import chosen_device
 from cdplugin.errors import RunStopped, UserError
 from cdplugin.mends import let_process_groups_end
 
@@ -23,24 +24,20 @@ _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 class Processes:
     def __init__(self, config: Namespace) -> None:
         self.rank, self.count = 0, 1
-        self._accelerator = accelerator = _accelerator_if_launched()
+        self._accelerator = accelerator = _accelerator_if_launched(config.device == ["cpu"])
         if accelerator:
             self.rank, self.count = accelerator.process_index, accelerator.num_processes
             self.device = accelerator.device if accelerator.device.type == "cuda" else torch.device("cpu")
-        elif torch.cuda.is_available():
-            index = (config.device or [0])[0]
-            if index >= torch.cuda.device_count():
-                raise UserError(f"--device {index} does not exist: there are {torch.cuda.device_count()} GPU(s).")
-            self.device = torch.device("cuda", index)
-            torch.cuda.set_device(self.device)
         else:
-            self.device = torch.device("cpu")
-        if config.precision == "fp16" and not self.on_gpu:
-            raise UserError("--precision fp16 needs a GPU. On a CPU use fp32, which is also the fastest there.")
+            self.device = chosen_device(config.device[0] if config.device else None)
+            if self.on_cuda:
+                torch.cuda.set_device(self.device)
+        if config.precision == "fp16" and not self.on_cuda:
+            raise UserError("--precision fp16 needs a GPU with CUDA. Use fp32, which on a CPU is also the fastest.")
         self._dtype = _DTYPES[config.precision]
-        if self.on_gpu:
+        if self.on_cuda:
             torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False  # as in WILDS
-        else:
+        elif self.device.type == "cpu":
             _keep_freed_memory()
 
     @property
@@ -48,7 +45,7 @@ class Processes:
         return self.rank == 0
 
     @property
-    def on_gpu(self) -> bool:
+    def on_cuda(self) -> bool:
         return self.device.type == "cuda"
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -92,14 +89,14 @@ class Processes:
             gc.collect()  # the group's threads end only once the model that uses it is gone
 
 
-def _accelerator_if_launched() -> Any:
+def _accelerator_if_launched(on_cpu: bool) -> Any:
     if all(int(os.environ.get(name, 1)) <= 1 for name in _WORLD_SIZES):
         return None
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
     let_process_groups_end()
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
-    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
+    return Accelerator(cpu=on_cpu or not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
 
 
 def _keep_freed_memory() -> None:

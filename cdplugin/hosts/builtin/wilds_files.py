@@ -1,7 +1,6 @@
 """The files that WILDS writes, derived wholly from a checkpoint so that they can be written again."""
 
 import os
-from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -54,14 +53,14 @@ def write_epoch(folder: RunFolder, history: History, weights: dict[str, torch.Te
 class Wandb:
     """Logs each CSV row under the keys that WILDS uses."""
 
-    def __init__(self, config: Namespace) -> None:
-        self._config, self._wandb = config, import_extra("wandb", "wandb", "--use_wandb")
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._wandb = folder, import_extra("wandb", "wandb", "--use_wandb")
 
     def start(self) -> None:
-        config = self._config
+        config = self._folder.config
         if config.wandb_api_key_path:
             os.environ["WANDB_API_KEY"] = Path(config.wandb_api_key_path).read_text().strip()
-        self._run = self._wandb.init(**{"dir": config.log_dir, "config": vars(config), **config.wandb_kwargs})
+        self._run = self._wandb.init(**{"dir": config.log_dir, "config": vars(config), **self._folder.wandb_options()})
 
     def log(self, table: str, row: Row) -> None:
         self._run.log({f"{table}/{key}": value for key, value in row.items()})

@@ -1,5 +1,6 @@
 """Fills a checkout's settings for our datasets, models and algorithms, and checks them."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from importlib import import_module
@@ -22,7 +23,8 @@ _CLASSIFICATION = {
     "process_outputs_function": "multiclass_logits_to_pred",
     "process_pseudolabels_function": "pseudolabel_multiclass_logits",
 }
-_LEFT_TO_A_BENCHMARK = ("val_metric", "groupby_fields", "no_group_logging")  # these vary with its split scheme
+# The checkout knows these for each split scheme.
+_LEFT_TO_A_BENCHMARK = ("val_metric", "groupby_fields", "no_group_logging", "n_groups_per_batch")
 
 
 class TypedKeyValues(KeyValues):
@@ -31,11 +33,25 @@ class TypedKeyValues(KeyValues):
     def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
         super().__call__(parser, namespace, values, option_string)
         if self.dest != "dataset_kwargs":  # a dataset's options have types of their own
-            setattr(namespace, self.dest, {key: literal(v) for key, v in getattr(namespace, self.dest).items()})
+            setattr(
+                namespace,
+                self.dest,
+                {key: v if key == "revision" else literal(v) for key, v in getattr(namespace, self.dest).items()},
+            )
 
 
 def is_our_model(config: Namespace, their_models: list[str]) -> bool:
-    return config.model not in their_models or bool({"freeze_batchnorm", "packed"} & set(config.model_kwargs))
+    return config.model not in their_models or bool(
+        {"freeze_batchnorm", "packed", "revision"} & set(config.model_kwargs)
+    )
+
+
+def typed_flags(config: Namespace, our_flags: dict[str, Any]) -> dict[str, Any]:
+    """From the script's settings before their defaults are filled in. Only --device has one already."""
+    typed = {name: value for name, value in vars(config).items() if value is not None} | our_flags
+    if not any(word.partition("=")[0] == "--device" for word in sys.argv):
+        typed.pop("device", None)
+    return typed
 
 
 def configure(

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torchvision.transforms import Normalize
 
 from cdplugin.causal.protocols import outcomes_of
 from cdplugin.errors import UserError
 from cdplugin.hosts.checkout.configuring import is_our_model
 from cdplugin.mends import PaddedTokens
 from cdplugin.models.base import Classifier
-from cdplugin.models.building import build_model
-from cdplugin.models.hub import model_folder
-from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.building import build_model, with_revision
+from cdplugin.models.hub import commit_of, model_folder
+from cdplugin.models.pixels import ImagePreprocess, fitted_scale
 from cdplugin.models.tokens import TextPreprocess
 from cdplugin.runs.training_set import model_spec
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
@@ -24,6 +25,8 @@ class Models:
     def __init__(self, their_models: list[str]) -> None:
         self._their_models = their_models
         self._unused: Classifier | None = None
+        self.recorded_revision: str | None = None
+        self.revision: str | None = None
 
     def initialize_transform(
         self,
@@ -34,18 +37,32 @@ class Models:
         is_training: bool,
         additional_transform_name: str | None = None,
     ) -> Any:
+        arguments = dataset, is_training, additional_transform_name
         if is_our_model(config, self._their_models):
-            self._spec = model_spec(dataset, config)
-            self._unused = self._unused or build_model(self._spec, config.model_kwargs)
+            self._spec = with_revision(model_spec(dataset, config), config.model_kwargs, self.recorded_revision)
+            self._unused, self.revision = (
+                self._unused or build_model(self._spec, config.model_kwargs),
+                self._spec.revision,
+            )
             preprocess = self._unused.preprocess
             if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
                 return preprocess.padded if isinstance(preprocess, TextPreprocess) else preprocess
-            config.target_resolution, transform_name = preprocess.resolution, transform_name or "image_base"
-        elif transform_name == "bert":
+            # Only WILDS has its augmentations, but their size and scale must be our model's.
+            sizes = {"target_resolution": preprocess.resolution, "resize_scale": preprocess.resize_scale}
+            transform = original(transform_name or "image_base", Namespace(**vars(config) | sizes), *arguments)
+            if config.input_rules > 1:
+                _set_normalisation(transform, preprocess)
+            return transform
+        if transform_name == "bert":
             if "bert" not in config.model:
                 raise UserError(f"The model {config.model} does not read text, which this dataset holds.")
-            return _bert_transform(config, dataset)
-        return original(transform_name, config, dataset, is_training, additional_transform_name)
+            folder = model_folder(config.model)
+            self.revision = commit_of(folder)
+            return _bert_transform(folder, config, dataset)
+        if transform_name == "image_resize_and_center_crop" and config.target_resolution and config.resize_scale:
+            scale = fitted_scale(model_spec(dataset, config), config.target_resolution)
+            config = Namespace(**vars(config) | {"resize_scale": scale})
+        return original(transform_name, config, *arguments)
 
     def initialize_model(
         self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False
@@ -68,13 +85,20 @@ class Models:
         return model, head
 
 
-def _bert_transform(config: Namespace, dataset: Any) -> PaddedTokens:
+def _set_normalisation(transform: Any, preprocess: ImagePreprocess) -> None:
+    if isinstance(transform, Normalize):
+        transform.mean, transform.std = preprocess.mean, preprocess.std
+    for step in getattr(transform, "transforms", None) or getattr(transform, "transformations", ()):
+        _set_normalisation(step, preprocess)
+
+
+def _bert_transform(folder: Path, config: Namespace, dataset: Any) -> PaddedTokens:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model_folder(config.model))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     if config.max_token_length is None:  # WILDS pads every text to this, so take the least that cuts nothing
         texts = [dataset.get_input(i) for i in range(len(dataset))]
         if getattr(dataset, "editor", None) is not None:
-            texts += [edit for x in texts for edit in outcomes_of(dataset.editor, x, len(dataset.rows.z.values))]
+            texts += list(outcomes_of(dataset.editor, texts, len(dataset.rows.z.values)))
         config.max_token_length = max(map(len, tokenizer(list(set(texts)), truncation=True)["input_ids"]))
     return PaddedTokens(tokenizer, config.max_token_length, with_types=config.model == "bert-base-uncased")

@@ -2,13 +2,12 @@
 
 import copy
 import logging
-import math
 import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,23 @@ import torch
 
 from cdplugin import registry
 from cdplugin.algorithms.base import Algorithm, Batch
-from cdplugin.datasets.base import FLIPPED, AttributeDataset, fingerprint, modality_of
-from cdplugin.datasets.loading import get_dataset
+from cdplugin.datasets.base import FLIPPED, AttributeDataset, modality_of
+from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.loading import load_dataset
 from cdplugin.errors import RunStopped, UserError
-from cdplugin.evaluation.summary import Summary, flat, readable
+from cdplugin.evaluation.readable import readable
+from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.files.stored import CHECKPOINT, FORMAT, RESULTS, check_format
-from cdplugin.hosts.checkout.configuring import configure
+from cdplugin.hosts.checkout.configuring import configure, typed_flags
 from cdplugin.hosts.checkout.datasets import their_dataset, with_our_rows
+from cdplugin.hosts.checkout.domains import ALIGNING_ALGORITHMS, choose_domains, domains_a_batch
 from cdplugin.hosts.checkout.models import Models
+from cdplugin.hosts.checkout.saved_files import FilePrefix, check_models_to_load
+from cdplugin.hosts.checkout.selection import Steering
 from cdplugin.hosts.checkout.tagging import CONTEXT, ROW, TaggedSubset
+from cdplugin.models.batch_norm import tolerate_single_rows
 from cdplugin.runs.folder import RunFolder
+from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import History, Scorer
@@ -40,13 +46,16 @@ class CheckoutRun:
     def __init__(
         self, our_flags: dict[str, Any], their_algorithms: list[str], their_models: list[str], stack: ExitStack
     ) -> None:
+        self._our_flags = our_flags
         self._configure = partial(
             configure, our_flags=our_flags, their_algorithms=their_algorithms, their_models=their_models
         )
         self._their_algorithms, self._stack = their_algorithms, stack
         self.log, self.models = RunLog(), Models(their_models)
         self.dataset: Any = None  # stays None for a dataset that is not single-label classification
-        self._fingerprint = ""
+        self._data = DataIdentity()
+        self._ours: Algorithm | None = None
+        self._algorithm_states: dict[int, dict[str, Any]] = {}  # by epoch
         self._tagged: TaggedSubset | None = None
         self._history = History()
         self._captured: list[torch.Tensor] = []
@@ -54,11 +63,24 @@ class CheckoutRun:
         self._summaries: dict[str, Summary] = {}
 
     def populate_defaults(self, original: Original, config: Namespace) -> Namespace:
+        self._typed = typed_flags(config, self._our_flags)
         self.config = self._configure(original, config)
-        self._settings, self._folder = copy.deepcopy(vars(self.config)), RunFolder(self.config)
+        self._folder = RunFolder(self.config)
         for context in (self.log.listening(), self._folder.claimed(), self._folder.noting_failures()):
             self._stack.enter_context(context)
+        choose_domains(self.config, self._typed)
+        self._folder.follow_record(self._typed)
+        self.models.recorded_revision = self._folder.recorded.get("model_revision")
+        self._settings = copy.deepcopy(vars(self.config))
+        check_models_to_load(self.config, self._folder)
+        if getattr(self.config, "use_wandb", False):
+            self.config.wandb_kwargs = self._folder.wandb_options()
         return self.config
+
+    def file_prefix(self, original: Original, *arguments: Any) -> str:
+        prefix = FilePrefix(original(*arguments))
+        prefix.folder = self._folder
+        return prefix
 
     def get_dataset(
         self, original: Original, dataset: str, version: Any = None, unlabeled: bool = False, **options: Any
@@ -66,20 +88,32 @@ class CheckoutRun:
         if unlabeled:
             return their_dataset(original, dataset, version, unlabeled, options)
         if dataset in registry.datasets:
-            loaded = get_dataset(dataset, version=version, **options)
+            location = {key: options.pop(key) for key in ("root_dir", "download", "split_scheme") if key in options}
+            loaded = load_dataset(dataset, options, version=version, input_rules=self.config.input_rules, **location)
+            self.dataset = loaded
         else:
             theirs = their_dataset(original, dataset, version, unlabeled, options)
-            loaded = with_our_rows(theirs, options, self.config, self.config.algorithm not in self._their_algorithms)
-            if loaded is None:
-                return theirs
-        self.dataset, self._fingerprint = loaded, fingerprint(loaded)
-        if self.config.groupby_fields:
-            self.config.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
+            is_required = self.config.algorithm not in self._their_algorithms
+            self.dataset = with_our_rows(theirs, options, self.config, is_required)
+            loaded = theirs if self.dataset is None else self.dataset
+        modality = None if self.dataset is None else modality_of(self.dataset)
+        check_idle_flags(self._typed, self.config, modality, has_gpu=torch.cuda.is_available())
+        self._folder.check_room(loaded.split_dict)
+        if self.dataset is not None:
+            self._data = DataIdentity.of(loaded)
+            if self.config.groupby_fields:
+                self.config.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
         return loaded
 
     def get_train_loader(self, original: Original, loader: str, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if self.dataset is not None and getattr(dataset, "dataset", None) is self.dataset:
             dataset = self._tagged = TaggedSubset(dataset, self.config)
+            if loader == "group" and "grouper" in options and self._leaves_the_loader_to_us():
+                n_domains = len(options["grouper"].metadata_to_group(dataset.metadata_array).unique())
+                n = domains_a_batch(self.config, n_domains)
+                options["n_groups_per_batch"] = self.config.n_groups_per_batch = self._settings[
+                    "n_groups_per_batch"
+                ] = n
         try:
             return original(loader, dataset, *arguments, **options)
         except (ValueError, TypeError) as error:
@@ -88,7 +122,7 @@ class CheckoutRun:
     def initialize_algorithm(
         self, original: Original, config: Namespace, datasets: Any, train_grouper: Any, **options: Any
     ) -> Any:
-        self._folder.check_same_run(self._settings, self._fingerprint)
+        self._folder.check_same_run(self._settings, self._data)
         is_ours = config.algorithm not in self._their_algorithms
         if self._tagged is None:
             if is_ours:
@@ -100,11 +134,14 @@ class CheckoutRun:
         describe(self.dataset, splits)
         ours = None
         if is_ours:
-            ours = build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config)
+            ours = self._ours = build_algorithm(
+                training_summary(self.dataset, splits["train"], train_grouper, config), config
+            )
         self._scorer = Scorer(self.dataset, splits, ours, config)
         config.eval_splits = [split for split in self._scorer.evaluated if split != "val" or config.eval_only]
         as_erm = Namespace(**{**vars(config), "algorithm": "ERM"})
         theirs = original(as_erm if is_ours else config, datasets, train_grouper, **options)
+        tolerate_single_rows(theirs)
         if ours is not None:
             self._tagged.augment = ours.for_workers().augment if ours.augments else None
             # Not a submodule, so that the checkpoint loads as ERM's.
@@ -116,24 +153,25 @@ class CheckoutRun:
             parts["dataset"].eval = partial(self._score, split, parts["dataset"].eval)
         self._algorithm, self._loaders = theirs, {split: parts["loader"] for split, parts in datasets.items()}
         needs = ours.needs if ours is not None else () if config.algorithm == "ERM" else ("attribute labels",)
-        spec = model_spec(self.dataset, Namespace(**self._settings)) if modality_of(self.dataset) else None
+        spec = None
+        if modality_of(self.dataset):
+            spec = replace(model_spec(self.dataset, Namespace(**self._settings)), revision=self.models.revision)
         hardware = hardware_of(config.device)
-        self._results = Results(
-            self._scorer, self._settings, self._fingerprint, spec, needs, hardware, self.log.warnings
-        )
+        self._results = Results(self._scorer, self._settings, self._data, spec, needs, hardware, self.log.warnings)
         return theirs
 
     def train(self, original: Original, **arguments: Any) -> None:
-        self._folder.begin(self._settings, self._fingerprint, self.log)
+        self._folder.begin(self._settings, self._data, self.models.revision, self.log)
         if self.config.resume and not arguments["epoch_offset"]:
             log.info("There is nothing to resume in %s, so this run starts afresh.", self._folder.path)
+        self._steering = Steering(arguments["best_val_metric"], self.config.val_metric_decreasing)
         if self._tagged is None:
             return original(**arguments)
         if arguments["epoch_offset"]:
             self._restore_history(arguments["epoch_offset"])
         (self._folder.path / RESULTS).unlink(missing_ok=True)
         original(**arguments)
-        self._results.write(self._history)
+        self._results.write_training(self._history)
 
     def run_epoch(
         self,
@@ -153,24 +191,28 @@ class CheckoutRun:
         if train:
             self._history.train_seconds += time.monotonic() - started
             self._logits = {}
-        elif self._tagged is not None and dataset["split"] == self._last_split():
+            self._keep_algorithm_state(epoch)
+        elif dataset["split"] == "val":
+            is_best = None if self._tagged is None else self._history.would_be_best(self._summaries["val"], config)
+            results[config.val_metric] = self._steering.score_for_wilds(float(results[config.val_metric]), is_best)
+        if not train and self._tagged is not None and dataset["split"] == self._last_split():
             self._close_epoch()
-        if dataset["split"] == "val" and math.isnan(results[config.val_metric]):  # it would stay "best" for ever
-            results[config.val_metric] = math.inf if config.val_metric_decreasing else -math.inf
         return results, y_pred
 
     def evaluate(self, original: Original, **arguments: Any) -> None:
-        self._folder.begin(self._settings, self._fingerprint, self.log)
+        self._folder.begin(self._settings, self._data, self.models.revision, self.log)
         # WILDS takes any --eval_epoch for the best one, and would overwrite best_pred.
         original(**{**arguments, "is_best": self.config.eval_epoch is None})
         if self._tagged is not None:
             self._results.write_evaluation(self._logits, arguments["epoch"])
 
-    @staticmethod
-    def save_model(algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
-        """WILDS's content, written atomically."""
-        content = {"algorithm": algorithm.state_dict(), "epoch": epoch, "best_val_metric": float(best_val_metric)}
-        save_tensors(Path(path), content)
+    def _leaves_the_loader_to_us(self) -> bool:
+        config = self.config
+        is_settled = "n_groups_per_batch" in self._typed or (self._folder.recorded and config.input_rules == 1)
+        has_unlabeled_domains = (
+            bool(getattr(config, "unlabeled_split", None)) or "from_source_domain" in config.groupby_fields
+        )
+        return config.algorithm in ALIGNING_ALGORITHMS and not is_settled and not has_unlabeled_domains
 
     def _capture(self, method: Original, *arguments: Any, **options: Any) -> Any:
         """WILDS takes the argmax before a dataset sees the outputs."""
@@ -185,7 +227,8 @@ class CheckoutRun:
     ) -> tuple[dict[str, float], str]:
         logits, self._captured = torch.cat(self._captured).numpy(), []
         if split == "train":
-            summary = self._scorer.train_summary(metadata[:, ROW].long().numpy(), logits)
+            ids, z = metadata[:, [ROW, CONTEXT]].long().numpy().T
+            summary = self._scorer.train_summary(ids, y_true.numpy(), z, logits)
         else:
             self._logits[split] = logits
             if split == "val" and "val" + FLIPPED in self._loaders:  # selection comes before WILDS reaches it
@@ -208,21 +251,35 @@ class CheckoutRun:
     def _close_epoch(self) -> None:
         summaries = {split: self._summaries[split] for split in self._scorer.evaluated}
         self._history.add(summaries, self._logits, self.config)
-        save_tensors(self._folder.path / CHECKPOINT, {"format": FORMAT, "history": vars(self._history)})
+        self._save_record()
+
+    def _keep_algorithm_state(self, epoch: int) -> None:
+        """Before WILDS saves its model. A kill may come between the two, so the previous epoch's is kept too."""
+        if self._ours is not None and (state := self._ours.state_dict()):
+            earlier = {e: s for e, s in self._algorithm_states.items() if e == epoch - 1}
+            self._algorithm_states = earlier | {epoch: copy.deepcopy(state)}
+            self._save_record()
+
+    def _save_record(self) -> None:
+        record = {"format": FORMAT, "history": vars(self._history), "algorithm_by_epoch": self._algorithm_states}
+        save_tensors(self._folder.path / CHECKPOINT, record)
 
     def _restore_history(self, n_epochs_done: int) -> None:
         log.warning("WILDS restarts its optimiser and schedule on --resume. The built-in runner resumes exactly.")
         if (self._folder.path / CHECKPOINT).exists():
             state = load_tensors(self._folder.path / CHECKPOINT)
             check_format(self._folder.path / CHECKPOINT, state.get("format"))
-            self._history = History(**state["history"])
+            self._history, self._algorithm_states = History(**state["history"]), state.get("algorithm_by_epoch", {})
+        if self._ours is not None and n_epochs_done - 1 in self._algorithm_states:
+            self._ours.load_state_dict(self._algorithm_states[n_epochs_done - 1])
         if len(self._history.epochs) == n_epochs_done - 1:  # killed between WILDS's checkpoint and its tests
             self._algorithm.eval()
             self._logits = {split: self._predict(split) for split in self._scorer.evaluated}
             self._summaries = {split: self._scorer.summary(split, self._logits) for split in self._logits}
             self._close_epoch()
-            for name in ("last", "best")[: 1 + (self._history.best_epoch == n_epochs_done - 1)]:
-                self._folder.write_pred(self._logits, name)
+            self._folder.write_pred(self._logits, "last")
+            if self._history.best_epoch == n_epochs_done - 1:
+                self._folder.write_pred(self._logits, "best")
         if len(self._history.epochs) != n_epochs_done:
             raise UserError(
                 f"{self._folder.path} lacks our record of its earlier epochs. Use --eval_only or --overwrite."

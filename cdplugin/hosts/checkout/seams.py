@@ -11,6 +11,7 @@ from cdplugin import registry
 from cdplugin.errors import UserError, unknown
 from cdplugin.hosts.checkout.configuring import TypedKeyValues
 from cdplugin.hosts.checkout.run import CheckoutRun
+from cdplugin.hosts.checkout.saved_files import save_model
 from cdplugin.mends import mend_examples, mend_wilds, mended_loggers
 from cdplugin.runs.flags import peek
 
@@ -53,17 +54,15 @@ def install(examples: Path, our_flags: dict[str, Any]) -> ExitStack:
         "train.run_epoch": run.run_epoch,
         "train.evaluate": run.evaluate,
     }
+    for name in ("get_model_prefix", "get_pred_prefix"):
+        if hasattr(import_module("utils"), name):  # a fork may name its files otherwise
+            hooks[f"utils.{name}"] = run.file_prefix
     for target, hook in hooks.items():
         module, _, name = target.rpartition(".")
         original = getattr(import_module(module), name)
         _rebind(examples, module, name, partial(hook, original))
     logger, batch_logger = mended_loggers(run.log.add_to_file)
-    stand_ins = {
-        "Logger": logger,
-        "BatchLogger": batch_logger,
-        "ParseKwargs": TypedKeyValues,
-        "save_model": run.save_model,
-    }
+    stand_ins = {"Logger": logger, "BatchLogger": batch_logger, "ParseKwargs": TypedKeyValues, "save_model": save_model}
     for name, stand_in in stand_ins.items():
         _rebind(examples, "utils", name, stand_in)
     return stack

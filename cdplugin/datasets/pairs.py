@@ -1,0 +1,79 @@
+"""A table's rows that are counterfactuals of one another, as an editor."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cdplugin.causal.editors import RewriteTable, text_key
+from cdplugin.causal.protocols import Editor
+from cdplugin.files.images import load_image
+
+_LARGEST_LISTED_SET = 32
+
+
+def image_with_path(path: str) -> Image.Image:
+    image = load_image(path)
+    image.info["path"] = path
+    return image
+
+
+def pair_editor(inputs: list[str], pairs: np.ndarray, z: np.ndarray, are_images: bool, input_rules: int) -> Editor:
+    """Rewrites a row as a row of its set that has the target context. `pairs` numbers the sets."""
+    keys = inputs if are_images else [text_key(text) for text in inputs]
+    key, load = (_path_of, image_with_path) if are_images else (text_key, str)
+    if input_rules > 1 and np.bincount(pairs).max() > _LARGEST_LISTED_SET:
+        return _SetEditor(inputs, keys, pairs.tolist(), z.tolist(), key, load)
+    members = defaultdict(list)
+    for row, first in enumerate(pairs.tolist()):
+        members[first].append(row)
+    entries = (
+        (keys[row], None, int(z[mate]), inputs[mate])
+        for row, first in enumerate(pairs.tolist())
+        for mate in members[first]
+        if mate == row or z[mate] != z[row]
+    )
+    return RewriteTable(entries, key, load)
+
+
+def _path_of(image: Image.Image) -> str:
+    return image.info["path"]
+
+
+class _SetEditor:
+    """For large sets, where listing every row's rewrites would take the square of their size."""
+
+    ignores_assumed = True
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        keys: Sequence[str],
+        sets: list[int],
+        z: list[int],
+        key: Callable[[Any], str],
+        load: Callable[[str], Any],
+    ) -> None:
+        self._key, self._load = key, load
+        self._members: dict[tuple[int, int], list[str]] = defaultdict(list)
+        self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)  # an input may have copies
+        for x, identity, place in zip(inputs, keys, zip(sets, z, strict=True), strict=True):
+            self._members[place].append(x)
+            self._places[identity].append(place)
+        self.digest = hashlib.sha256(ascii((sets, z, inputs if load is str else None)).encode()).hexdigest()
+
+    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
+        places = self._places.get(self._key(x))
+        if not places:
+            return None
+        own_set, own_context = places[rng.integers(len(places))]
+        if own_context == target:
+            return x
+        mates = self._members.get((own_set, target))
+        return self._load(mates[rng.integers(len(mates))]) if mates else None
+
+    def every_outcome(self) -> Iterator[Any]:
+        return map(self._load, dict.fromkeys(x for members in self._members.values() for x in members))

@@ -1,0 +1,88 @@
+"""Summaries as a table for a terminal."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from cdplugin.errors import printable
+from cdplugin.evaluation.intervals import intervals_of
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary
+from cdplugin.files.writing import aligned
+
+_MOST_GROUPS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_LEFT_OUT_SHOWN = 16, 10, 3
+
+
+def shown(value: float | None, interval: list[float | None] | None = None) -> str:
+    if value is None or np.isnan(value):
+        return "-"
+    return f"{value:.3f}" + (f" [{shown(interval[0])}, {shown(interval[1])}]" if interval else "")
+
+
+def readable(splits: Mapping[str, Summary]) -> str:
+    """Splits side by side, with intervals where the summaries have them."""
+    intervals = {split: _intervals_to_show(summary) for split, summary in splits.items()}
+
+    def line(title: str, name: str, key: str | None = None) -> list[str]:
+        cells = []
+        for split, summary in splits.items():
+            value, interval = summary.get(name), intervals[split].get(name)
+            if key is not None:
+                value, interval = (value or {}).get(key), (interval or {}).get(key)
+            cells.append(shown(value, interval))
+        return [title, *cells]
+
+    last = list(splits.values())[-1]
+    groups = list(last["acc_by_group"])
+    if len(groups) > _MOST_GROUPS_SHOWN:
+        groups = sorted((g for g in groups if last["count_by_group"][g]), key=last["acc_by_group"].get)[:5]
+    lines = [
+        line("average accuracy", "acc_avg"),
+        *(line(f"WILDS's {name}", name) for name in OFFICIAL_FIGURES),
+        line("worst-group accuracy", "acc_wg"),
+        *(line(f"  {group}", "acc_by_group", group) for group in groups),
+    ]
+    if any(shown(s.get("wilds_acc_wg", s["acc_wg"])) != shown(s["acc_wg"]) for s in splits.values()):
+        lines.append(line("WILDS's own worst group", "wilds_acc_wg"))
+    for y in list(last["corr_within_y"])[:_MOST_CLASSES_SHOWN]:
+        lines.append(line(f"|corr| within y={y}", "corr_within_y", y))
+        lines.append(line("  without its bias", "corr_within_y_debiased", y))
+    lines += [
+        line("flip rate", "flip_rate"),
+        line("calibration error", "ece"),
+        line("  after temperature scaling", "ece_scaled"),
+        line("  of the corrected output G", "ece_corrected"),
+    ]
+    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst", "|corr", "  y:"))]
+    table = aligned([["", *splits], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known])
+    return "\n".join([table, *map(printable, _notes(splits))])
+
+
+def left_out_note(summary: Summary) -> str | None:
+    left_out = summary.get("groups_left_out")
+    if not left_out or not left_out["count"]:
+        return None
+    worst = "; ".join(
+        f"{group['name']}, {group['accuracy']:.3f} on {group['n']} row(s)"
+        for group in left_out["worst"][:_MOST_LEFT_OUT_SHOWN]
+    )
+    return (
+        f"{left_out['count']:,} group(s) with under {summary['min_group_size']} rows (min_group_size) are left out of "
+        f"the worst group, and {len(summary['acc_by_group']):,} count. The worst of those left out: {worst}."
+    )
+
+
+def _intervals_to_show(summary: Summary) -> dict:
+    if "intervals" not in summary:
+        return {}
+    intervals = dict(intervals_of(summary))
+    if "corr_within_y_debiased" in summary:  # the plain figure may well lie above the interval
+        del intervals["corr_within_y"]
+    return intervals
+
+
+def _notes(splits: Mapping[str, Summary]) -> Iterator[str]:
+    for split, summary in splits.items():
+        if summary["is_constant"]:
+            yield f"Warning: on {split} the model predicts one class only, so a low flip rate means nothing."
+        if note := left_out_note(summary):
+            yield f"In {split}, {note}"

@@ -1,0 +1,35 @@
+"""Hugging Face networks that read images, at the size and on the scale that their processors give."""
+
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.pixels import ImagePreprocess, size_refusal
+
+
+class ImageClassifier(Classifier):
+    reads_blue_first = False
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.network(pixel_values=batch.flip(1) if self.reads_blue_first else batch).logits
+
+
+def image_classifier(spec: ModelSpec, network: Any, processor: Any) -> ImageClassifier:
+    if spec.input_rules == 1:
+        side = getattr(network.config, "image_size", 224)
+        return ImageClassifier(network, ImagePreprocess(spec, (side, side), processor.image_mean, processor.image_std))
+    stated = getattr(getattr(network.config, "vision_config", network.config), "image_size", None) or 224
+    stated = (stated, stated) if isinstance(stated, int) else tuple(stated)
+    # Processors state their steps in many ways, so see what this one makes of a black and a white image.
+    probes = [Image.new("RGB", stated[::-1], color) for color in ("black", "white")]
+    black, white = processor(images=probes, return_tensors="pt")["pixel_values"].double()
+    height, width = black.shape[-2:]
+    black, white = black[:, height // 2, width // 2], white[:, height // 2, width // 2]
+    std = 1 / (white - black)
+    model = ImageClassifier(network, ImagePreprocess(spec, (height, width), (-black * std).tolist(), std.tolist()))
+    model.reads_blue_first = bool(getattr(processor, "do_flip_channel_order", False))
+    if (height, width) != stated and size_refusal(model):  # saved with another model's processor
+        model.preprocess = ImagePreprocess(spec, stated, (-black * std).tolist(), std.tolist())
+    return model

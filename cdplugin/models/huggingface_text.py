@@ -1,0 +1,95 @@
+"""Hugging Face networks that read text, with their tokenizers."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cdplugin.errors import UserError
+from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.packed import can_pack, packed_logits
+from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
+
+_DEFAULT_LENGTH = 512
+_NO_LIMIT = 10**9  # a tokenizer that knows of none states a still larger number
+# Not cuDNN's, which builds a plan for every new length.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _Tokenize(TextPreprocess):
+    def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool) -> None:
+        super().__init__(max_length)
+        self.tokenizer = tokenizer
+        markers = "|".join(re.escape(token) for token in tokenizer.all_special_tokens if len(token) > 1)
+        self._markers = re.compile(markers) if hides_markers and markers else None
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self._markers:  # split_special_tokens is not enough: T5 has them among its word pieces too
+            texts = [self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", text) for text in texts]
+        encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length)["input_ids"]
+        return [ids or [self.tokenizer.pad_token_id] for ids in encoded]
+
+
+class TextClassifier(Classifier):
+    def __init__(self, network: Any, preprocess: TextPreprocess, packed: bool) -> None:
+        super().__init__(network, preprocess)
+        self.packed = packed and can_pack(network)
+
+    def forward(self, batch: Tokens | Tensor) -> Tensor:
+        tokens = Tokens.of(batch)
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            return packed_logits(self.network, tokens) if self.packed else self.network(**self._padded(tokens)).logits
+
+    def features(self, batch: Tokens | Tensor) -> Tensor:
+        """A decoder applies its head to every position and then picks one, so the head passes its input on."""
+        with self.last_layer().register_forward_hook(lambda _, inputs, output: inputs[0]):
+            return self(batch)
+
+    def pretrained_features(self, batch: Tokens) -> Tensor:
+        """The mean of the last hidden states, which suits a linear head better than the first position."""
+        inputs, body, config = self._padded(batch), self.network.base_model, self.network.config
+        if config.is_encoder_decoder and "t5" in config.model_type:  # BART makes its decoder's input by itself
+            body = body.encoder
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            hidden, mask = body(**inputs)[0], inputs["attention_mask"][..., None]
+        return (hidden * mask).sum(dim=1) / mask.sum(dim=1)
+
+    def _padded(self, tokens: Tokens) -> dict[str, Tensor]:
+        ids = tokens.ids
+        if self.network.config.model_type == "xlnet":  # it classifies the last position, so padding goes first
+            ids = ids.gather(1, (ids != PAD).long().argsort(dim=1, stable=True))
+        is_token = ids != PAD
+        return {"input_ids": ids.where(is_token, self.network.config.pad_token_id), "attention_mask": is_token.long()}
+
+
+def text_classifier(spec: ModelSpec, network: Any, tokenizer: Any, packed: bool) -> TextClassifier:
+    # Without its files a tokenizer still loads, knowing hardly more than its markers.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2 and spec.input_rules > 1:
+        raise UserError(
+            f"{spec.name} has no tokenizer files, so every word would be unknown to it. Save the tokenizer beside "
+            "the weights, with tokenizer.save_pretrained."
+        )
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(network.config, "pad_token_id", None) is None:
+        network.config.pad_token_id = tokenizer.pad_token_id
+    longest = _length_limit(network, tokenizer)
+    if (spec.max_token_length or 0) > longest:
+        raise UserError(f"--max_token_length is {spec.max_token_length}, but {spec.name} reads at most {longest}.")
+    length = spec.max_token_length or min(longest, tokenizer.model_max_length, _DEFAULT_LENGTH)
+    # T5 and BART find the end of a text by its </s>, so one that was typed must not pass for it.
+    hides_markers = network.config.is_encoder_decoder and spec.input_rules > 1
+    return TextClassifier(network, _Tokenize(tokenizer, length, hides_markers), packed)
+
+
+def _length_limit(network: Any, tokenizer: Any) -> int:
+    """Only a table of positions sets one. XLNet, T5 and DeBERTa-v3 know distances alone."""
+    config = network.config
+    n_positions = getattr(config, "max_position_embeddings", None) or -1
+    if n_positions < 0 or not getattr(config, "position_biased_input", True):
+        return _NO_LIMIT
+    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa and its kin count from there
+        n_positions -= padding + 1
+    return min(n_positions, tokenizer.model_max_length)

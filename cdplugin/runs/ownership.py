@@ -1,0 +1,69 @@
+"""Which files in a folder a run wrote. A name alone never says so, since people name their own files alike."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from cdplugin.errors import UserError
+from cdplugin.files.names import epoch_files
+from cdplugin.files.stored import (
+    CHECKPOINT,
+    FAILURE,
+    FLIPPED_PAIRS,
+    LOG,
+    MANIFEST,
+    PREDICTIONS,
+    RESULTS,
+    SCHEMA,
+    SETTINGS,
+    is_damaged_json,
+    is_our_json,
+    read_versioned_json,
+    start_of,
+)
+
+_SPLIT = r"((id|ood)_)?(train|val|test)(_flipped)?"
+_TABLE_HEADER, _PREDICTIONS_HEADER = b"epoch,", b"id,y,z,group,pred,logit_0,"
+_WILDS_LOG = b"Dataset: "
+
+
+def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
+    """The files of the run in `folder`, with run.json last, since it vouches for the others.
+
+    `dataset` and `seed` say whose models are meant where the folder has no record, as when WILDS alone ran in it.
+    """
+    for record in (folder / RESULTS, folder / SETTINGS):
+        if is_our_json(record):
+            with suppress(UserError, KeyError):
+                config = read_versioned_json(record)["config"]
+                dataset, seed = config["dataset"], config["seed"]
+    files = [file.path for file in epoch_files(folder) if file.is_of(dataset, seed)]
+    has_results = is_our_json(folder / RESULTS)
+    has_settings = is_our_json(folder / SETTINGS) or (bool(files or has_results) and is_damaged_json(folder / SETTINGS))
+    has_wilds_log = start_of(folder / LOG).startswith(_WILDS_LOG)
+    if not (files or has_results or has_settings or has_wilds_log):
+        return []
+
+    for path in sorted(folder.glob("*.csv")):
+        if re.fullmatch(rf"{_SPLIT}_(eval|algo)", path.stem) and _begins_as(path, _TABLE_HEADER):
+            files.append(path)
+    for path in sorted((folder / PREDICTIONS).glob("*.csv")):
+        if re.fullmatch(_SPLIT, path.stem) and _begins_as(path, _PREDICTIONS_HEADER):
+            files.append(path)
+    for path in (folder / PREDICTIONS / SCHEMA, folder / PREDICTIONS / FLIPPED_PAIRS, folder / RESULTS):
+        if is_our_json(path) or (has_settings and is_damaged_json(path)):
+            files.append(path)
+    if has_settings or has_results or has_wilds_log:
+        files.append(folder / LOG)
+    if has_settings:
+        files += [folder / CHECKPOINT, folder / FAILURE, folder / SETTINGS]
+    return [path for path in files if path.is_file()]
+
+
+def is_in_a_sweep(folder: Path) -> bool:
+    return is_our_json(folder.resolve().parent / MANIFEST)
+
+
+def _begins_as(path: Path, header: bytes) -> bool:
+    """Also true of a file that a crash left cut short or zeroed."""
+    return path.is_file() and header.startswith(start_of(path)[: len(header)].rstrip(b"\0"))
