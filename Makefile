@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test gpu-check
 
 install: .venv/installed
 
@@ -23,3 +23,6 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py

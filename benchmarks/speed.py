@@ -112,7 +112,7 @@ def cases(options: argparse.Namespace) -> Iterator[tuple[str, list[str], list[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--wilds_dir", required=True)
+    parser.add_argument("--wilds_dir", help="without a checkout, WILDS is left out")
     parser.add_argument("--short_reviews", help="an Amazon review file, for suffix_amazon")
     parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
     parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True)
@@ -120,7 +120,8 @@ def main() -> None:
     options, options.flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
     for title, names, flags, slowness in cases(options):
         case = argparse.Namespace(wilds_dir=options.wilds_dir, n_steps=max(2, options.steps // slowness) + 1)
-        print(title, table(take_turns(names, flags, case)), sep="\n", flush=True)
+        present = [name for name in names if name != "WILDS" or options.wilds_dir]
+        print(title, table(take_turns(present, flags, case)), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

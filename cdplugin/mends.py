@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -92,7 +92,15 @@ def object_strings() -> Iterator[None]:
     import pandas as pd
 
     read_csv = pd.read_csv
-    pd.read_csv = partial(read_csv, converters={"comment_text": str})
+
+    def read_keeping_comments(path: Any, **options: Any) -> Any:
+        frame = read_csv(path, **options)
+        if "comment_text" in frame and frame["comment_text"].isna().any():
+            comments = read_csv(path, usecols=["comment_text"], dtype=str, keep_default_na=False)
+            frame["comment_text"] = comments["comment_text"].to_numpy()
+        return frame
+
+    pd.read_csv = read_keeping_comments
     try:
         # The warnings are about WILDS's code, and nothing that a user could act on.
         with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):

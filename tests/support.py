@@ -25,6 +25,14 @@ ROOT = Path(__file__).parent.parent
 WORDS = {0: ["awful", "broken", "poor", "slow"], 1: ["great", "sturdy", "fine", "quick"]}
 FILLER = ["the", "and", "kettle", "lid", "was", "very", "then", "sand", "he", "she"]
 TABLE = "-d table --model bag_of_words --dataset_kwargs path=reviews.csv text=body label=rating attribute=topic"
+# For `apart`: a disk that refuses colons in names, as exFAT does.
+NO_COLONS = """
+import errno, os, sys
+def refuse(event, arguments):
+    if event in ("open", "os.rename") and any(":" in os.path.basename(str(a)) for a in arguments[:2]):
+        raise OSError(errno.EINVAL, "Invalid argument")
+sys.addaudithook(refuse)
+"""
 
 
 def shell(command):
@@ -90,6 +98,10 @@ def wait_for(condition, seconds=120):
         time.sleep(0.005)
 
 
+def snapshot(folder="logs"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
 def weights(log_dir, epoch="last"):
     (path,) = Path(log_dir).glob(f"*epoch:{epoch}_model.pth")
     return torch.load(path, weights_only=True)["algorithm"]
@@ -128,6 +140,16 @@ def write_csv(rows, path="reviews.csv"):
         writer.writeheader()
         writer.writerows(rows)
     return path
+
+
+def write_rare_label():
+    """One label is too rare to learn, so the worst group is 0 in every epoch. Returns the flags to train on it."""
+    rows = [
+        {"body": f"{WORDS[i % 2][i // 2 % 4]} n{i}", "rating": ["bad", "good"][i % 2], "topic": i // 8 % 2}
+        for i in range(400)
+    ]
+    write_csv([{**row, "rating": "odd"} if i % 19 == 0 else row for i, row in enumerate(rows)])
+    return f"{TABLE} --n_epochs 6 --batch_size 32"
 
 
 def read_csv(path):
@@ -170,6 +192,7 @@ def write_civilcomments(root="data"):
     frame = pd.DataFrame(rng.random((n, 15)) * 0.8, columns=identities + others)
     frame["toxicity"] = (rng.random(n) + 0.3 * (frame.black > 0.5)) / 1.2
     frame["comment_text"] = [review(int(t < 0.5), i, rng) for i, t in enumerate(frame.toxicity)]
+    frame.loc[:2, "comment_text"] = ["", "None", "NA"]
     frame["split"] = np.resize(["train", "val", "test"], n)
     (Path(root) / "civilcomments_v1.0").mkdir(parents=True)
     frame.to_csv(Path(root) / "civilcomments_v1.0/all_data_with_identities.csv")
@@ -225,10 +248,17 @@ def save_tiny_encoder(folder, kind="distilbert"):
     ]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.post_processor = tokenizers.processors.TemplateProcessing(single="[CLS] $A", special_tokens=[("[CLS]", 2)])
+    template, end = "[CLS] $A", {}
+    if kind in ("t5", "bart"):
+        words.add_special_tokens(["</s>"])
+        template, end = "$A </s>", {"eos_token": "</s>"}
+    special = [("[CLS]", 2), ("</s>", len(vocabulary))]
+    words.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=special if end else special[:1]
+    )
     names = ["input_ids", "attention_mask"]
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="[PAD]", model_max_length=510, model_input_names=names
+        tokenizer_object=words, pad_token="[PAD]", model_max_length=510, model_input_names=names, **end
     ).save_pretrained(folder)
     sizes = {
         "hidden_size": 16,
@@ -237,8 +267,20 @@ def save_tiny_encoder(folder, kind="distilbert"):
         "intermediate_size": 32,
         "hidden_dim": 32,
     }
+    markers = {"eos_token_id": len(vocabulary), "decoder_start_token_id": 1}
+    sizes |= {
+        "t5": {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 1, **markers},
+        "bart": {
+            "encoder_ffn_dim": 32,
+            "decoder_ffn_dim": 32,
+            "decoder_layers": 1,
+            "decoder_attention_heads": 2,
+            **markers,
+        },
+        "xlnet": {"d_inner": 32, "d_head": 8, "d_model": 16, "n_head": 2},
+    }.get(kind, {})
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(vocabulary), pad_token_id=1, initializer_range=0.3, **sizes
+        kind, vocab_size=words.get_vocab_size(), pad_token_id=1, initializer_range=0.3, **sizes
     )
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)

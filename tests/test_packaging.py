@@ -4,11 +4,13 @@ import subprocess
 import sys
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
 import cdplugin
 from cdplugin import UserError, registry
+from cdplugin.options import checked_options
 from tests.support import ROOT, results, shell
 
 
@@ -38,6 +40,39 @@ def test_a_duplicate_name_is_an_error(monkeypatch):
     monkeypatch.setattr(registry, "entry_points", lambda group: [EntryPoint("ERM", "other:ERM", group)])
     with pytest.raises(UserError, match=r"'ERM' is registered twice.*other:ERM"):
         registry.Registry("algorithm", ERM="algorithms.base:Algorithm").load("ERM")
+
+
+def sized(spec, *, size: Literal[1, 2] = 1):
+    return size
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "flags", "phrase"),
+    [
+        ("algorithms", "math:sqrt", "--algorithm odd", "must be a subclass of cdplugin.Algorithm"),
+        ("algorithms", "json", "--algorithm odd", "must be a subclass of cdplugin.Algorithm"),
+        ("datasets", "math:pi", "-d odd", "must be a subclass of cdplugin.AttributeDataset"),
+        ("datasets", "cdplugin:Algorithm", "-d odd --model small_cnn", "cannot be built"),
+        ("models", "os:getcwd", "--model odd", "must be a function from a ModelSpec"),
+        (
+            "models",
+            f"{__name__}:sized",
+            "--model odd --model_kwargs size=2",
+            "must return a cdplugin.Classifier, not int",
+        ),
+        ("models", f"{__name__}:sized", "--model odd --model_kwargs size=3", "must be one of 1, 2, not '3'"),
+        ("metrics", "builtins:repr", "", "returned a str"),
+    ],
+)
+def test_an_entry_point_of_the_wrong_type_gets_a_message(kind, target, flags, phrase, monkeypatch, refused):
+    monkeypatch.setitem(getattr(registry, kind).targets, "odd", target)
+    refused(f"run_expt.py --algorithm ERM {flags}", phrase)
+
+
+def test_an_option_may_be_one_of_some_numbers():
+    assert checked_options(sized, {"size": "2"}, "sized") == {"size": 2} and not checked_options(
+        sized, {"size": "1"}, "sized"
+    )
 
 
 def test_list_shows_each_entry_with_its_options(capsys):

@@ -39,8 +39,10 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = content["format"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole cdplugin file ({type(error).__name__}: {error}).") from None
+    except (KeyError, TypeError):
+        raise UserError(f"{path} is not a cdplugin file: it states no format.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole cdplugin file ({error}).") from None
     check_format(path, version)
     return content
 

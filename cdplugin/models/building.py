@@ -70,7 +70,7 @@ def build_model(spec: ModelSpec, options: Mapping[str, Any]) -> Classifier:
     own, common = checked_model_options(spec.name, options)
     model = _builder(spec.name)(spec, **own)
     if not isinstance(model, Classifier):
-        raise UserError(f"The model {spec.name} must return a cdplugin.Classifier, not a {type(model).__name__}.")
+        raise UserError(f"The model {spec.name} must return a cdplugin.Classifier, not {type(model).__name__}.")
     return with_common_options(model, **common)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -7,8 +8,9 @@ import torch
 
 from cdplugin import FlippedTest, get_dataset
 from cdplugin.causal.editors import ColorEditor
+from cdplugin.runs.settings import resolve
 from tests import support
-from tests.support import train, weights
+from tests.support import shell, train, weights
 
 SMALL_IMAGES = "--target_resolution 32 32 --resize_scale 0.15 --n_epochs 1"
 
@@ -48,13 +50,16 @@ def test_celeba():
     assert results["splits"]["test"]["count_by_group"]["y:blond_male:1"] == 2
 
 
-def test_civilcomments_has_wildss_own_groups_and_a_learned_prior():
+def test_civilcomments_has_wildss_own_groups_and_a_learned_prior(capsys):
     support.write_civilcomments()
     test = train(
         "-d civilcomments --algorithm PriorCorrectedERM --model bag_of_words --n_epochs 1 --dataset_kwargs min_group_size=2"
     )["splits"]["test"]
     assert len(test["acc_by_group"]) == 16 and test["acc_wg"] == pytest.approx(test["wilds_acc_wg"])
     assert "chose learned" in Path("logs/log.txt").read_text()
+    assert [get_dataset("civilcomments").get_input(i) for i in range(3)] == ["", "None", "NA"]
+    assert shell("cdplugin report logs --export wilds") == 0
+    assert "it needs the seeds 0 to 4, and there is no run for 1, 2, 3, 4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("attribute", "estimator"), [("user", "learned"), ("category", "counts")])
@@ -79,3 +84,35 @@ def test_any_wilds_dataset_can_be_flipped():
         flipped.y_array, test.y_array
     )
     assert ColorEditor().context_of(flipped[0][0]) == 1
+
+
+@pytest.mark.parametrize("root_dir", ["data", "data/waterbird_complete95_forest2water2"])
+def test_waterbirds_as_its_archive_unpacks_shows_its_official_figure(root_dir, capsys):
+    folder = support.write_waterbirds().rename("data/waterbird_complete95_forest2water2")
+    before = sorted(Path("data").rglob("*"))
+    test = train(f"-d waterbirds --algorithm ERM --model small_cnn --n_epochs 1 --root_dir {root_dir}")["splits"][
+        "test"
+    ]
+    expected = sum(a * n for a, n in zip(test["acc_by_group"].values(), (3498, 184, 56, 1057), strict=True)) / 4795
+    assert re.search(rf"WILDS's adj_acc_avg +\S+ +{expected:.3f}", capsys.readouterr().out)
+    assert shell("cdplugin report logs") == 0 and "WILDS's adj_acc_avg" in capsys.readouterr().out
+    assert pd.read_csv("logs/leaderboard.csv").adj_acc_avg[0] == pytest.approx(expected)
+    assert folder.exists() and sorted(Path("data").rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("dataset", "scheme", "fields", "n"),
+    [
+        ("amazon", "official", ["user"], 2),
+        ("amazon", "time", ["year"], 2),
+        ("amazon", "time_baseline", ["year"], 2),
+        ("amazon", "books_generalization", ["category"], 2),
+        ("amazon", "category_subpopulation", ["category"], 2),
+        ("amazon", "A1CNQTCRQ35IMM_baseline", ["user"], 2),
+        ("civilcomments", "official", ["black", "y"], 1),
+        ("waterbirds", "official", ["background", "y"], 4),
+    ],
+)
+def test_groups_follow_the_split_scheme(dataset, scheme, fields, n):
+    config = resolve({"dataset": dataset, "split_scheme": scheme, "algorithm": "groupDRO", "train_loader": "group"})
+    assert (config.groupby_fields, config.n_groups_per_batch) == (fields, n)

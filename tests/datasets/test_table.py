@@ -1,12 +1,18 @@
+import pickle
+import re
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from cdplugin import Example, UserError, get_dataset, load_run
+from cdplugin.datasets.splitting import stratified_splits
 from tests.support import TABLE, review_rows, train, write_csv
 
 
@@ -151,3 +157,71 @@ def test_eleven_categories_and_five_classes(real_data):
         f"-d table --model bag_of_words --algorithm PriorCorrectedERM --n_epochs 1 --dataset_kwargs {columns}"
     )
     assert results["classes"] == list("12345") and results["splits"]["test"]["acc_avg"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("n_copies", "expected"), [(250, [700, 100, 200]), (50, [700, 100, 200]), (790, [790, 70, 140])]
+)
+def test_splits_count_rows_and_not_distinct_texts(n_copies, expected):
+    rows = [{**row, "body": "Great"} if i < n_copies else row for i, row in enumerate(review_rows(1000))]
+    dataset = table(rows)
+    assert np.bincount(dataset.split_array).tolist() == pytest.approx(expected, abs=4 * (n_copies > 700))
+    assert len(set(dataset.split_array[:n_copies])) == 1
+    assert part(dataset, "test").counts() / expected[2] == pytest.approx(dataset.rows.counts() / 1000, abs=0.05)
+
+
+@given(st.integers(0, 9999))
+def test_units_of_any_size_stay_whole_and_leave_each_split_its_share(seed):
+    rng = np.random.default_rng(seed)
+    units = np.r_[np.repeat(np.arange(30), rng.integers(1, 30, 30)), np.arange(30, 600)]
+    splits = stratified_splits(rng.integers(4, size=len(units)), rng, units)
+    assert pd.Series(splits).groupby(units).nunique().max() == 1
+    assert [(splits == name).mean() for name in ("train", "val", "test")] == pytest.approx([0.7, 0.1, 0.2], abs=0.005)
+
+
+@pytest.mark.parametrize(("one", "other"), [("train", "val"), ("train", "test"), ("val", "test")])
+def test_a_leak_between_any_two_splits_is_named(one, other, caplog):
+    rows = [{**row, "split": ["train", "val", "test"][i % 3]} for i, row in enumerate(review_rows())]
+    table(rows + [{**row, "split": other} for row in rows if row["split"] == one][:7], split="split")
+    (warning,) = caplog.messages
+    assert re.match(rf"The {one}\w* and {other}\w* splits share rows: 7 ", warning)
+
+
+def test_large_sets_of_counterfactuals_cost_no_more_than_their_rows():
+    def loaded(n):
+        rows = [{**row, "set": f"{row['rating']}{i // 2 % 5}"} for i, row in enumerate(review_rows(n))]
+        dataset = table(rows, pair="set")
+        return dataset, rows, len(pickle.dumps(dataset.editor))
+
+    (dataset, rows, size), (_, _, doubled) = loaded(1000), loaded(2000)
+    assert doubled < 2.2 * size
+    by_text, rng = {row["body"]: row for row in rows}, np.random.default_rng(0)
+    for row in rows[:20]:
+        edits = [by_text[dataset.editor(row["body"], assumed=0, target=z, rng=rng)] for z in (0, 1)]
+        assert [(edit["set"], edit["topic"]) for edit in edits] == [(row["set"], "books"), (row["set"], "tools")]
+        assert row in edits
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv"])
+def test_a_column_of_vectors_is_not_text(suffix):
+    frame = pd.DataFrame(review_rows()).assign(body=list(np.random.default_rng(0).normal(size=(300, 8))))
+    {"parquet": frame.to_parquet, "jsonl": partial(frame.to_json, orient="records", lines=True), "csv": frame.to_csv}[
+        suffix
+    ](f"a.{suffix}")
+    with pytest.raises(UserError, match="column of vectors"):
+        get_dataset("table", path=f"a.{suffix}", text="body", label="rating", attribute="topic")
+
+
+def test_predicting_a_dataframe_gives_an_answer_a_row():
+    frame = pd.read_csv(write_csv(review_rows()))
+    train(f"{TABLE} --algorithm ERM")
+    run = load_run("logs")
+    expected = run.predict(frame.body.tolist())
+    assert (
+        run.predict(frame)
+        == run.predict(frame[["body"]].add_prefix("my "))
+        == run.predict(frame.to_dict("list"))
+        == expected
+    )
+    with pytest.raises(UserError, match="Pass the one with the texts"):
+        run.predict(frame.add_prefix("my "))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cdplugin import UserError, get_dataset
-from cdplugin.datasets import benchmarks, suffix_amazon
+from cdplugin.datasets import amazon_books, benchmarks, suffix_amazon
 from cdplugin.files import downloads
 from cdplugin.files.downloads import Remote, fetch_file, fetch_folder
 from tests.support import write_amazon, write_waterbirds
@@ -106,3 +106,20 @@ def test_datasets_download_to_where_they_are_expected(server, monkeypatch):
     assert Path("data/waterbirds_v1.0/RELEASE_v1.0.txt").exists()
     assert len(get_dataset("suffix_amazon", download=True, category="Tools", n_per_class=50).get_subset("train")) == 70
     assert server.paths[-1] == "/Tools.json.gz"
+
+
+def test_amazon_books_takes_the_start_of_each_categorys_file(server, monkeypatch):
+    books, tools = (
+        [f'{{"overall": {1 + i % 2 * 4}, "reviewText": "{kind} {i}"}}\n' for i in range(9000)]
+        for kind in ("book", "tool")
+    )
+    whole = [gzip.compress("".join(lines).encode()) for lines in (books, tools)]
+    server.answers = [(200, b"<html>", None), (200, whole[0][:100], None), *((200, body, len(body)) for body in whole)]
+    monkeypatch.setattr(amazon_books, "CATEGORY_FILES", server.url)
+    monkeypatch.setattr(amazon_books, "_N_REVIEWS", {"Books": 200, "Tools": 200})
+    dataset = get_dataset("amazon_books", download=True, n_per_class=100)
+    assert server.paths == ["/Books_5.json.gz"] * 3 + ["/Tools_5.json.gz"]
+    assert gzip.decompress(Path("data/amazon_reviews/Books_5_start.json.gz").read_bytes()).decode() == "".join(
+        books[:200]
+    )
+    assert all(dataset.get_input(i).startswith("book") == y for i, y in enumerate(dataset.rows.y))

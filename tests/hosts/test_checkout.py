@@ -1,6 +1,7 @@
 """Each run gets a process of its own, since the adapter patches modules for good."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,8 @@ def test_augmentation_does_not_depend_on_workers(checkout, flags):
 @either
 def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
     inside(checkout, f"{DIGITS} --algorithm ERM")
+    Path("taken/predictions").mkdir(parents=True)
+    Path("taken/predictions/test.csv").write_text("mine")
     before = {path: path.read_bytes() for path in Path("logs").glob("*.*")}
     for flags, phrase in [
         ("", "--overwrite"),
@@ -80,6 +83,7 @@ def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
         ("--algorithm DFR", "DFR refits on validation"),
         ("--frac 10", "at most 1"),
         ("--freeze_featurizer", "built-in runner"),
+        ("--overwrite --log_dir taken", "predictions/test.csv"),
     ]:
         status, output = apart(f"run_expt.py --wilds_dir {checkout} {DIGITS} --algorithm ERM {flags}")
         assert status == 2 and phrase in output and "Traceback" not in output, output
@@ -99,6 +103,93 @@ weights.save_tensors = lambda path, content: (save(path, content), content.get("
     resumed = inside(checkout, f"{flags} --resume")
     best = Path("logs/colored_digits_split:test_seed:0_epoch:best_pred.csv").read_text().split()
     assert resumed["best_epoch"] == 1 and best == pd.read_csv("logs/predictions/test.csv").pred.astype(str).tolist()
+
+
+@either
+def test_ties_and_edited_groups(checkout):
+    found = inside(checkout, f"{support.write_rare_label()} --algorithm PriorCorrectedERM")
+    validation = pd.read_csv("logs/val_eval.csv")
+    assert set(validation.acc_wg) == {0} and found["best_epoch"] == validation.acc_avg.idxmax() > 0
+    assert torch.load("logs/table_seed:0_epoch:best_model.pth")["epoch"] == found["best_epoch"]
+    check = """
+from cdplugin.algorithms.cda import Algorithm, FullCDA
+def loss(self, logits, batch):
+    assert (batch.group == 2 * batch.y + batch.z).all()
+    return Algorithm.loss(self, logits, batch)
+FullCDA.loss = loss
+"""
+    inside(checkout, "--algorithm FullCDA --n_epochs 1 --frac 0.3", "edited", check)
+    assert pd.read_csv("edited/train_eval.csv").filter(like="count_y").min(axis=None) > 70  # 4 before the edits
+
+
+@either
+def test_a_resume_keeps_buffers_works_without_colons_and_refuses_a_damaged_model(checkout):
+    counting = """
+import torch
+from cdplugin.algorithms.reweighted import Algorithm, Reweighted
+def init(self, train):
+    Algorithm.__init__(self, train)
+    self.register_buffer("steps", torch.tensor(0))
+def loss(self, logits, batch):
+    self.steps += 1
+    print(f"step {self.steps}.")
+    return Algorithm.loss(self, logits, batch)
+Reweighted.__init__, Reweighted.loss = init, loss
+"""
+    support.write_csv(support.review_rows())
+    flags = f"{support.TABLE} --algorithm Reweighted --batch_size 105 --resume"
+    die_before_the_second_save = """
+import os
+from cdplugin.runs import weights
+save = weights.save_tensors
+weights.save_tensors = lambda path, content: os._exit(9) if content.get("epoch") == 1 else save(path, content)
+"""
+    command = f"run_expt.py --wilds_dir {checkout} {flags} --n_epochs 2"
+    assert apart(command, die_before_the_second_save + counting + support.NO_COLONS)[0] == 9
+    status, output = apart(command, counting + support.NO_COLONS)
+    assert status == 0 and re.findall(r"step (\d+)\.", output) == ["3", "4"], output
+    assert Path("logs/table_split-test_seed-0_epoch-last_pred.csv").exists()
+    with open("logs/table_seed-0_epoch-last_model.pth", "r+b") as file:
+        file.seek(5000), file.write(b"damage")
+    status, output = apart(command)
+    assert status == 2 and "last_model.pth is damaged" in output
+
+
+@pytest.mark.checkout
+@pytest.mark.parametrize(
+    ("flags", "fields", "n"),
+    [
+        ("IRM", ["z"], 2),
+        ("deepCORAL -d waterbirds --model small_cnn --batch_size 4 --loader_kwargs num_workers=0", ["background"], 2),
+        ("deepCORAL -d civilcomments --model bag_of_words --loader_kwargs num_workers=0", ["black"], 2),
+        ("IRM --groupby_fields y z", ["y", "z"], 4),
+    ],
+)
+def test_aligning_algorithms_get_the_attribute_as_their_domains(flags, fields, n):
+    support.write_waterbirds(), support.write_civilcomments()
+    config = inside(REAL, f"--n_epochs 1 --algorithm {flags}")["config"]
+    assert (config["groupby_fields"], config["n_groups_per_batch"]) == (fields, n)
+    assert len(pd.read_csv("logs/train_algo.csv").filter(like="count_group").columns) == n
+
+
+@pytest.mark.checkout
+def test_wildss_augmentations_give_our_model_its_own_size_and_scale():
+    import transformers
+
+    support.write_waterbirds()
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.ViTModel(transformers.ViTConfig(image_size=384, patch_size=64, **sizes)).save_pretrained("vit")
+    transformers.ViTImageProcessor(size=384).save_pretrained("vit")
+    check = """
+from cdplugin.models.huggingface_images import ImageClassifier
+forward = ImageClassifier.forward
+def checked(self, batch):
+    assert len(batch) == 1 or (batch[:, 2] - (90 / 127.5 - 1)).abs().max() < 0.05  # every image's blue
+    return forward(self, batch)
+ImageClassifier.forward = checked
+"""
+    flags = "-d waterbirds --algorithm ERM --model vit --n_epochs 1 --additional_train_transform weak"
+    assert inside(REAL, f"{flags} --loader_kwargs num_workers=0", prepare=check)["splits"]["test"]["n"] == 8
 
 
 @either
@@ -145,7 +236,7 @@ def test_ours_on_waterbirds(real_data):
 
 
 @pytest.mark.checkout
-def test_ours_on_civilcomments_and_the_export_for_evaluate_py():
+def test_ours_on_civilcomments_and_the_export_for_evaluate_py(capsys):
     support.write_civilcomments()
     flags = "-d civilcomments --algorithm PriorCorrectedERM --model bag_of_words --n_epochs 1"
     runs = [
@@ -153,20 +244,10 @@ def test_ours_on_civilcomments_and_the_export_for_evaluate_py():
         *(train(f"{flags} --seed {s}", f"ours/{s}") for s in range(5)),
     ]
     assert support.shell("cdplugin report ours --export wilds") == 0
-    script = f"import cdplugin.datasets, cdplugin.mends, runpy\nwith cdplugin.mends.object_strings(): runpy.run_path('{REAL}/examples/evaluate.py', run_name='__main__')"
-    subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            script,
-            "ours/wilds/PriorCorrectedERM/civilcomments",
-            ".",
-            "--dataset=civilcomments",
-            "--root_dir=data",
-        ],
-        check=True,
-    )
-    official = pd.read_json("civilcomments_results.json").test.acc_avg
+    command = capsys.readouterr().out.partition("on current libraries: ")[2].splitlines()[0]
+    status, output = apart(command.replace("WILDS_DIR", REAL))
+    assert status == 0, output
+    official = pd.read_json("ours/wilds/PriorCorrectedERM/civilcomments/civilcomments_results.json").test.acc_avg
     assert official == pytest.approx(sum(run["splits"]["test"]["acc_avg"] for run in runs[1:]) / 5)
 
 

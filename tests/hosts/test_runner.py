@@ -115,14 +115,15 @@ def test_the_fused_step_equals_clipping_then_stepping(optimizer, scheduler):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
 
 
-def test_wandb_offline():
-    status, output = apart(
-        f"run_expt.py {QUICK} --frac 0.2 --use_wandb --wandb_kwargs mode=offline project=p",
-        "import os; os.environ['WANDB_ERROR_REPORTING'] = 'false'",
-    )
-    (record,) = Path("logs/wandb").glob("offline-run-*/*.wandb")
-    assert status == 0, output
-    assert b"test_flipped_eval/flip_rate" in record.read_bytes()
+def test_wandb_offline_and_a_resumed_run_continues_it():
+    for n_epochs in (1, 2):
+        status, output = apart(
+            f"run_expt.py {QUICK} --frac 0.2 --use_wandb --wandb_kwargs mode=offline project=p --scheduler none --resume --n_epochs {n_epochs}",
+            "import os; os.environ['WANDB_ERROR_REPORTING'] = 'false'",
+        )
+        assert status == 0, output
+    first, second = Path("logs/wandb").glob("offline-run-*/*.wandb")
+    assert first.name == second.name and b"test_flipped_eval/flip_rate" in first.read_bytes()
 
 
 def test_a_run_never_opens_a_connection():

@@ -21,6 +21,7 @@ from tests.support import (
     results,
     review_rows,
     shell,
+    snapshot,
     start,
     train,
     wait_for,
@@ -35,10 +36,6 @@ QUICK = f"{TABLE} --algorithm ERM --n_epochs 2"
 @pytest.fixture(autouse=True)
 def reviews(in_a_scratch_folder):
     write_csv(review_rows())
-
-
-def snapshot(folder="logs"):
-    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
 def stamp():
@@ -204,6 +201,11 @@ def test_an_empty_group_is_null_with_a_warning():
         ("--optimizer_kwargs momentum=0.9", ["momentum"]),
         ("--freeze_featurizer", ["pretrained weights"]),
         ("--eval_only", ["does not exist"]),
+        ("--target_resolution 64 64", ["--target_resolution does nothing here", "holds text"]),
+        ("--resize_scale 1.1", ["--resize_scale does nothing here"]),
+        ("--additional_train_transform weak", ["--additional_train_transform does nothing here"]),
+        ("--scheduler_metric_split train", ["ReduceLROnPlateau"]),
+        ("--device 99", ["--device"]),
         ("--wilds_dir nowhere", ["not a WILDS checkout"]),
     ],
 )
@@ -265,3 +267,26 @@ def test_an_editors_file_may_move_but_not_change(refused):
     )
     Path("a.csv").write_text("books,toys\nhe,she\n")
     refused(f"run_expt.py {flags} editor=words:a.csv", "a column for each attribute value (books, tools)")
+
+
+@pytest.mark.parametrize("flag", ["--max_token_length 9", "--resize_scale 1.1"])
+def test_a_flag_that_does_nothing_to_these_images_is_refused(flag, refused):
+    refused(f"run_expt.py --algorithm ERM {flag}", "does nothing here")
+    refused(f"cdplugin sweep demo {flag}", "does nothing here")
+
+
+def test_a_users_text_cannot_steer_the_terminal(capsys):
+    escape = "\x1b]0;title\x07\x9b2J"
+    rows = [{**row, "rating": row["rating"] + escape, f"to{escape}pic": row["topic"] + escape} for row in review_rows()]
+    write_csv([{**row, "pred": row["rating"] + "?" * (i == 0)} for i, row in enumerate(rows)])
+    audit = "cdplugin audit reviews.csv --label rating --attribute to*c --pred pred"
+    train(f"{QUICK} --dataset_kwargs attribute=to*c min_group_size=12 --val_metric acc_avg")
+    assert [shell(command) for command in ("cdplugin report logs", audit, f"{audit} --json", f"{audit}s")] == [
+        0,
+        0,
+        0,
+        2,
+    ]
+    printed = "".join(capsys.readouterr()) + Path("logs/log.txt").read_text()
+    assert "title" in printed and not set(printed) & set("\x1b\x07\x9b")
+    assert results()["classes"][0] == f"bad{escape}"

@@ -10,8 +10,13 @@ from cdplugin import PriorCorrectedTrainer
 from tests.support import ROOT, from_counts, review
 
 
-@pytest.mark.parametrize(("batch_size", "accumulation"), [(10, 1), (4, 3)])
-def test_one_step_is_the_papers_gradient_even_with_uneven_accumulation(batch_size, accumulation, tiny_bert):
+@pytest.mark.parametrize(
+    ("batch_size", "accumulation", "n_gpu", "averaged"),
+    [(10, 1, 0, True), (4, 3, 0, True), (4, 3, 3, True), (4, 3, 3, False)],
+)
+def test_one_step_is_the_papers_gradient_even_with_uneven_accumulation(
+    batch_size, accumulation, n_gpu, averaged, tiny_bert
+):
     tokenizer, rng = transformers.AutoTokenizer.from_pretrained(tiny_bert), np.random.default_rng(0)
     y, z = from_counts([[6, 2], [1, 1]])
     texts = [review(label, i, rng) for i, label in enumerate(y)]
@@ -33,7 +38,10 @@ def test_one_step_is_the_papers_gradient_even_with_uneven_accumulation(batch_siz
     )
     rows = [{**tokenizer(text), "label": int(label), "unused": "text"} for text, label in zip(texts, y, strict=True)]
     trainer = PriorCorrectedTrainer(model(), arguments, processing_class=tokenizer, train_dataset=rows, z=z)
+    # Without GPUs, DataParallel runs the whole batch on the CPU, and Trainer still counts as it does for several.
+    arguments._n_gpu, arguments.average_tokens_across_devices = n_gpu, averaged
     trainer.train()
+    arguments._n_gpu = 0
     torch.testing.assert_close(trainer.model.state_dict(), expected.state_dict())
     outcome = trainer.predict(rows)
     plain = torch.nn.functional.cross_entropy(torch.tensor(outcome.predictions), torch.tensor(y))

@@ -65,19 +65,62 @@ def test_test_scores_do_not_move_the_selection(add_run, rule):
         assert (row.chosen, row.acc_wg) == ("lr=0.1", 0.3)
 
 
-def test_spreads_intervals_and_paired_differences(add_run):
-    erm, ours = [0.3, 0.5, 0.4], [0.41, 0.62, 0.5]
+def with_test_groups(folder, worst, n):
+    """Gives a run one group of `n` test rows with the accuracy `worst`, and its intervals from SciPy."""
+    results, bounds = json.loads((folder / "results.json").read_text()), exact(worst, n)
+    test = results["splits"]["test"]
+    test |= {"acc_by_group": {"g": worst}, "count_by_group": {"g": n}}
+    test["intervals"] |= {"acc_wg": bounds, "acc_by_group": {"g": bounds}}
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+def exact(accuracy, n):
+    return list(stats.binomtest(round(accuracy * n), n).proportion_ci())
+
+
+def test_intervals_and_gains_allow_for_both_seeds_and_test_rows(add_run):
+    erm, ours, n = [0.3, 0.5, 0.4], [0.41, 0.62, 0.5], 1000
     for seed in (2, 0, 1):
-        add_run("ERM", seed, test=(erm[seed], 0.1))
+        with_test_groups(add_run("ERM", seed, test=(erm[seed], 0.1)), erm[seed], n)
     for seed in range(3):
-        add_run("Reweighted", seed, test=(ours[seed], 0.1))
+        with_test_groups(add_run("Reweighted", seed, test=(ours[seed], 0.1)), ours[seed], n)
     row = report().iloc[0]
     assert (row.acc_wg, row.acc_wg_std) == pytest.approx((0.51, np.std(ours, ddof=1)))
-    assert (row.acc_wg_low, row.acc_wg_high) == pytest.approx(tuple(stats.ttest_1samp(ours, 0).confidence_interval()))
-    assert (row.gain_over_erm_low, row.gain_over_erm_high) == pytest.approx(
-        tuple(stats.ttest_rel(ours, erm).confidence_interval())
-    )
+    ours_rows, erm_rows = (np.mean([np.subtract(exact(a, n), a) for a in scores], axis=0) for scores in (ours, erm))
+    seeds = np.subtract(stats.ttest_1samp(ours, 0).confidence_interval(), 0.51)
+    assert (row.acc_wg_low, row.acc_wg_high) == pytest.approx(0.51 + np.array([-1, 1]) * np.hypot(seeds, ours_rows))
+    seeds = np.subtract(stats.ttest_rel(ours, erm).confidence_interval(), 0.11)
+    margins = np.sqrt(seeds**2 + ours_rows**2 + erm_rows[::-1] ** 2)
+    assert (row.gain_over_erm_low, row.gain_over_erm_high) == pytest.approx(0.11 + np.array([-1, 1]) * margins)
     assert "+0.110\\*" in Path("out/leaderboard.md").read_text()
+
+
+@pytest.mark.parametrize(("n", "is_starred"), [(3, False), (300, True)])
+def test_seeds_that_agree_do_not_make_a_gain_certain(add_run, n, is_starred):
+    for seed in (0, 1):
+        for name, worst in (("ERM", 1 / 3), ("Reweighted", 1.0)):
+            with_test_groups(add_run(name, seed, test=(worst, 0.1)), worst, n)
+    row = report().iloc[0]
+    assert -1 <= row.gain_over_erm_low < row.gain_over_erm < row.gain_over_erm_high <= 1
+    assert ("+0.667\\*" in Path("out/leaderboard.md").read_text()) == is_starred
+
+
+def test_average_accuracy_breaks_a_tie_between_settings(add_run):
+    for lr, average in ((0.1, 0.6), (0.2, 0.9), (0.3, 0.7)):
+        path = add_run(lr=lr) / "results.json"
+        results = json.loads(path.read_text())
+        results["history"][0]["splits"]["val"]["acc_avg"] = average
+        path.write_text(json.dumps(results))
+    assert report().chosen[0] == "lr=0.2"
+
+
+def test_an_earlier_run_that_lost_a_tie_is_shown_as_the_model_that_it_kept(add_run):
+    path = add_run(val=(0.5, 0.5), test=(0.2, 0.9), input_rules=1) / "results.json"
+    results = json.loads(path.read_text())
+    results["history"][0]["splits"]["val"]["acc_avg"] = 0.01
+    path.write_text(json.dumps(results))
+    assert report().acc_wg[0] == 0.2 and "train again to break such ties" in Path("out/leaderboard.md").read_text()
+    assert report("--rule worst_group").acc_wg[0] == 0.9
 
 
 def test_different_data_or_settings_are_never_averaged(add_run):
@@ -135,9 +178,16 @@ def test_the_latex_compiles_whatever_the_names(add_run):
     assert Path("out/paper.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_the_export_holds_one_file_a_split_and_seed(add_run):
+def test_the_export_holds_one_file_a_split_and_seed(add_run, capsys):
     add_run()
+    Path("out/wilds/ERM/table").mkdir(parents=True)
+    (
+        Path("out/wilds/ERM/table/my_pred.csv").touch(),
+        Path("out/wilds/ERM/table/table_split:val_seed:7_epoch:best_pred.csv").touch(),
+    )
     report("--export wilds")
+    assert "evaluate.py will refuse table" in capsys.readouterr().out
+    Path("out/wilds/ERM/table/my_pred.csv").unlink()
     names = sorted(path.name for path in Path("out/wilds/ERM/table").iterdir())
     assert names == [f"table_split:{split}_seed:0_epoch:best_pred.csv" for split in ("test_flipped", "test", "val")]
 

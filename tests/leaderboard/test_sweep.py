@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
+from PIL import Image
 
 from cdplugin import UserError, load_run
 from cdplugin.leaderboard.sweep_file import read_sweep
@@ -138,6 +139,65 @@ def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
     assert children and 2 <= len(finished) < 4 and shell(command) == 0
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     pd.testing.assert_frame_equal(leaderboard("runs/s"), leaderboard("unbroken"))
+
+
+def test_damaged_results_are_made_again_and_nothing_else_is_lost(capsys):
+    command = "cdplugin sweep s.toml --algorithms ERM --keep all"
+    assert shell(command) == 0
+    board, runs = leaderboard("runs/s"), sorted(Path("runs/s").glob("table_*"))
+    for run, size in zip(runs, (900, 0), strict=True):
+        (run / "results.json").write_bytes((run / "results.json").read_bytes()[:size])
+    (runs[1] / "resume.pt").unlink()
+    (runs[1] / "notes.txt").write_text("mine")
+    capsys.readouterr()
+    assert shell(command) == 0
+    printed = capsys.readouterr()
+    assert "0 finished, 2 to go" in printed.out and printed.err.count("results.json is damaged") == 2
+    pd.testing.assert_frame_equal(leaderboard("runs/s"), board)
+    assert [len(list(Path("runs/s/.damaged").glob(f"*/{name}"))) for name in ("notes.txt", "*best_model.pth")] == [1, 1]
+
+
+@pytest.mark.parametrize("dataset", ["table", "waterbirds"])
+def test_changed_images_make_new_runs_and_keep_the_old(dataset, capsys):
+    folder = support.write_waterbirds()
+    for i in range(24):
+        Image.new("RGB", (9, 9), (i, 0, 0)).save(folder / f"{i}.png")
+    pd.read_csv(folder / "metadata.csv").assign(img_filename=[f"{i}.png" for i in range(24)]).to_csv(
+        folder / "metadata.csv"
+    )
+    Path("s.toml").write_text(f'algorithms = ["ERM"]\ndatasets = ["{dataset}"]')
+    command = "cdplugin sweep s.toml --model small_cnn --n_epochs 1"
+    if dataset == "table":
+        command += (
+            f" --dataset_kwargs path={folder}/metadata.csv image=img_filename label=y attribute=place split=split"
+        )
+
+    def state():
+        capsys.readouterr()
+        assert shell(f"{command} --dry_run") == 0
+        return capsys.readouterr().out[:8].strip()
+
+    assert shell(command) == 0 and state() == "finished"
+    Image.new("RGB", (9, 9), "white").save(folder / "3.png")
+    assert state() == "to run" and shell(command) == 0 and "Left out: 1 earlier run" in capsys.readouterr().out
+    assert state() == "finished" and shell("cdplugin report runs/s") == 0 and leaderboard("runs/s").data.nunique() == 2
+
+
+def test_slurm_jobs_that_ask_for_no_gpu_or_memory_are_questioned(monkeypatch, caplog, refused):
+    scripts = []
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
+
+    def submit(jobs, folder, module, executor):
+        scripts.append(executor._make_submission_file_text("true", "id"))
+        yield from ()
+
+    monkeypatch.setattr("cdplugin.leaderboard.sweeping.run_on_slurm", submit)
+    shell("cdplugin sweep s.toml --launcher slurm")
+    assert "no GPU" in caplog.text and "no memory" in caplog.text
+    caplog.clear()
+    shell("cdplugin sweep s.toml --launcher slurm --slurm gpus_per_node=1 mem=32G")
+    assert not caplog.text and "--gpus-per-node=1" in scripts[1] and "--mem=32G" in scripts[1]
+    refused("cdplugin sweep s.toml --slurm mem=32G", "--launcher slurm")
 
 
 @pytest.mark.parametrize("name", ["table1", "table2", "table3", "guess_vs_full"])

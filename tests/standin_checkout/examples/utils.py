@@ -26,5 +26,9 @@ class BatchLogger:
         self.file.flush()
 
 
+def get_model_prefix(dataset, config):
+    return f"{config.log_dir}/{config.dataset}_"
+
+
 def file_for(config, name):
-    return f"{config.log_dir}/{config.dataset}_{name}"
+    return get_model_prefix(None, config) + name
