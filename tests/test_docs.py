@@ -56,6 +56,10 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
                     support.write_csv(
                         [{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv"
                     )
+                if "gpu_check.py" in command:
+                    script = [sys.executable, ROOT / command.split()[1], "--tiny"]
+                    assert subprocess.check_output(script, text=True).count("\nours  ") == 1
+                    continue
                 status, output = (
                     support.apart(command) if "--wilds_dir" in command else (support.shell(command), command)
                 )
@@ -96,6 +100,8 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
         assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 8
+    elif "intervals.py" in command:
+        assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
     elif "benchmarks/" in command:
         assert support.shell(f"{command} --dry_run") == 0
         smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' * ('frozen' in command)}"

@@ -23,7 +23,9 @@ class ParquetRows:
         self._path = path
         try:
             # A value that is repeated is then held once, so its size is known before it is spelt out.
-            strings = [field.name for field in pq.read_schema(path) if _is_text(field.type) or pa.types.is_binary(field.type)]
+            strings = [
+                field.name for field in pq.read_schema(path) if _is_text(field.type) or pa.types.is_binary(field.type)
+            ]
             self._file = pq.ParquetFile(path, read_dictionary=strings)
         except (pa.ArrowException, OSError):
             raise self._damaged() from None

@@ -135,10 +135,9 @@ def _recover(folder: Path, job: Job) -> None:
         return log.warning("%s is damaged, and is written again from the run's checkpoint.", run / RESULTS)
     (folder / SET_ASIDE).mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix=f"{job.name}.", dir=folder / SET_ASIDE))
-    log.warning("%s is damaged, so the run is made again. Its other files are now in %s.", run / RESULTS, aside)
-    (run / RESULTS).unlink()
+    log.warning("%s is damaged, so the run is made again. Its files are now in %s.", run / RESULTS, aside)
     for path in list(run.iterdir()):
-        path.rename(aside / path.name)
+        path.rename(aside / (f"{RESULTS}.damaged" if path.name == RESULTS else path.name))
 
 
 def _await_stopping_runs(jobs: list[Job], folder: Path) -> None:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 @torch.no_grad()
 def match_head(head: nn.Module, their_classes: Sequence[str], spec: ModelSpec) -> None:
     """Puts the loaded rows of `head` in the order of our classes, or else starts it afresh."""
-    if spec.classes is None:
+    if spec.classes is None or spec.input_rules == 1:
         return
     theirs = [value_key(re.sub(r"^LABEL_(?=\d+$)", "", name)) for name in their_classes]  # how "no name" is saved
     ours = [value_key(name) for name in spec.classes]

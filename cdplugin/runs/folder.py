@@ -133,7 +133,7 @@ class RunFolder:
         if in_the_way := [path for path in self._targets(list(splits)) if os.path.lexists(path) and path not in own]:
             raise UserError(
                 f"This run would replace {listing([path.relative_to(self.path) for path in in_the_way], 5)} in "
-                f"{self.path}, which the run there did not write. Move that away, or choose another --log_dir."
+                f"{self.path}, and no run of this folder wrote that. Move it away, or choose another --log_dir."
             )
         for name in (self.config.dataset_kwargs.get("path"), getattr(self.config, "pretrained_model_path", None)):
             if name and Path(name).expanduser().resolve() in [path.resolve() for path in own]:
@@ -150,7 +150,9 @@ class RunFolder:
         if not self.config.eval_only:
             (self.path / FAILURE).unlink(missing_ok=True)
             record = {"format": FORMAT, "config": settings, **data._asdict(), "model_revision": revision}
-            write_json(self.path / SETTINGS, record | {"wandb_id": self.wandb_id})
+            if getattr(self.config, "use_wandb", False) or "wandb_id" in self.recorded:
+                record["wandb_id"] = self.wandb_id
+            write_json(self.path / SETTINGS, record)
         run_log.path = self.path / LOG
         run_log.add_to_file("")
 

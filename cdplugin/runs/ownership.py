@@ -16,7 +16,6 @@ from cdplugin.files.stored import (
     RESULTS,
     SCHEMA,
     SETTINGS,
-    is_damaged_json,
     is_our_json,
     read_versioned_json,
     start_of,
@@ -24,6 +23,7 @@ from cdplugin.files.stored import (
 
 _SPLIT = r"((id|ood)_)?(train|val|test)(_flipped)?"
 _TABLE_HEADER, _PREDICTIONS_HEADER = b"epoch,", b"id,y,z,group,pred,logit_0,"
+_JSON_HEADER = b'{\n "format": '
 _WILDS_LOG = b"Dataset: "
 
 
@@ -39,7 +39,9 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
                 dataset, seed = config["dataset"], config["seed"]
     files = [file.path for file in epoch_files(folder) if file.is_of(dataset, seed)]
     has_results = is_our_json(folder / RESULTS)
-    has_settings = is_our_json(folder / SETTINGS) or (bool(files or has_results) and is_damaged_json(folder / SETTINGS))
+    has_settings = is_our_json(folder / SETTINGS) or (
+        bool(files or has_results) and _begins_as(folder / SETTINGS, _JSON_HEADER)
+    )
     has_wilds_log = start_of(folder / LOG).startswith(_WILDS_LOG)
     if not (files or has_results or has_settings or has_wilds_log):
         return []
@@ -51,7 +53,7 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
         if re.fullmatch(_SPLIT, path.stem) and _begins_as(path, _PREDICTIONS_HEADER):
             files.append(path)
     for path in (folder / PREDICTIONS / SCHEMA, folder / PREDICTIONS / FLIPPED_PAIRS, folder / RESULTS):
-        if is_our_json(path) or (has_settings and is_damaged_json(path)):
+        if is_our_json(path) or (has_settings and _begins_as(path, _JSON_HEADER)):
             files.append(path)
     if has_settings or has_results or has_wilds_log:
         files.append(folder / LOG)

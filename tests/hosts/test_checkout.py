@@ -295,3 +295,22 @@ CheckoutRun._capture = recording
 def test_on_a_gpu():
     found = inside(REAL, "--algorithm PriorCorrectedERM")
     assert found["hardware"] == torch.cuda.get_device_name(0) and found["splits"]["test"]["acc_wg"] > 0.5
+
+
+@pytest.mark.checkout
+def test_wildss_group_weights_outlive_a_resume():
+    flags = "--algorithm groupDRO --frac 0.2 --scheduler StepLR --resume --group_dro_step_size"
+    inside(REAL, f"{flags} 0.5 --n_epochs 1")
+    saved = torch.load("logs/resume.pt")["algorithm_by_epoch"][0]["group_weights"]
+    note = """
+import torch
+from cdplugin.hosts.checkout.run import CheckoutRun
+run_epoch = CheckoutRun.run_epoch
+def noting(self, original, algorithm, *arguments, train, **options):
+    if train:
+        torch.save(algorithm.group_weights, "at_the_start.pt")
+    return run_epoch(self, original, algorithm, *arguments, train=train, **options)
+CheckoutRun.run_epoch = noting
+"""
+    inside(REAL, f"{flags} 0.5 --n_epochs 2", prepare=note)
+    assert torch.equal(torch.load("at_the_start.pt"), saved) and saved.std() > 0

@@ -61,7 +61,7 @@ def test_overwrite_leaves_all_that_no_run_wrote_even_the_input():
 def test_a_users_file_in_the_way_is_named_before_training(name, flag, refused):
     put({name: '{"format": 1, "accuracy": 0.9}'})
     before = snapshot()
-    refused(f"run_expt.py {QUICK} {flag}", name, "Move that away")
+    refused(f"run_expt.py {QUICK} {flag}", name, "Move it away")
     assert snapshot() == before
 
 

@@ -112,7 +112,7 @@ def test_dinov2_on_the_real_waterbirds(monkeypatch):
     found = train(
         "-d waterbirds --algorithm PriorCorrectedERM --freeze_featurizer --model facebook/dinov2-small --frac 0.05"
     )
-    images = torch.cat(batches[1:])  # the first is a trial
+    images = torch.cat([batch for batch in batches if len(batch) > 1])  # not the blank images that try the size out
     is_black = (
         images * torch.tensor([0.229, 0.224, 0.225])[:, None, None] + torch.tensor([0.485, 0.456, 0.406])[:, None, None]
     ).amax(1) < 1e-3

@@ -8,7 +8,7 @@ from cdplugin import registry
 from cdplugin.errors import UserError
 from cdplugin.files.tables import split_names
 
-ALIGNING_ALGORITHMS = ("deepCORAL", "IRM", "DANN")
+_ALIGNING_ALGORITHMS = ("deepCORAL", "IRM", "DANN")
 _MOST_DOMAINS_A_BATCH = 4  # WILDS's default
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def choose_domains(config: Namespace, typed: Collection[str]) -> None:
     """The attribute, unless the user or a benchmark has chosen groups without the label."""
     fields = config.groupby_fields or []
-    if config.algorithm not in ALIGNING_ALGORITHMS or "groupby_fields" in typed or not {"y", "group"} & set(fields):
+    if config.algorithm not in _ALIGNING_ALGORITHMS or "groupby_fields" in typed or not {"y", "group"} & set(fields):
         return
     builder = registry.datasets.load(config.dataset) if config.dataset in registry.datasets else None
     if builder is not None and not getattr(builder, "is_wilds_benchmark", False):
@@ -24,6 +24,12 @@ def choose_domains(config: Namespace, typed: Collection[str]) -> None:
     else:
         named = split_names(config.dataset_kwargs.get("attribute"))
         config.groupby_fields = named or [field for field in fields if field != "y"] or fields
+
+
+def aligns_labelled_domains(config: Namespace) -> bool:
+    """With unlabelled data, one labelled domain a batch is enough."""
+    has_unlabelled = getattr(config, "unlabeled_split", None) or "from_source_domain" in config.groupby_fields
+    return config.algorithm in _ALIGNING_ALGORITHMS and not has_unlabelled
 
 
 def domains_a_batch(config: Namespace, n_domains: int) -> int:

@@ -21,11 +21,12 @@ from cdplugin.datasets.loading import load_dataset
 from cdplugin.errors import RunStopped, UserError
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, flat
-from cdplugin.files.stored import CHECKPOINT, FORMAT, RESULTS, check_format
+from cdplugin.files.stored import CHECKPOINT, RESULTS
 from cdplugin.hosts.checkout.configuring import configure, typed_flags
 from cdplugin.hosts.checkout.datasets import their_dataset, with_our_rows
-from cdplugin.hosts.checkout.domains import ALIGNING_ALGORITHMS, choose_domains, domains_a_batch
+from cdplugin.hosts.checkout.domains import aligns_labelled_domains, choose_domains, domains_a_batch
 from cdplugin.hosts.checkout.models import Models
+from cdplugin.hosts.checkout.record import Record
 from cdplugin.hosts.checkout.saved_files import FilePrefix, check_models_to_load
 from cdplugin.hosts.checkout.selection import Steering
 from cdplugin.hosts.checkout.tagging import CONTEXT, ROW, TaggedSubset
@@ -34,9 +35,8 @@ from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
-from cdplugin.runs.scoring import History, Scorer
+from cdplugin.runs.scoring import Scorer
 from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
-from cdplugin.runs.weights import load_tensors, save_tensors
 
 Original = Callable[..., Any]
 log = logging.getLogger(__name__)
@@ -54,10 +54,7 @@ class CheckoutRun:
         self.log, self.models = RunLog(), Models(their_models)
         self.dataset: Any = None  # stays None for a dataset that is not single-label classification
         self._data = DataIdentity()
-        self._ours: Algorithm | None = None
-        self._algorithm_states: dict[int, dict[str, Any]] = {}  # by epoch
         self._tagged: TaggedSubset | None = None
-        self._history = History()
         self._captured: list[torch.Tensor] = []
         self._logits: dict[str, np.ndarray] = {}
         self._summaries: dict[str, Summary] = {}
@@ -108,7 +105,8 @@ class CheckoutRun:
     def get_train_loader(self, original: Original, loader: str, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if self.dataset is not None and getattr(dataset, "dataset", None) is self.dataset:
             dataset = self._tagged = TaggedSubset(dataset, self.config)
-            if loader == "group" and "grouper" in options and self._leaves_the_loader_to_us():
+            is_settled = "n_groups_per_batch" in self._typed or (self._folder.recorded and self.config.input_rules == 1)
+            if loader == "group" and "grouper" in options and aligns_labelled_domains(self.config) and not is_settled:
                 n_domains = len(options["grouper"].metadata_to_group(dataset.metadata_array).unique())
                 n = domains_a_batch(self.config, n_domains)
                 options["n_groups_per_batch"] = self.config.n_groups_per_batch = self._settings[
@@ -134,14 +132,13 @@ class CheckoutRun:
         describe(self.dataset, splits)
         ours = None
         if is_ours:
-            ours = self._ours = build_algorithm(
-                training_summary(self.dataset, splits["train"], train_grouper, config), config
-            )
+            ours = build_algorithm(training_summary(self.dataset, splits["train"], train_grouper, config), config)
         self._scorer = Scorer(self.dataset, splits, ours, config)
         config.eval_splits = [split for split in self._scorer.evaluated if split != "val" or config.eval_only]
         as_erm = Namespace(**{**vars(config), "algorithm": "ERM"})
         theirs = original(as_erm if is_ours else config, datasets, train_grouper, **options)
         tolerate_single_rows(theirs)
+        self._record = Record(self._folder.path / CHECKPOINT, theirs, ours)
         if ours is not None:
             self._tagged.augment = ours.for_workers().augment if ours.augments else None
             # Not a submodule, so that the checkpoint loads as ERM's.
@@ -171,7 +168,7 @@ class CheckoutRun:
             self._restore_history(arguments["epoch_offset"])
         (self._folder.path / RESULTS).unlink(missing_ok=True)
         original(**arguments)
-        self._results.write_training(self._history)
+        self._results.write_training(self._record.history)
 
     def run_epoch(
         self,
@@ -188,12 +185,14 @@ class CheckoutRun:
         if self._tagged is not None:
             self._tagged.epoch.fill_(epoch)
         results, y_pred = original(algorithm, dataset, logger, epoch, config, train, **options)
-        if train:
-            self._history.train_seconds += time.monotonic() - started
+        if train and self._tagged is not None:
+            self._record.history.train_seconds += time.monotonic() - started
+            self._record.keep_algorithm(epoch)
             self._logits = {}
-            self._keep_algorithm_state(epoch)
         elif dataset["split"] == "val":
-            is_best = None if self._tagged is None else self._history.would_be_best(self._summaries["val"], config)
+            is_best = (
+                None if self._tagged is None else self._record.history.would_be_best(self._summaries["val"], config)
+            )
             results[config.val_metric] = self._steering.score_for_wilds(float(results[config.val_metric]), is_best)
         if not train and self._tagged is not None and dataset["split"] == self._last_split():
             self._close_epoch()
@@ -205,14 +204,6 @@ class CheckoutRun:
         original(**{**arguments, "is_best": self.config.eval_epoch is None})
         if self._tagged is not None:
             self._results.write_evaluation(self._logits, arguments["epoch"])
-
-    def _leaves_the_loader_to_us(self) -> bool:
-        config = self.config
-        is_settled = "n_groups_per_batch" in self._typed or (self._folder.recorded and config.input_rules == 1)
-        has_unlabeled_domains = (
-            bool(getattr(config, "unlabeled_split", None)) or "from_source_domain" in config.groupby_fields
-        )
-        return config.algorithm in ALIGNING_ALGORITHMS and not is_settled and not has_unlabeled_domains
 
     def _capture(self, method: Original, *arguments: Any, **options: Any) -> Any:
         """WILDS takes the argmax before a dataset sees the outputs."""
@@ -250,37 +241,21 @@ class CheckoutRun:
 
     def _close_epoch(self) -> None:
         summaries = {split: self._summaries[split] for split in self._scorer.evaluated}
-        self._history.add(summaries, self._logits, self.config)
-        self._save_record()
-
-    def _keep_algorithm_state(self, epoch: int) -> None:
-        """Before WILDS saves its model. A kill may come between the two, so the previous epoch's is kept too."""
-        if self._ours is not None and (state := self._ours.state_dict()):
-            earlier = {e: s for e, s in self._algorithm_states.items() if e == epoch - 1}
-            self._algorithm_states = earlier | {epoch: copy.deepcopy(state)}
-            self._save_record()
-
-    def _save_record(self) -> None:
-        record = {"format": FORMAT, "history": vars(self._history), "algorithm_by_epoch": self._algorithm_states}
-        save_tensors(self._folder.path / CHECKPOINT, record)
+        self._record.history.add(summaries, self._logits, self.config)
+        self._record.save()
 
     def _restore_history(self, n_epochs_done: int) -> None:
         log.warning("WILDS restarts its optimiser and schedule on --resume. The built-in runner resumes exactly.")
-        if (self._folder.path / CHECKPOINT).exists():
-            state = load_tensors(self._folder.path / CHECKPOINT)
-            check_format(self._folder.path / CHECKPOINT, state.get("format"))
-            self._history, self._algorithm_states = History(**state["history"]), state.get("algorithm_by_epoch", {})
-        if self._ours is not None and n_epochs_done - 1 in self._algorithm_states:
-            self._ours.load_state_dict(self._algorithm_states[n_epochs_done - 1])
-        if len(self._history.epochs) == n_epochs_done - 1:  # killed between WILDS's checkpoint and its tests
+        self._record.restore(n_epochs_done - 1, self.config.device)
+        if len(self._record.history.epochs) == n_epochs_done - 1:  # killed between WILDS's checkpoint and its tests
             self._algorithm.eval()
             self._logits = {split: self._predict(split) for split in self._scorer.evaluated}
             self._summaries = {split: self._scorer.summary(split, self._logits) for split in self._logits}
             self._close_epoch()
             self._folder.write_pred(self._logits, "last")
-            if self._history.best_epoch == n_epochs_done - 1:
+            if self._record.history.best_epoch == n_epochs_done - 1:
                 self._folder.write_pred(self._logits, "best")
-        if len(self._history.epochs) != n_epochs_done:
+        if len(self._record.history.epochs) != n_epochs_done:
             raise UserError(
                 f"{self._folder.path} lacks our record of its earlier epochs. Use --eval_only or --overwrite."
             )
