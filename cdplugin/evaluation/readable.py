@@ -66,8 +66,9 @@ def left_out_note(summary: Summary) -> str | None:
         for group in left_out["worst"][:_MOST_LEFT_OUT_SHOWN]
     )
     return (
-        f"{left_out['count']:,} group(s) with under {summary['min_group_size']} rows (min_group_size) are left out of "
-        f"the worst group, and {len(summary['acc_by_group']):,} count. The worst of those left out: {worst}."
+        f"the worst group is taken over {len(summary['acc_by_group']):,} group(s), and leaves out "
+        f"{left_out['count']:,} group(s) with under {summary['min_group_size']} rows (min_group_size). "
+        f"The worst of those left out: {worst}."
     )
 
 

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from cdplugin import registry
-from cdplugin.choices import INPUT_RULES
 from cdplugin.errors import UserError
 from cdplugin.files.stored import SETTINGS, read_versioned_json
 from cdplugin.leaderboard.selection import grouped
@@ -21,26 +20,26 @@ _DATA_FLAGS = ("dataset", "root_dir", "download", "version", "split_scheme", "da
 log = logging.getLogger(__name__)
 
 
-def data_flags(job: Job) -> str:
-    return repr(arguments_of({key: job.flags[key] for key in _DATA_FLAGS if key in job.flags}))
+def _data_arguments(job: Job) -> list[str]:
+    return arguments_of({key: job.flags[key] for key in _DATA_FLAGS if key in job.flags})
 
 
-def dataset_of(job: Job, **changes: Any) -> Any:
-    """`changes` are to the job's flags, except for val_flipped, which is an option of the dataset."""
+def by_dataset(jobs: list[Job]) -> list[list[Job]]:
+    return list(grouped(jobs, lambda job: repr(_data_arguments(job))).values())
+
+
+def dataset_of(job: Job, *more_arguments: str) -> Any:
     from cdplugin.datasets.loading import load_dataset
 
-    flags = parse_flags(arguments_of({key: job.flags[key] for key in _DATA_FLAGS if key in job.flags}))
-    name, options = flags.pop("dataset"), flags.pop("dataset_kwargs", {})
-    if changes.pop("val_flipped", False):
-        options["val_flipped"] = True
-    return load_dataset(name, options, **flags | changes)
+    flags = parse_flags([*_data_arguments(job), *more_arguments])
+    return load_dataset(flags.pop("dataset"), flags.pop("dataset_kwargs", {}), **flags)
 
 
 def as_stored(jobs: list[Job], folder: Path) -> list[Job]:
     """The jobs, renamed where a stored run's data has changed, and with the input rules that their board has."""
     fitted: dict[str, Job] = {}
-    for alike in grouped(jobs, data_flags).values():
-        identity = cache(lambda rules, val_flipped, job=alike[0]: _identity(job, rules, val_flipped))
+    for alike in by_dataset(jobs):
+        identity = cache(partial(_identity, alike[0]))
         current = [_renamed_if_changed(job, folder, identity) for job in alike]
         if n_changed := sum(job.name != before.name for job, before in zip(current, alike, strict=True)):
             log.warning(
@@ -69,8 +68,9 @@ def _has_unhashed_files(job: Job) -> bool:
 def _identity(job: Job, input_rules: int, val_flipped: bool) -> Any:
     from cdplugin.datasets.identity import DataIdentity
 
+    as_the_run_had_it = [f"--input_rules={input_rules}", "--dataset_kwargs", f"val_flipped={val_flipped}"]
     try:
-        return DataIdentity.of(dataset_of(job, input_rules=input_rules, val_flipped=val_flipped, download=False))
+        return DataIdentity.of(dataset_of(job, "--download=false", *as_the_run_had_it))
     except UserError as error:
         log.warning("The stored runs cannot be checked against their data, and are taken as they are. %s", error)
         return None
@@ -92,21 +92,14 @@ def _with_stored_rules(jobs: list[Job], folder: Path) -> list[Job]:
     def model_of(job: Job) -> tuple[Any, ...]:
         return job.flags.get("model"), job.flags.get("preset"), job.flags.get("freeze_featurizer")
 
-    records = {job.name: _record(folder, job) for job in jobs}
-    earlier = {
-        model_of(job)
-        for job in jobs
-        if (record := records[job.name]) and input_rules_of(record["config"]) < INPUT_RULES
-    }
-    fitted = []
-    for job in jobs:
-        record = records[job.name]
-        is_earlier = input_rules_of(record["config"]) < INPUT_RULES if record else model_of(job) in earlier
-        fitted.append(replace(job, flags={"input_rules": 1, **job.flags}) if is_earlier else job)
-    if any("input_rules" not in job.flags and not records[job.name] and model_of(job) in earlier for job in jobs):
+    stored = {job.name: input_rules_of(record["config"]) for job in jobs if (record := _record(folder, job))}
+    earlier_models = {model_of(job) for job in jobs if stored.get(job.name) == 1}
+    joining = [job.name for job in jobs if job.name not in stored and model_of(job) in earlier_models]
+    if joining and "input_rules" not in jobs[0].flags:
         log.warning(
             "The runs of %s here began under --input_rules 1, so its new runs get the same splits and preprocessing. "
             "For the current rules, start again with another --out.",
             jobs[0].flags["dataset"],
         )
-    return fitted
+    earlier = {*joining, *(name for name, rules in stored.items() if rules == 1)}
+    return [replace(job, flags={"input_rules": 1, **job.flags}) if job.name in earlier else job for job in jobs]

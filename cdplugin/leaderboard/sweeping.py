@@ -29,9 +29,8 @@ from cdplugin.files.stored import (
 from cdplugin.files.writing import write_json, write_text
 from cdplugin.leaderboard.local_pool import Runner, run_locally
 from cdplugin.leaderboard.reporting import check_room_for_report
-from cdplugin.leaderboard.selection import grouped
 from cdplugin.leaderboard.slurm import executor_for, run_on_slurm
-from cdplugin.leaderboard.stored_runs import as_stored, data_flags, dataset_of
+from cdplugin.leaderboard.stored_runs import as_stored, by_dataset, dataset_of
 from cdplugin.leaderboard.sweep_file import Job, Sweep, arguments_of
 from cdplugin.runs.flags import parse_flags
 from cdplugin.runs.idle_flags import check_idle_flags
@@ -96,7 +95,7 @@ def _check_data(jobs: list[Job]) -> None:
     from cdplugin.datasets.base import modality_of
     from cdplugin.runs.training_set import describe
 
-    for alike in grouped([job for job in jobs if job.flags["dataset"] in registry.datasets], data_flags).values():
+    for alike in by_dataset([job for job in jobs if job.flags["dataset"] in registry.datasets]):
         dataset = dataset_of(alike[0])
         describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
         for job in (job for job in alike if "wilds_dir" not in job.flags):
@@ -135,7 +134,7 @@ def _recover(folder: Path, job: Job) -> None:
         return log.warning("%s is damaged, and is written again from the run's checkpoint.", run / RESULTS)
     (folder / SET_ASIDE).mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix=f"{job.name}.", dir=folder / SET_ASIDE))
-    log.warning("%s is damaged, so the run is made again. Its files are now in %s.", run / RESULTS, aside)
+    log.warning("%s is damaged, so the run is made again. All that its folder held is now in %s.", run / RESULTS, aside)
     for path in list(run.iterdir()):
         path.rename(aside / (f"{RESULTS}.damaged" if path.name == RESULTS else path.name))
 

@@ -15,7 +15,7 @@ from cdplugin.choices import INPUT_RULES, PER_STEP_SCHEDULES
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.errors import RunStopped, UserError, listing
 from cdplugin.files.locking import exclusive
-from cdplugin.files.names import allows_colons, epoch_files, without_colons
+from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
 from cdplugin.files.stored import (
     CHECKPOINT,
     FAILURE,
@@ -117,9 +117,11 @@ class RunFolder:
             before["n_epochs"] = now["n_epochs"]
         keys = [*_SHAPE_AN_EVALUATION, "input_rules"] if self.config.eval_only else before
         if changes := [change for key in keys for change in _changes(f"--{key}", before[key], now.get(key))]:
+            is_longer = not self.config.eval_only and now["n_epochs"] > before["n_epochs"]
+            why = f"Its schedule, {before['scheduler']}, spans the old number of epochs. " if is_longer else ""
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changes)}. "
-                "Restore them, or use another --log_dir."
+                f"{why}Restore them, or use another --log_dir."
             )
         if not data.matches(self.recorded):
             raise UserError(
@@ -188,13 +190,24 @@ class RunFolder:
                 targets.append(self.path / FAILURE)
         if not config.eval_only or config.wilds_dir:
             targets += [self.path / f"{split}_{kind}.csv" for split in splits for kind in ("eval", "algo")]
-        targets += [file.path for file in epoch_files(self.path) if file.is_of(config.dataset, config.seed)]
+        targets += [file.path for file in epoch_files(self.path) if self._may_write(file)]
         if not (self.path / PREDICTIONS).is_dir():
             return [*targets, self.path / PREDICTIONS]
         names = [SCHEMA, *(f"{split}.csv" for split in held_out)]
         if "test_flipped" in splits:
             names.append(FLIPPED_PAIRS)
         return targets + [self.path / PREDICTIONS / name for name in names]
+
+    def _may_write(self, file: EpochFile) -> bool:
+        config = self.config
+        if not file.is_of(config.dataset, config.seed):
+            return False
+        if config.eval_only:
+            return file.split is not None
+        if not file.epoch.isdigit():
+            return True
+        step, epoch = getattr(config, "save_step", None), int(file.epoch)
+        return step is not None and epoch < config.n_epochs and (epoch + 1) % step == 0
 
 
 def _changes(name: str, before: Any, now: Any) -> Iterator[str]:

@@ -3,9 +3,10 @@
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cdplugin.errors import UserError
-from cdplugin.files.names import epoch_files
+from cdplugin.files.names import EpochFile, epoch_files
 from cdplugin.files.stored import (
     CHECKPOINT,
     FAILURE,
@@ -32,12 +33,15 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
 
     `dataset` and `seed` say whose models are meant where the folder has no record, as when WILDS alone ran in it.
     """
+    config: dict[str, Any] = {}
     for record in (folder / RESULTS, folder / SETTINGS):
         if is_our_json(record):
-            with suppress(UserError, KeyError):
-                config = read_versioned_json(record)["config"]
-                dataset, seed = config["dataset"], config["seed"]
-    files = [file.path for file in epoch_files(folder) if file.is_of(dataset, seed)]
+            with suppress(UserError):
+                config = read_versioned_json(record).get("config", config)
+    named = (
+        file for file in epoch_files(folder) if file.is_of(config.get("dataset", dataset), config.get("seed", seed))
+    )
+    files = [file.path for file in named if _could_be_from(config, file)]
     has_results = is_our_json(folder / RESULTS)
     has_settings = is_our_json(folder / SETTINGS) or (
         bool(files or has_results) and _begins_as(folder / SETTINGS, _JSON_HEADER)
@@ -64,6 +68,17 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
 
 def is_in_a_sweep(folder: Path) -> bool:
     return is_our_json(folder.resolve().parent / MANIFEST)
+
+
+def _could_be_from(config: dict[str, Any], file: EpochFile) -> bool:
+    """People keep a model by copying it to the name of an epoch, which the run may never have saved."""
+    if file.ending == "pred.csv" and not re.fullmatch(rb"[\0\s\d.,eE+-]*", start_of(file.path)):
+        return False
+    if not config or not file.epoch.isdigit():
+        return True
+    epoch, step = int(file.epoch), config.get("save_step")
+    is_saved = bool(step and (epoch + 1) % step == 0)
+    return epoch < config["n_epochs"] and (is_saved or file.split is not None)  # --eval_only numbers predictions too
 
 
 def _begins_as(path: Path, header: bytes) -> bool:

@@ -155,9 +155,17 @@ class History:
     def log_tie(self, metric: str) -> None:
         n_tied = sum(entry["val_score"] == self.best_score for entry in self.epochs)
         if n_tied == len(self.epochs) > 1:
-            log.warning("Validation %s is the same in every epoch, so average accuracy broke the tie.", metric)
+            log.warning(
+                "Validation %s is the same in every epoch, as happens when a group is tiny. The tie goes to the "
+                "highest average accuracy, and then to the earliest epoch.",
+                metric,
+            )
         elif n_tied > 1:
-            log.info("%d epochs tie on validation %s, so average accuracy chose among them.", n_tied, metric)
+            log.info(
+                "%d epochs tie on validation %s. The earliest with their highest average accuracy is kept.",
+                n_tied,
+                metric,
+            )
 
 
 def ranked(score: float, config: Namespace) -> float:

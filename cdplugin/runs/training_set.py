@@ -95,13 +95,23 @@ def describe(dataset: Any, splits: Mapping[str, np.ndarray]) -> None:
     for split, index in splits.items():
         rows = dataset.rows.take(index)
         names, sizes = rows.groups.names, rows.groups.sizes()
+        if absent := [
+            name for name, n in zip(rows.classes, np.bincount(rows.y, None, len(rows.classes)), strict=True) if not n
+        ]:
+            log.warning(
+                "No row of %s has the label %s, so its scores say nothing of it. The label may be too rare, or lie in "
+                "a few large sets of duplicates or pairs, which a split keeps whole.",
+                *(split, listing(absent, 6)),
+            )
         if rows.min_group_size > 1:
             small = [f"{names[g]} ({sizes[g]})" for g in sorted(rows.small_groups(), key=lambda g: -sizes[g])]
             counted = (
                 f"{split}: {(sizes >= rows.min_group_size).sum():,} groups have {rows.min_group_size} rows or more"
             )
             log.info(
-                "%s; %s.", counted, f"{len(small):,} are left out: {listing(small, 4)}" if small else "none is left out"
+                "%s; %s.",
+                counted,
+                f"left out are {len(small):,} smaller: {listing(small, 4)}" if small else "none is left out",
             )
             continue
         if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:

@@ -38,7 +38,7 @@ def check_whole(path: Path) -> None:
     if not is_whole:
         raise UserError(
             f"{path} is damaged: its checksums do not match, or it is cut short. It was not loaded. "
-            "Restore it from a copy, or train again with --overwrite."
+            "Restore it from a copy, or train again. --resume writes the model of a run's latest epoch anew."
         )
 
 

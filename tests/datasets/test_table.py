@@ -225,3 +225,8 @@ def test_predicting_a_dataframe_gives_an_answer_a_row():
     )
     with pytest.raises(UserError, match="Pass the one with the texts"):
         run.predict(frame.add_prefix("my "))
+
+
+def test_a_label_that_large_sets_keep_out_of_a_split_is_named():
+    write_csv([{**row, "set": f"{row['rating']}{i // 2 % 5}"} for i, row in enumerate(review_rows())])
+    assert "No row of val has the label" in str(train(f"{TABLE} pair=set --algorithm ERM --n_epochs 1")["warnings"])

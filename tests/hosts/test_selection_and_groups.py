@@ -20,7 +20,7 @@ def test_average_accuracy_breaks_a_tie_and_the_board_says_so():
     assert found["splits"]["test"]["acc_avg"] > 0.9
     assert shell("cdplugin report logs --rule worst_group") == 0
     assert pd.read_csv("logs/leaderboard.csv").acc_avg[0] == pytest.approx(found["splits"]["test"]["acc_avg"])
-    assert "broke the tie" in Path("logs/leaderboard.md").read_text()
+    assert "The tie goes to the highest average" in Path("logs/leaderboard.md").read_text()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -48,7 +48,11 @@ def test_a_run_and_its_board_name_them_too(capsys):
     write_csv(review_rows())
     train(f"{TABLE} min_group_size=12 --algorithm ERM --n_epochs 1 --val_metric acc_avg")
     printed = capsys.readouterr().out
-    assert printed.index("2 are left out: y:") < printed.index("Epoch 0") < printed.index("The worst of those left out")
+    assert (
+        printed.index("left out are 2 smaller: y:")
+        < printed.index("Epoch 0")
+        < printed.index("The worst of those left out")
+    )
     assert shell("cdplugin report logs") == 0 and "The worst of those left out: y:" in capsys.readouterr().out
 
 

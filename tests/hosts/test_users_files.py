@@ -77,6 +77,16 @@ def test_a_runs_file_that_the_user_replaced_is_theirs(refused):
     assert Path("logs/predictions/test.csv").read_text() == "my,own\n"
 
 
+def test_a_copy_under_the_name_of_an_epoch_that_the_run_never_saved_is_the_users(refused):
+    train(f"{QUICK} --save_step 2")
+    mine = {"table_seed:0_epoch:0_model.pth": "a copy", "table_split:test_seed:0_epoch:0_pred.csv": "notes"}
+    put(mine)
+    refused(f"run_expt.py {QUICK} --eval_only", "epoch:0_pred.csv")
+    refused(f"run_expt.py {QUICK} --overwrite --save_step 1", "epoch:0_model.pth")
+    train(f"{QUICK} --overwrite")
+    assert {path.name: path.read_text() for path in Path("logs").glob("*epoch:[01]*")} == mine
+
+
 def test_a_folder_of_wilds_alone_and_a_run_with_damaged_records_can_be_overwritten(refused):
     put({"log.txt": "Dataset: table\n", "val_eval.csv": "epoch,acc\n", "table_seed:0_epoch:4_model.pth": ""})
     refused(f"run_expt.py {QUICK}", "already holds a run")

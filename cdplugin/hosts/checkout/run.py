@@ -108,10 +108,8 @@ class CheckoutRun:
             is_settled = "n_groups_per_batch" in self._typed or (self._folder.recorded and self.config.input_rules == 1)
             if loader == "group" and "grouper" in options and aligns_labelled_domains(self.config) and not is_settled:
                 n_domains = len(options["grouper"].metadata_to_group(dataset.metadata_array).unique())
-                n = domains_a_batch(self.config, n_domains)
-                options["n_groups_per_batch"] = self.config.n_groups_per_batch = self._settings[
-                    "n_groups_per_batch"
-                ] = n
+                self.config.n_groups_per_batch = domains_a_batch(self.config, n_domains)
+                options["n_groups_per_batch"] = self._settings["n_groups_per_batch"] = self.config.n_groups_per_batch
         try:
             return original(loader, dataset, *arguments, **options)
         except (ValueError, TypeError) as error:
@@ -190,9 +188,9 @@ class CheckoutRun:
             self._record.keep_algorithm(epoch)
             self._logits = {}
         elif dataset["split"] == "val":
-            is_best = (
-                None if self._tagged is None else self._record.history.would_be_best(self._summaries["val"], config)
-            )
+            is_best = None
+            if self._tagged is not None:
+                is_best = self._record.history.would_be_best(self._summaries["val"], config)
             results[config.val_metric] = self._steering.score_for_wilds(float(results[config.val_metric]), is_best)
         if not train and self._tagged is not None and dataset["split"] == self._last_split():
             self._close_epoch()
