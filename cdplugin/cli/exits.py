@@ -1,5 +1,6 @@
 """Turns expected failures into one message and an exit status."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ from cdplugin.errors import RunStopped, UserError, print_failure
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command() or 0
     except (UserError, RunStopped) as error:

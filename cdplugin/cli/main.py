@@ -196,7 +196,7 @@ def _audit(given: Namespace) -> None:
         raise UserError("For your own table, name its columns with --label, --attribute, and --score or --pred.")
     else:
         splits = {given.files[0].name: audit(given.files[0], **columns)}
-    print(strict_json(list(splits.values())[-1]) if given.json else readable(splits))
+    print(strict_json(list(splits.values())[-1], ensure_ascii=True) if given.json else readable(splits))
 
 
 def _export_sheet(given: Namespace) -> None:

@@ -89,6 +89,11 @@ def first_ambiguous_number(cells: pd.Series, separator: str) -> int | None:
     return None
 
 
+def are_mostly_decimals(cells: pd.Series) -> bool:
+    """Numbers with a mark between their digits, and perhaps a unit, such as $1,200.50 or 3.5 kg."""
+    return bool(cells.str.fullmatch(r"\D{0,3}\d+([., ]\d+)+\D{0,4}").mean() > 0.5)
+
+
 def are_vectors(cells: pd.Series) -> bool:
     """Whether every cell is a list of numbers, as JSON, Parquet or NumPy spells one."""
     return bool(cells.str.fullmatch(r"[\[(](?:[\s\d,.eE+\-\[\]]|NaN|nan|null)*\d(?:[\s,.\]]|NaN|nan|null)*[\])]").all())

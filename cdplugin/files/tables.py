@@ -13,7 +13,12 @@ import pandas as pd
 from cdplugin.choices import INPUT_RULES
 from cdplugin.errors import UserError, listing, unknown
 from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy, value_key
-from cdplugin.files.suspicions import MISSING_AMONG_NUMBERS, first_ambiguous_number, warn_of_odd_values
+from cdplugin.files.suspicions import (
+    MISSING_AMONG_NUMBERS,
+    are_mostly_decimals,
+    first_ambiguous_number,
+    warn_of_odd_values,
+)
 from cdplugin.rows import MOST_JOINT_VALUES, Column
 
 MAX_CLASSES = 10_000
@@ -149,10 +154,18 @@ class Table:
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
-        distinct = self._as_numbers(pd.Series(self.cells[name].unique()))
+        spellings = pd.Series(self.cells[name].unique())
+        distinct = self._as_numbers(spellings)
         is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
         if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
             return Column.continuous(name, self.numbers(name))
+        if len(distinct) > MOST_JOINT_VALUES and not np.isfinite(distinct).all() and are_mostly_decimals(spellings):
+            cell = spellings[int(np.isfinite(distinct).argmin())]
+            log.warning(
+                "%s: %r looks continuous, but %r is no plain number, so each of its %d values counts on its own. "
+                "Save it without units or marks for thousands.",
+                *(self.where(int((self.cells[name] == cell).argmax())), name, cell, len(distinct)),
+            )
         return self._questioned(self.categories(name))
 
     def _questioned(self, column: Column) -> Column:

@@ -38,8 +38,8 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
         file.write(text.encode(encoding, "replace"))
 
 
-def strict_json(value: Any, indent: int | None = 1) -> str:
-    text = json.dumps(_with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=False, default=str)
+def strict_json(value: Any, indent: int | None = 1, ensure_ascii: bool = False) -> str:
+    text = json.dumps(_with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=ensure_ascii, default=str)
     return re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text)  # JSON escapes only the others
 
 

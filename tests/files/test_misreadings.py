@@ -1,5 +1,6 @@
 """Cells that look like something they are not get the right value, a warning or a refusal."""
 
+import io
 import tracemalloc
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from cdplugin import UserError, audit
 from cdplugin.files import text
 from cdplugin.files.tables import Table
+from tests.support import shell
 
 
 def warnings_for(values, caplog):
@@ -129,3 +131,20 @@ def test_memory_follows_the_rows_and_not_the_possible_groups():
     found = audit(label=y, attribute=z, pred=y)
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
     assert found["groups_left_out"]["count"] == len(set(zip(y, z, strict=True))) and peak < 40e6
+
+
+@pytest.mark.parametrize("spelling", ["{:,.2f}", "{:.1f} kg", "${:.2f}"])
+def test_numbers_that_cannot_be_read_as_a_continuous_attribute_get_a_warning(spelling, caplog):
+    table = Table.of_arrays(
+        {"price": [spelling.format(31.7 * i) for i in range(60)], "id": [f"u{i}" for i in range(60)]}
+    )
+    assert len(table.attribute("id").values) == 60 and not caplog.text
+    assert len(table.attribute("price").values) == 60 and "looks continuous" in caplog.text
+
+
+@pytest.mark.parametrize("flag", ["", "--json"])
+def test_names_that_the_terminal_cannot_encode_are_escaped(flag, monkeypatch):
+    Path("a.csv").write_text("y,z\nZoë,a\nb,a\n", encoding="utf-8")
+    monkeypatch.setattr("sys.stdout", printed := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert shell(f"cdplugin audit a.csv --label y --attribute z --pred y {flag}") == 0
+    assert (b"Zo\\u00eb" if flag else b"Zo\\xeb") in printed.buffer.getvalue()
