@@ -14,9 +14,12 @@ from cdplugin.rows import Column
 # Among numbers these mean "missing". Among words they may be real: NA is also North America.
 MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
 _CODES_FOR_UNKNOWN = {"-1", "-99", "-100", "-999"}
-# Not between digits, and no dash at either end: 1.5 is not 15, -1 is not 1, and A- is not A.
+# Whatever may change a meaning stays: 1.5 is not 15, .5 is not 5, -1 is not 1, and A- is not A.
+_MARKS = r"""[,:;!?'"’“”()\[\]_ ]"""
 _PUNCTUATION = re.compile(
-    r"""(?<!\d)[,:;!?'"’“”()\[\]_ ]|(?<!\d)\.(?!\d)|[.,:;!?'"’“”()\[\]_ ](?!\d)|(?<=[^\W\d])-(?=[^\W\d])"""
+    rf"(?<!\d){_MARKS}|{_MARKS}(?!\d)"  # a mark that is not between digits
+    r"|\.(?!\d)"  # a full stop that is not before one
+    r"|(?<=[^\W\d])-(?=[^\W\d])"  # a hyphen between letters
 )
 _TYPO_RARITY = 20  # how many times commoner a similar spelling must be
 _MOST_VALUES_COMPARED = 100

@@ -26,7 +26,6 @@ from cdplugin.files.stored import (
     RESULTS,
     SCHEMA,
     SETTINGS,
-    is_our_json,
     read_versioned_json,
 )
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
@@ -89,12 +88,9 @@ class RunFolder:
 
     def follow_record(self, typed: Collection[str]) -> None:
         """Gives the settings what a stored run began with, where the command leaves it open."""
-        if not self.config.overwrite and (
-            is_our_json(self.path / SETTINGS) or self.path / SETTINGS in self.run_files()
-        ):
-            self.recorded = read_versioned_json(self.path / SETTINGS)
-        if not self.recorded:
+        if self.config.overwrite or self.path / SETTINGS not in self.run_files():
             return
+        self.recorded = read_versioned_json(self.path / SETTINGS)
         before = self.recorded["config"]
         self.wandb_id = self.recorded.get("wandb_id") or self.wandb_id
         if "input_rules" not in typed:

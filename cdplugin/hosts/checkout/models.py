@@ -40,10 +40,8 @@ class Models:
         arguments = dataset, is_training, additional_transform_name
         if is_our_model(config, self._their_models):
             self._spec = with_revision(model_spec(dataset, config), config.model_kwargs, self.recorded_revision)
-            self._unused, self.revision = (
-                self._unused or build_model(self._spec, config.model_kwargs),
-                self._spec.revision,
-            )
+            self.revision = self._spec.revision
+            self._unused = self._unused or build_model(self._spec, config.model_kwargs)
             preprocess = self._unused.preprocess
             if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
                 return preprocess.padded if isinstance(preprocess, TextPreprocess) else preprocess
