@@ -10,9 +10,10 @@ install: .venv/installed
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: setup.cfg
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[dev,slurm,wandb,xlsx]"
-	touch $@
+	touch .venv/installed $@
 
 demo: .venv/installed
 	$(BIN)/cdplugin sweep demo

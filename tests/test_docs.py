@@ -17,7 +17,9 @@ from tests.support import ROOT, blocks, commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS = ROOT / "docs/results.md"
-RUN_ELSEWHERE = ("make test", "torchrun", "accelerate")  # this suite itself, and tests/hosts/test_processes.py
+# This suite itself, a test below, and tests/hosts/test_processes.py.
+RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
+WITH_BENCHMARKS = bool(os.environ.get("CDPLUGIN_BENCHMARKS"))  # their many processes take minutes to start
 
 
 def reduced(command, tiny_bert):
@@ -56,14 +58,16 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
                     support.write_csv(
                         [{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv"
                     )
-                if "gpu_check.py" in command:
-                    script = [sys.executable, ROOT / command.split()[1], "--tiny"]
-                    assert subprocess.check_output(script, text=True).count("\nours  ") == 1
-                    continue
                 status, output = (
                     support.apart(command) if "--wilds_dir" in command else (support.shell(command), command)
                 )
                 assert status == 0, output
+
+
+@pytest.mark.skipif(not WITH_BENCHMARKS, reason="set CDPLUGIN_BENCHMARKS=1")
+def test_the_gpu_check_on_a_tiny_model():
+    script = ROOT / reduced("make gpu-check", None).split()[1]
+    assert subprocess.check_output([sys.executable, script, "--tiny"], text=True).count("\nours  ") == 1
 
 
 @pytest.fixture
@@ -99,7 +103,9 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
         printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
-        assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 8
+        cases, n_lines = ([], 8) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01", *cases])
+        assert printed.count(b"\n") == n_lines
     elif "intervals.py" in command:
         assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
     elif "benchmarks/" in command:
