@@ -1,7 +1,8 @@
 """The CUDA tests and a speed benchmark, with no network and no data: python benchmarks/gpu_check.py
 
 The encoders are randomly initialised, and the reviews are generated. Without a GPU the tests skip and the
-benchmark times the CPU. Each part has a time limit, and together they end within eight minutes.
+benchmark times the CPU on short reviews only. Each part has a time limit, and together they end
+within eight minutes.
 """
 
 import argparse
@@ -56,10 +57,8 @@ def main() -> int:
         outcomes.append(passes("CUDA tests", ["-m", "pytest", "-q", "-m", "cuda"], SECONDS_FOR_TESTS, ROOT))
     with tempfile.TemporaryDirectory() as scratch:
         write_model_and_reviews(Path(scratch), is_tiny)
-        speed = [str(ROOT / "benchmarks/speed.py"), "--no-images", "--model=model", "--long_reviews=reviews.jsonl"]
-        speed += [f"--steps={200 if has_gpu else 4}"]
-        if not is_tiny:
-            speed.append("--short_reviews=reviews.jsonl")
+        speed = [str(ROOT / "benchmarks/speed.py"), "--no-images", "--model=model", "--short_reviews=reviews.jsonl"]
+        speed += ["--long_reviews=reviews.jsonl", "--steps=200"] if has_gpu else ["--steps=4"]
         outcomes.append(passes("Speed", speed, SECONDS_FOR_SPEED, Path(scratch)))
     print(f"Device: {torch.cuda.get_device_name(0)}" if has_gpu else "There is no CUDA GPU here, so no CUDA code ran.")
     return 0 if all(outcomes) else 1

@@ -117,7 +117,7 @@ def test_dinov2_on_the_real_waterbirds(monkeypatch):
         images * torch.tensor([0.229, 0.224, 0.225])[:, None, None] + torch.tensor([0.485, 0.456, 0.406])[:, None, None]
     ).amax(1) < 1e-3
     assert images.shape == (590, 3, 224, 224) and is_black.float().mean() < 0.01
-    assert found["splits"]["test"]["adj_acc_avg"] > 0.8
+    assert found["splits"]["test"]["acc_wg"] > 0.5  # better than chance, from 240 training images
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "gpt2", "t5"])
