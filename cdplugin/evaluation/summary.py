@@ -89,7 +89,7 @@ def single_value(summary: Mapping[str, Any], name: str) -> float:
     value = summary.get(name)
     if isinstance(value, dict):
         values = [np.nan if item is None else item for item in value.values()]
-        worst = np.fmax if lower_is_better(name) else np.fmin
+        worst = np.fmax if lower_is_better(name.removesuffix("_debiased")) else np.fmin
         return float(worst.reduce([np.nan, *values]))
     return np.nan if value is None else float(value)
 

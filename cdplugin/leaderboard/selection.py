@@ -74,14 +74,8 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
         facts += [f"frac={config['frac']}"] * (config["frac"] != 1)
         facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config['val_metric']}"]
         title = f"{results['dataset']} · {'frozen ' * bool(config.get('freeze_featurizer'))}{config['model']}"
-        boards.append(
-            Board(
-                title,
-                ", ".join([*facts, f"data {results['data'].get('images', results['data']['fingerprint'])[:8]}"]),
-                methods,
-                notes,
-            )
-        )
+        digest = results["data"].get("images", results["data"]["fingerprint"])
+        boards.append(Board(title, ", ".join([*facts, f"data {digest[:8]}"]), methods, notes))
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
 
 

@@ -64,8 +64,6 @@ def standings(board: Board) -> list[Standing]:
 
 
 def _value(pick: Pick, name: str) -> float:
-    if name == "corr_within_y_debiased":
-        return float(np.fmax.reduce(np.array([np.nan, *pick.split("test").get(name, {}).values()], float)))
     return single_value(pick.split(_SPLIT_OF[name]), name)
 
 
