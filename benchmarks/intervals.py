@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.files.writing import aligned
-from cdplugin.leaderboard.selection import Board, Method, Pick
-from cdplugin.leaderboard.standings import standings
-from cdplugin.rows import Column, Rows
+from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.reports.standings import standings
 
 WATERBIRDS = [[2255, 2255], [642, 642]]
 # Rows and true accuracy of each group, as [label][attribute value]. Equal accuracies mean no dependence.

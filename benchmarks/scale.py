@@ -36,7 +36,7 @@ _LOSSES = """
 import timeit, torch
 from argparse import Namespace
 from wilds.common.grouper import CombinatorialGrouper
-from cdplugin.runs.training_set import build_algorithm, training_summary
+from cdplugin.training.training_set import build_algorithm, training_summary
 dataset = cdplugin.get_dataset("colored_digits")
 config = Namespace(uniform_over_groups=False, train_loader="standard", algorithm_kwargs={{}})
 train = training_summary(dataset, dataset.get_subset("train").indices, CombinatorialGrouper(dataset, ["y"]), config)
@@ -66,7 +66,7 @@ def usage(size: float) -> str:
 
 
 def loss(size: float) -> str:
-    code = "import cdplugin.datasets\n" + _LOSSES.format(n=round(5000 * size))  # ours first: it mends wilds
+    code = "import cdplugin.datasets\n" + _LOSSES.format(n=round(5000 * size))  # ours first: it patches wilds
     return f"The loss and its gradient for a batch of 16: {python(code)}"
 
 

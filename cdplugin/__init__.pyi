@@ -4,20 +4,20 @@ from .algorithms.base import Algorithm as Algorithm
 from .algorithms.base import Batch as Batch
 from .algorithms.base import TrainingSummary as TrainingSummary
 from .algorithms.prior_corrected_loss import PriorCorrectedLoss as PriorCorrectedLoss
-from .auditing import audit as audit
+from .api.auditing import audit as audit
+from .api.inference import load_run as load_run
 from .causal.paper_models import appendix_model as appendix_model
 from .causal.paper_models import review_model as review_model
 from .causal.protocols import Example as Example
 from .causal.structural import StructuralModel as StructuralModel
+from .core.errors import UserError as UserError
 from .datasets.base import AttributeDataset as AttributeDataset
 from .datasets.flipped import FlippedTest as FlippedTest
 from .datasets.loading import get_dataset as get_dataset
-from .errors import UserError as UserError
 from .evaluation.metrics import metric as metric
 from .evaluation.predictions import Predictions as Predictions
-from .hosts.checkout.launch import register as register
 from .hosts.trainer import PriorCorrectedTrainer as PriorCorrectedTrainer
-from .inference import load_run as load_run
+from .hosts.wilds.launch import register as register
 from .models.base import Classifier as Classifier
 from .models.base import ModelSpec as ModelSpec
 

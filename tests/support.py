@@ -18,14 +18,14 @@ from PIL import Image
 
 from cdplugin.algorithms.base import Batch, TrainingSummary
 from cdplugin.cli import main, run_expt
+from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.rows import Column, Rows
 
 ROOT = Path(__file__).parent.parent
 WORDS = {0: ["awful", "broken", "poor", "slow"], 1: ["great", "sturdy", "fine", "quick"]}
 FILLER = ["the", "and", "kettle", "lid", "was", "very", "then", "sand", "he", "she"]
 TABLE = "-d table --model bag_of_words --dataset_kwargs path=reviews.csv text=body label=rating attribute=topic"
-# For `apart`: a disk that refuses colons in names, as exFAT does.
+# For `run_in_subprocess`: a disk that refuses colons in names, as exFAT does.
 NO_COLONS = """
 import errno, os, sys
 def refuse(event, arguments):
@@ -72,7 +72,7 @@ def start(command, prepare=None, output="output.txt"):
     return process
 
 
-def apart(command, prepare=None):
+def run_in_subprocess(command, prepare=None):
     """Exit status and output."""
     Path("output.txt").unlink(missing_ok=True)
     process = start(command, prepare)

@@ -59,7 +59,9 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
                         [{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv"
                     )
                 status, output = (
-                    support.apart(command) if "--wilds_dir" in command else (support.shell(command), command)
+                    support.run_in_subprocess(command)
+                    if "--wilds_dir" in command
+                    else (support.shell(command), command)
                 )
                 assert status == 0, output
 

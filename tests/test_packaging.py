@@ -9,8 +9,9 @@ from typing import Literal
 import pytest
 
 import cdplugin
-from cdplugin import UserError, registry
-from cdplugin.options import checked_options
+from cdplugin import UserError
+from cdplugin.core import registry
+from cdplugin.core.options import checked_options
 from tests.support import ROOT, results, shell
 
 
@@ -30,7 +31,7 @@ def test_a_wheel_and_a_plugin_run_outside_the_checkout():
         [sys.executable, "-c", "import cdplugin; print(cdplugin.__file__)"], env=environment, text=True
     )
     assert where.startswith(environment["PYTHONPATH"]) and Path("site/bin/run_expt.py").exists()
-    assert Path("site/cdplugin/leaderboard/sweeps/demo.toml").exists()
+    assert Path("site/cdplugin/sweeps/installed/demo.toml").exists()
     subprocess.run([sys.executable, "site/bin/cdplugin", "sweep", "sweep.toml"], check=True, env=environment)
     focal, full = (results(next(Path("runs/sweep").glob(f"*{name}*")))["splits"] for name in ("Focal", "FullCDA"))
     assert 0.3 < focal["test"]["positive_rate"] < 0.7 and full["test"]["acc_wg"] > 0.7

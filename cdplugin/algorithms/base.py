@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cdplugin.causal.protocols import ContextModel, Editor, Example
-from cdplugin.rows import Rows
+from cdplugin.core.rows import Rows
 
 
 class Batch(NamedTuple):

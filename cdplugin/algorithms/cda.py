@@ -12,9 +12,9 @@ import numpy as np
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.causal.contexts import likely, most_likely, posteriors
 from cdplugin.causal.protocols import Example, draw
-from cdplugin.choices import Contexts, ContextSource
-from cdplugin.errors import UserError
-from cdplugin.options import Probability
+from cdplugin.core.choices import Contexts, ContextSource
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import Probability
 
 NO_EDITOR = (
     "Counterfactual augmentation needs an editor, and this dataset has none. Supply one with "

@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 
 from cdplugin.algorithms.base import Algorithm, TrainingSummary
-from cdplugin.options import Positive
-from cdplugin.rows import Rows
+from cdplugin.core.options import Positive
+from cdplugin.core.rows import Rows
 
 _FEW_FEATURES = 16
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
-from cdplugin.mends import average_over_groups
-from cdplugin.options import NonNegative
+from cdplugin.core.options import NonNegative
+from cdplugin.core.patches import average_over_groups
 
 
 class GroupDRO(Algorithm):

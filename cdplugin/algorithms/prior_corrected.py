@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 from cdplugin.causal.priors import Estimator, fit_prior
-from cdplugin.choices import PriorKind
-from cdplugin.options import NonNegative
-from cdplugin.rows import Rows
+from cdplugin.core.choices import PriorKind
+from cdplugin.core.options import NonNegative
+from cdplugin.core.rows import Rows
 
 
 def corrected_loss(logits: Tensor, y: Tensor, log_prior: Tensor, tau: float, reduction: str = "mean") -> Tensor:

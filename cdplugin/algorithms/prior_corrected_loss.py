@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from cdplugin.algorithms.prior_corrected import corrected_loss
 from cdplugin.causal.priors import CountedPrior, Estimator, fit_prior
-from cdplugin.choices import PriorKind
-from cdplugin.errors import UserError
-from cdplugin.options import NonNegative, checked_options
-from cdplugin.rows import Column, Rows
+from cdplugin.core.choices import PriorKind
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import NonNegative, checked_options
+from cdplugin.core.rows import Column, Rows
 
 
 class PriorCorrectedLoss(nn.Module):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cdplugin.causal.protocols import ContextModel, Editor, Example
-from cdplugin.choices import ContextSource
-from cdplugin.errors import UserError
-from cdplugin.rows import Rows
+from cdplugin.core.choices import ContextSource
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Rows
 
 
 class RevealedContexts:

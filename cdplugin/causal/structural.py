@@ -11,7 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from cdplugin.causal.protocols import Example, draw
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 Distribution = Mapping[Any, float]
 World = dict[str, Any]

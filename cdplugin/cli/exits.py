@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Callable
 
-from cdplugin.errors import RunStopped, UserError, print_failure
+from cdplugin.core.errors import RunStopped, UserError, print_failure
 
 
 def exit_status(command: Callable[[], int | None]) -> int:

@@ -3,14 +3,14 @@
 import inspect
 from typing import Any, Literal, get_args, get_origin
 
-from cdplugin import registry
-from cdplugin.options import options_of
+from cdplugin.core import registry
+from cdplugin.core.options import options_of
 
 
 def listing(kinds: list[str]) -> str:
     from cdplugin.datasets.loading import with_counterfactuals
-    from cdplugin.leaderboard.sweep_file import SHIPPED
     from cdplugin.models.building import pretrained_model, with_common_options
+    from cdplugin.sweeps.sweep_file import SHIPPED
 
     also: dict[str, dict[str, Any]] = {
         "datasets": {"(every dataset)": with_counterfactuals},

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 import cdplugin
-from cdplugin.choices import KEEP, RULES, Contexts, ContextSource, Missing, PriorKind
 from cdplugin.cli.exits import exit_status
-from cdplugin.errors import RunStopped, UserError, for_terminal
-from cdplugin.options import Count, Index, Probability, literal
+from cdplugin.core.choices import KEEP, RULES, Contexts, ContextSource, Missing, PriorKind
+from cdplugin.core.errors import RunStopped, UserError, for_terminal
+from cdplugin.core.options import Count, Index, Probability, literal
 from cdplugin.runs.flags import FLAGS, KeyValues, Parser, add_flag, parse_flags, typed_as
 
 _KINDS = ["algorithms", "datasets", "models", "metrics", "sweeps"]
@@ -134,9 +134,9 @@ def _sweep(given: Namespace) -> int:
     Flags of run_expt.py after FILE apply to every run. Run it again to resume.
     """
     from cdplugin.cli import run_expt
-    from cdplugin.leaderboard.reporting import report
-    from cdplugin.leaderboard.sweep_file import read_sweep
-    from cdplugin.leaderboard.sweeping import print_plan, run_sweep
+    from cdplugin.reports.reporting import check_room_for_report, report
+    from cdplugin.sweeps.sweep_file import read_sweep
+    from cdplugin.sweeps.sweeping import print_plan, run_sweep
 
     if given.slurm and given.launcher != "slurm":
         raise UserError("--slurm applies only with --launcher slurm.")
@@ -146,6 +146,7 @@ def _sweep(given: Namespace) -> int:
     if given.dry_run:
         print_plan(sweep, folder)
         return 0
+    check_room_for_report(folder)
     keep = given.keep or sweep.content.get("keep", "best")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
     try:
@@ -160,7 +161,7 @@ def _sweep(given: Namespace) -> int:
 
 def _report(given: Namespace) -> None:
     """Turn runs into a leaderboard: terminal, HTML, Markdown, CSV and LaTeX."""
-    from cdplugin.leaderboard.reporting import report
+    from cdplugin.reports.reporting import report
 
     print(report(given.folders, given.out or given.folders[0], given.rule, given.export == "wilds"))
 
@@ -170,7 +171,7 @@ def _wilds_evaluate(given: Namespace) -> None:
 
     The arguments after WILDS_DIR are that script's own.
     """
-    from cdplugin.hosts.checkout.official_scores import run_evaluate_script
+    from cdplugin.hosts.wilds.official_scores import run_evaluate_script
 
     run_evaluate_script(given.checkout, given.rest)
 
@@ -180,7 +181,7 @@ def _audit(given: Namespace) -> None:
 
     FILE is one table of yours, or one or more files from a run's predictions folder.
     """
-    from cdplugin.auditing import audit, audit_run_files
+    from cdplugin.api.auditing import audit, audit_run_files
     from cdplugin.evaluation.readable import readable
     from cdplugin.files.writing import strict_json
 
@@ -201,8 +202,8 @@ def _audit(given: Namespace) -> None:
 
 def _export_sheet(given: Namespace) -> None:
     """Write a sheet that asks for each text in other contexts."""
+    from cdplugin.api.worksheets import export_sheet
     from cdplugin.datasets.loading import get_dataset
-    from cdplugin.worksheet import export_sheet
 
     _require_new(given.sheet, given.overwrite)
     if "dataset" not in given:
@@ -215,7 +216,7 @@ def _export_sheet(given: Namespace) -> None:
 
 def _import_sheet(given: Namespace) -> None:
     """Turn a filled sheet into a table of rewrites."""
-    from cdplugin.worksheet import import_sheet
+    from cdplugin.api.worksheets import import_sheet
 
     _require_new(given.out, given.overwrite and given.out.resolve() != given.sheet.resolve())
     outcome = import_sheet(given.sheet, given.out)

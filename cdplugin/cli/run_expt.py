@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> None:
     if "wilds_dir" in peek(arguments, "wilds_dir")[0]:
-        from cdplugin.hosts.checkout.launch import run_checkout
+        from cdplugin.hosts.wilds.launch import run_checkout
 
         return run_checkout(arguments)
     typed = parse_flags(arguments)

@@ -1,5 +1,5 @@
 """Datasets, as real WILDSDataset classes."""
 
-from cdplugin.mends import mend_wilds
+from cdplugin.core.patches import patch_wilds
 
-mend_wilds()
+patch_wilds()

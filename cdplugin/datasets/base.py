@@ -10,11 +10,11 @@ from PIL import Image
 from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
 
 from cdplugin.causal.protocols import ContextModel, Editor
-from cdplugin.errors import UserError, listing, unknown
+from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import flat, summarise
-from cdplugin.rows import Column, Rows
 
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
 FLIPPED = "_flipped"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
+from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.options import Count
+from cdplugin.core.patches import object_strings
+from cdplugin.core.rows import Column, Rows
 from cdplugin.datasets.base import TEXT_DEFAULTS, split_rows
-from cdplugin.errors import UserError, unknown
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.tables import split_names
-from cdplugin.mends import object_strings
-from cdplugin.options import Count
-from cdplugin.rows import Column, Rows
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
 _CLASSES = {  # the class, and a file that shows the data is there

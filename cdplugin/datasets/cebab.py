@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from cdplugin.causal.editors import RewriteTable, text_key
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Column
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
-from cdplugin.errors import UserError
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.records import Records
-from cdplugin.rows import Column
 
 Aspect = Literal["food", "service", "ambiance", "noise"]
 REMOTE = Remote(

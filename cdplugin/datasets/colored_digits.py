@@ -4,10 +4,10 @@ import numpy as np
 from PIL import Image
 
 from cdplugin.causal.editors import ColorEditor
+from cdplugin.core.options import Index, Probability
+from cdplugin.core.rows import Column
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.splitting import is_usual, stratified_splits
-from cdplugin.options import Index, Probability
-from cdplugin.rows import Column
 
 
 class ColoredDigits(AttributeDataset):

@@ -7,12 +7,12 @@ from wilds.datasets.wilds_dataset import WILDSDataset
 from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor, text_key
 from cdplugin.causal.protocols import Editor
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
+from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.options import import_named
 from cdplugin.datasets.base import modality_of
-from cdplugin.errors import UserError, listing, unknown
 from cdplugin.files.records import Records
 from cdplugin.files.tables import Table, code_of
 from cdplugin.files.writing import unprotect
-from cdplugin.options import import_named
 
 _BUILT_IN: dict[str, tuple[Any, str, int]] = {  # class, input, most contexts
     "suffix": (SuffixEditor, "text", 2),

@@ -8,11 +8,11 @@ import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
 from cdplugin.causal.protocols import Editor
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import FLIPPED, AttributeDataset, split_rows
 from cdplugin.datasets.benchmarks import metadata_column, with_attribute
-from cdplugin.errors import UserError
 from cdplugin.files.images import content_key
-from cdplugin.rows import Rows
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin import registry
-from cdplugin.choices import INPUT_RULES
+from cdplugin.core import registry
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import checked_with_common, options_of
 from cdplugin.datasets.editor_names import editor_named
 from cdplugin.datasets.flipped import FlippedTest
-from cdplugin.errors import UserError
-from cdplugin.options import checked_with_common, options_of
 
 _OTHER_BENCHMARKS = "WILDS's other datasets run under --wilds_dir."
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.files.records import Records, folded
 
 _TEXT = ("reviewText", "text", "review_body", "review")

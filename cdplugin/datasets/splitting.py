@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from cdplugin.choices import INPUT_RULES
-from cdplugin.errors import UserError
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError
 
 # Dealt out in this order, 70/10/20 holds within a row or two for every stratum, however small.
 SEVENTY_TEN_TWENTY = ("train", "test", "val", "train", "train", "train", "test", "train", "train", "train")

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from cdplugin.causal.editors import SuffixEditor
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import Count, Index, Probability
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
 from cdplugin.datasets.reviews import read_reviews, sample_distinct
 from cdplugin.datasets.splitting import is_usual, stratified_splits
-from cdplugin.errors import UserError
 from cdplugin.files.downloads import Remote, fetch_file
-from cdplugin.options import Count, Index, Probability
 
 CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFiles"
 _KNOWN_SIZES = {"Appliances": 68_569_830}  # no checksum is published

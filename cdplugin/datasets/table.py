@@ -12,17 +12,17 @@ import numpy as np
 
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.causal.editors import text_key
-from cdplugin.choices import INPUT_RULES, Missing
+from cdplugin.core.choices import INPUT_RULES, Missing
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.options import Count, Index, Probability
+from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
 from cdplugin.datasets.pairs import image_with_path, pair_editor
 from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
-from cdplugin.errors import UserError, listing
 from cdplugin.files.images import content_key, load_image
 from cdplugin.files.records import folded
 from cdplugin.files.suspicions import are_vectors
 from cdplugin.files.tables import Table, code_of, split_names
-from cdplugin.options import Count, Index, Probability
-from cdplugin.rows import Rows
 
 _SPLIT_SPELLINGS = {
     **dict.fromkeys(["train", "training", "0"], "train"),
@@ -70,9 +70,9 @@ class TableDataset(AttributeDataset):
             raise UserError("The input, the label and each attribute must be different columns.")
         if not set(real) <= set(map(folded, names)):
             raise UserError(f"continuous={continuous} must name columns that attribute= lists too.")
-        mend = None if missing == "drop" else ", or add missing=drop to leave such rows out"
+        remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
         every_row = table.cells.index
-        table = table.complete([label, *names, *([split] if split else [])], [source], mend)
+        table = table.complete([label, *names, *([split] if split else [])], [source], remedy)
         rows = Rows.build(table.labels(label), [table.attribute(name, folded(name) in real) for name in names])
 
         if text and input_rules > 1 and are_vectors(table.cells[text]):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
+from cdplugin.core.rows import Groups
 from cdplugin.evaluation.correlations import Correlations
 from cdplugin.evaluation.metrics import group_accuracies
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.rows import Groups
 
 TAIL = 0.025
 INTERVALS_VERSION = 2  # a summary without this number holds bootstrap intervals

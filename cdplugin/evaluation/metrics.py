@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import logsumexp
 
+from cdplugin.core.rows import Column
 from cdplugin.evaluation import calibration
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.rows import Column
 
 Function = TypeVar("Function", bound=Callable[[Predictions], Any])
 NO_SPREAD = 1e-24  # a variance that is only rounding

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from cdplugin.causal.priors import offset_table
-from cdplugin.choices import PriorKind
-from cdplugin.errors import UserError
+from cdplugin.core.choices import PriorKind
+from cdplugin.core.errors import UserError
 from cdplugin.files.stored import RESULTS, SCHEMA, read_versioned_json
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.files.stored import FORMAT, SCHEMA, read_versioned_json
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import csv_text, write_json, write_text
-from cdplugin.rows import Column, Rows
 
 _REQUIRED = ["id", "y", "z", "group", "pred", "logit_*"]
 

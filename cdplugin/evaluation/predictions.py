@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import log_softmax
 
-from cdplugin.errors import UserError
-from cdplugin.rows import Rows
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,11 @@
 """Summaries as a table for a terminal."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from cdplugin.errors import printable
+from cdplugin.core.errors import printable
 from cdplugin.evaluation.intervals import intervals_of
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary
 from cdplugin.files.writing import aligned
@@ -72,7 +73,7 @@ def left_out_note(summary: Summary) -> str | None:
     )
 
 
-def _intervals_to_show(summary: Summary) -> dict:
+def _intervals_to_show(summary: Summary) -> dict[str, Any]:
     if "intervals" not in summary:
         return {}
     intervals = dict(intervals_of(summary))

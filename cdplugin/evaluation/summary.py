@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin import registry
-from cdplugin.errors import UserError
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError
 from cdplugin.evaluation import calibration
 from cdplugin.evaluation.correlations import Correlations
 from cdplugin.evaluation.intervals import INTERVALS_VERSION, intervals

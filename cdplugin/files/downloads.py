@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.files.text import MAX_LINE_CHARACTERS, check_unpacked_size, file_digest, open_bytes
 
 ATTEMPTS = 3

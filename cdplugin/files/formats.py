@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.errors import UserError, import_extra, listing
+from cdplugin.core.errors import UserError, import_extra, listing
 from cdplugin.files.text import MAX_LINE_CHARACTERS, TextFile, check_unpacked_size, open_bytes
 
 MAX_NESTING = 100
@@ -169,7 +169,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
         return json.loads(text.rstrip(), strict=False)
     except ValueError as error:
         where, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise UserError(f"{path}, line {where}: malformed JSON ({cause}). Mend or remove that line.") from None
+        raise UserError(f"{path}, line {where}: malformed JSON ({cause}). Correct or remove that line.") from None
 
 
 def _records_in(document: Any, lacking: Lacking) -> Iterable[Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]

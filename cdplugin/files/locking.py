@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.files.text import check_unpacked_size
 
 _BATCH_ROWS = 1024

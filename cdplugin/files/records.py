@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from cdplugin.errors import UserError, unknown
+from cdplugin.core.errors import UserError, unknown
 from cdplugin.files.formats import open_source
 from cdplugin.files.text import existing_file
 

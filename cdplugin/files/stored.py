@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 FORMAT = 1
 

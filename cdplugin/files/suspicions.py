@@ -8,8 +8,8 @@ from difflib import get_close_matches
 import numpy as np
 import pandas as pd
 
-from cdplugin.errors import listing
-from cdplugin.rows import Column
+from cdplugin.core.errors import listing
+from cdplugin.core.rows import Column
 
 # Among numbers these mean "missing". Among words they may be real: NA is also North America.
 MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
@@ -74,7 +74,7 @@ def _near_twins(column: Column, sizes: np.ndarray) -> Iterator[tuple[int, str]]:
     for code in words:
         common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
         for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
-            yield code, and_its_twin(common[match], "mend it if it is a typo")
+            yield code, and_its_twin(common[match], "correct it if it is a typo")
 
 
 def first_ambiguous_number(cells: pd.Series, separator: str) -> int | None:

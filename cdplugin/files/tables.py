@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cdplugin.choices import INPUT_RULES
-from cdplugin.errors import UserError, listing, unknown
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.rows import MOST_JOINT_VALUES, Column
 from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy, value_key
 from cdplugin.files.suspicions import (
     MISSING_AMONG_NUMBERS,
@@ -19,7 +20,6 @@ from cdplugin.files.suspicions import (
     first_ambiguous_number,
     warn_of_odd_values,
 )
-from cdplugin.rows import MOST_JOINT_VALUES, Column
 
 MAX_CLASSES = 10_000
 _ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
@@ -87,15 +87,15 @@ class Table:
     def texts(self, name: str) -> list[str]:
         return self.cells[name].tolist()
 
-    def complete(self, categories: Sequence[str], texts: Sequence[str] = (), mend: str | None = "") -> "Table":
-        """Refuses rows with an empty cell, advising `mend`; with `mend=None`, drops and counts them."""
+    def complete(self, categories: Sequence[str], texts: Sequence[str] = (), remedy: str | None = "") -> "Table":
+        """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them."""
         empty = {name: (self.cells[name] == "").to_numpy(bool) for name in texts}
         empty |= {name: self._missing(name) for name in categories}
         for name, mask in empty.items():
-            if mask.any() and mend is not None:
+            if mask.any() and remedy is not None:
                 raise UserError(
                     f"{self.origin} {listing(self.cells.index[mask].tolist(), 5)}: {name!r} is empty or "
-                    f"missing. Fill it in{mend}."
+                    f"missing. Fill it in{remedy}."
                 )
         dropped = np.logical_or.reduce(list(empty.values()))
         if dropped.all():

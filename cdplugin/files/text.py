@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_UNPACKED_RATIO = 200  # applies past FREE_UNPACKED_BYTES; real tables pack 3- to 30-fold

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from cdplugin.errors import printable
+from cdplugin.core.errors import printable
 
 PARTIAL_SUFFIX = ".partial"
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

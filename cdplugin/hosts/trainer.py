@@ -6,8 +6,8 @@ from torch.utils.data import Dataset
 from transformers import Trainer
 
 from cdplugin.algorithms.prior_corrected_loss import PriorCorrectedLoss
-from cdplugin.errors import UserError
-from cdplugin.options import options_of
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import options_of
 
 _INDEX = "prior_index"
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from cdplugin.choices import INPUT_RULES
-from cdplugin.errors import UserError, unknown
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError, unknown
 from cdplugin.models.batch_norm import BatchNorm, tolerate_single_rows
 
 Modality = Literal["text", "image"]

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cdplugin import registry
-from cdplugin.errors import UserError
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import checked_with_common
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.hub import commit_of, folder_identity, model_folder
-from cdplugin.options import checked_with_common
 
 
 def pretrained_model(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from cdplugin.errors import listing
+from cdplugin.core.errors import listing
 from cdplugin.files.records import value_key
 from cdplugin.models.base import ModelSpec
 

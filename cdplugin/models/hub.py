@@ -5,8 +5,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from cdplugin import registry
-from cdplugin.errors import UserError, unknown
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, unknown
 from cdplugin.files.text import file_digest
 
 _SETTINGS = ["*.json", "*.txt", "*.model"]

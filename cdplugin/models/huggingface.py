@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from cdplugin.errors import UserError, listing, unknown
+from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.heads import match_head
 
@@ -69,7 +69,7 @@ def _check_body(spec: ModelSpec, network: Any, not_loaded: set[str]) -> None:
     problem = f"{len(random)} weights of {spec.name} are absent from its files or have another shape there ({examples})"
     if spec.input_rules > 1:
         raise UserError(
-            f"{problem}, and would be random. Mend the checkpoint, drop the --model_kwargs that resize it, or add "
+            f"{problem}, and would be random. Correct the checkpoint, drop the --model_kwargs that resize it, or add "
             "pretrained=false to train from scratch."
         )
     log.warning("%s, so they began at random.", problem)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.packed import can_pack, packed_logits
 from cdplugin.models.tokens import PAD, TextPreprocess, Tokens

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cdplugin.devices import sent
+from cdplugin.core.devices import sent
 from cdplugin.models.tokens import Tokens
 
 _LEAST_BUCKET_FILL = 0.8

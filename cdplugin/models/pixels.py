@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

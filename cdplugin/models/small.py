@@ -6,9 +6,9 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from cdplugin.core.options import Count
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
-from cdplugin.options import Count
 
 _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
 

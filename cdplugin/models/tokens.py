@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from cdplugin.devices import sent
+from cdplugin.core.devices import sent
 from cdplugin.models.base import Preprocess
 
 PAD = -1

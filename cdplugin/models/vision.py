@@ -8,7 +8,7 @@ import torchvision
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from cdplugin.errors import UserError, listing
+from cdplugin.core.errors import UserError, listing
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.heads import match_head
 from cdplugin.models.pixels import ImagePreprocess

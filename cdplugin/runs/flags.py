@@ -1,17 +1,18 @@
 """The flags of run_expt.py. This module imports nothing heavy, so --help answers at once."""
 
 import argparse
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from cdplugin import registry
-from cdplugin.choices import INPUT_RULES
-from cdplugin.errors import UserError
-from cdplugin.options import Count, Index, NonNegative, Positive, Share, convert
+from cdplugin.core import registry
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import Count, Index, NonNegative, Positive, Share, convert
 
 
 class Flag(NamedTuple):
@@ -237,3 +238,21 @@ def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, Any], list[st
         add_flag(parser, name, " ")
     given, rest = parser.parse_known_args(arguments)
     return vars(given), rest
+
+
+def arguments_of(flags: Mapping[str, Any]) -> list[str]:
+    """Flags with Python values, as they would be typed."""
+    arguments = []
+    for name, value in flags.items():
+        if isinstance(value, Mapping):
+            if value:
+                arguments += [f"--{name}", *(f"{key}={_word(item)}" for key, item in value.items())]
+        elif isinstance(value, list | tuple):
+            arguments += [f"--{name}", *map(_word, value)]
+        else:
+            arguments.append(f"--{name}={_word(value)}")
+    return arguments
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool | list) else str(value)

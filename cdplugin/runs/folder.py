@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cdplugin.choices import INPUT_RULES, PER_STEP_SCHEDULES
+from cdplugin.core.choices import INPUT_RULES, PER_STEP_SCHEDULES
+from cdplugin.core.errors import RunStopped, UserError, listing
 from cdplugin.datasets.identity import DataIdentity
-from cdplugin.errors import RunStopped, UserError, listing
 from cdplugin.files.locking import exclusive
 from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
 from cdplugin.files.stored import (
@@ -168,7 +168,7 @@ class RunFolder:
         except OSError as error:
             raise RunStopped(
                 f"Cannot use {error.filename or self.path}: {error.strerror or error}. The last checkpoint is "
-                "whole; mend that, then continue with --resume."
+                "whole; put that right, then continue with --resume."
             ) from None
         except RunStopped as error:
             if is_writer and error.exit_status == 1 and not self.config.eval_only:

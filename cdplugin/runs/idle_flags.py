@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 
 _FOR_ONE_INPUT = {
     "target_resolution": "image",

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.files.names import EpochFile, epoch_files
 from cdplugin.files.stored import (
     CHECKPOINT,

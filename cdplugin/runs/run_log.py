@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from cdplugin.errors import for_terminal
+from cdplugin.core.errors import for_terminal
 
 
 class RunLog(logging.Handler):

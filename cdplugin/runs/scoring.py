@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
+from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.splitting import stratified_splits
-from cdplugin.errors import UserError, listing, unknown
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise
-from cdplugin.runs.edited_rows import EditedMetadata
 
 Logits = Mapping[str, np.ndarray]  # by split, in dataset order
 log = logging.getLogger(__name__)

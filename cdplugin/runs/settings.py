@@ -4,10 +4,10 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from cdplugin import registry
-from cdplugin.errors import UserError, unknown
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.options import checked_options, literal
 from cdplugin.evaluation.summary import lower_is_better
-from cdplugin.options import checked_options, literal
 from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS
 
 Layer = Mapping[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cdplugin.errors import UserError
+from cdplugin.core.errors import UserError
 from cdplugin.files.stored import start_of
 from cdplugin.files.writing import atomic
 

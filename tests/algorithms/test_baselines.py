@@ -7,7 +7,7 @@ from cdplugin import get_dataset, load_run
 from cdplugin.algorithms.dfr import DFR
 from cdplugin.algorithms.group_dro import GroupDRO
 from cdplugin.algorithms.reweighted import Reweighted
-from cdplugin.mends import average_over_groups
+from cdplugin.core.patches import average_over_groups
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
 from tests.support import from_counts, summary_of, train, whole_batch
 

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdplugin import UserError, audit, get_dataset
+from cdplugin.api.worksheets import export_sheet, import_sheet
 from cdplugin.files import text
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import protect, unprotect
-from cdplugin.worksheet import export_sheet, import_sheet
 from tests.support import read_csv, write_csv
 
 TEXTS = ["None", "NA", "café “quoted”", 'says "hi", twice; ok', "two\nlines", "=1+1", "plain words here"]

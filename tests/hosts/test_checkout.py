@@ -15,7 +15,7 @@ from PIL import Image
 from cdplugin import load_run
 from cdplugin.algorithms.group_dro import GroupDRO
 from tests import support
-from tests.support import apart, assert_same_run, results, train, weights, write_amazon
+from tests.support import assert_same_run, results, run_in_subprocess, train, weights, write_amazon
 
 REAL = os.environ.get("WILDS_CHECKOUT")
 STAND_IN = support.ROOT / "tests/standin_checkout"
@@ -26,7 +26,7 @@ DIGITS = "--frac 0.3 --n_epochs 2"
 
 
 def inside(checkout, flags, log_dir="logs", prepare=None):
-    status, output = apart(f"run_expt.py --wilds_dir {checkout} --log_dir {log_dir} {flags}", prepare)
+    status, output = run_in_subprocess(f"run_expt.py --wilds_dir {checkout} --log_dir {log_dir} {flags}", prepare)
     assert status == 0, output
     return results(log_dir)
 
@@ -85,7 +85,7 @@ def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
         ("--freeze_featurizer", "built-in runner"),
         ("--overwrite --log_dir taken", "predictions/test.csv"),
     ]:
-        status, output = apart(f"run_expt.py --wilds_dir {checkout} {DIGITS} --algorithm ERM {flags}")
+        status, output = run_in_subprocess(f"run_expt.py --wilds_dir {checkout} {DIGITS} --algorithm ERM {flags}")
         assert status == 2 and phrase in output and "Traceback" not in output, output
     assert {path: path.read_bytes() for path in before} == before
 
@@ -99,7 +99,7 @@ save = weights.save_tensors
 weights.save_tensors = lambda path, content: (save(path, content), content.get("epoch") == 1 and "best" in path.name and os._exit(9))
 """
     flags = "--algorithm FullCDA --n_epochs 2 --val_metric log_loss"
-    assert apart(f"run_expt.py --wilds_dir {checkout} {flags}", die_after_the_second_save)[0] == 9
+    assert run_in_subprocess(f"run_expt.py --wilds_dir {checkout} {flags}", die_after_the_second_save)[0] == 9
     resumed = inside(checkout, f"{flags} --resume")
     best = Path("logs/colored_digits_split:test_seed:0_epoch:best_pred.csv").read_text().split()
     assert resumed["best_epoch"] == 1 and best == pd.read_csv("logs/predictions/test.csv").pred.astype(str).tolist()
@@ -145,13 +145,13 @@ save = weights.save_tensors
 weights.save_tensors = lambda path, content: os._exit(9) if content.get("epoch") == 1 else save(path, content)
 """
     command = f"run_expt.py --wilds_dir {checkout} {flags} --n_epochs 2"
-    assert apart(command, die_before_the_second_save + counting + support.NO_COLONS)[0] == 9
-    status, output = apart(command, counting + support.NO_COLONS)
+    assert run_in_subprocess(command, die_before_the_second_save + counting + support.NO_COLONS)[0] == 9
+    status, output = run_in_subprocess(command, counting + support.NO_COLONS)
     assert status == 0 and re.findall(r"step (\d+)\.", output) == ["3", "4"], output
     assert Path("logs/table_split-test_seed-0_epoch-last_pred.csv").exists()
     with open("logs/table_seed-0_epoch-last_model.pth", "r+b") as file:
         file.seek(5000), file.write(b"damage")
-    status, output = apart(command)
+    status, output = run_in_subprocess(command)
     assert status == 2 and "last_model.pth is damaged" in output
 
 
@@ -245,7 +245,7 @@ def test_ours_on_civilcomments_and_the_export_for_evaluate_py(capsys):
     ]
     assert support.shell("cdplugin report ours --export wilds") == 0
     command = capsys.readouterr().out.partition("on current libraries: ")[2].splitlines()[0]
-    status, output = apart(command.replace("WILDS_DIR", REAL))
+    status, output = run_in_subprocess(command.replace("WILDS_DIR", REAL))
     assert status == 0, output
     official = pd.read_json("ours/wilds/PriorCorrectedERM/civilcomments/civilcomments_results.json").test.acc_avg
     assert official == pytest.approx(sum(run["splits"]["test"]["acc_avg"] for run in runs[1:]) / 5)
@@ -270,7 +270,7 @@ def test_another_benchmark_keeps_its_own_columns():
 def test_our_group_dro_weights_follow_wildss_on_the_same_batches():
     record = """
 import torch
-from cdplugin.hosts.checkout.run import CheckoutRun
+from cdplugin.hosts.wilds.run import CheckoutRun
 capture, seen = CheckoutRun._capture, []
 def recording(self, method, *arguments, **options):
     results = capture(self, method, *arguments, **options)
@@ -304,7 +304,7 @@ def test_wildss_group_weights_outlive_a_resume():
     saved = torch.load("logs/resume.pt")["algorithm_by_epoch"][0]["group_weights"]
     note = """
 import torch
-from cdplugin.hosts.checkout.run import CheckoutRun
+from cdplugin.hosts.wilds.run import CheckoutRun
 run_epoch = CheckoutRun.run_epoch
 def noting(self, original, algorithm, *arguments, train, **options):
     if train:

@@ -9,7 +9,7 @@ import torch
 
 from cdplugin import ModelSpec, UserError
 from cdplugin.algorithms.group_dro import GroupDRO
-from cdplugin.devices import best_device, chosen_device
+from cdplugin.core.devices import best_device, chosen_device
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.optimizing import Optimization
 from cdplugin.models.building import build_model

@@ -7,7 +7,16 @@ import torch
 import transformers
 
 from cdplugin.hosts.builtin.optimizing import Optimization
-from tests.support import TABLE, apart, assert_same_run, review_rows, train, weights, write_amazon, write_csv
+from tests.support import (
+    TABLE,
+    assert_same_run,
+    review_rows,
+    run_in_subprocess,
+    train,
+    weights,
+    write_amazon,
+    write_csv,
+)
 
 QUICK = "--algorithm PriorCorrectedERM --n_epochs 2"
 
@@ -117,7 +126,7 @@ def test_the_fused_step_equals_clipping_then_stepping(optimizer, scheduler):
 
 def test_wandb_offline_and_a_resumed_run_continues_it():
     for n_epochs in (1, 2):
-        status, output = apart(
+        status, output = run_in_subprocess(
             f"run_expt.py {QUICK} --frac 0.2 --use_wandb --wandb_kwargs mode=offline project=p --scheduler none --resume --n_epochs {n_epochs}",
             "import os; os.environ['WANDB_ERROR_REPORTING'] = 'false'",
         )
@@ -128,7 +137,7 @@ def test_wandb_offline_and_a_resumed_run_continues_it():
 
 def test_a_run_never_opens_a_connection():
     forbid = "import sys, os\nsys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9))"
-    assert apart(f"run_expt.py {QUICK} --frac 0.2", forbid)[0] == 0
+    assert run_in_subprocess(f"run_expt.py {QUICK} --frac 0.2", forbid)[0] == 0
 
 
 @pytest.mark.cuda

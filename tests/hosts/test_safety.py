@@ -16,10 +16,10 @@ from cdplugin.hosts.builtin import loop
 from cdplugin.runs.scoring import History
 from tests.support import (
     TABLE,
-    apart,
     assert_same_run,
     results,
     review_rows,
+    run_in_subprocess,
     shell,
     snapshot,
     start,
@@ -80,7 +80,7 @@ from cdplugin.hosts.builtin.learner import Learner
 learn, count = Learner.learn, itertools.count(1)
 Learner.learn = lambda *a: (next(count) == 17 and os.kill(os.getpid(), {int(number)}), learn(*a))[1]
 """
-    status, output = apart(f"run_expt.py {flags}", signal_at_step_17)
+    status, output = run_in_subprocess(f"run_expt.py {flags}", signal_at_step_17)
     assert "Saved at epoch 1, batch 3" in output and status == (0 if number == signal.SIGUSR1 else 128 + number)
     assert {"model", "optimizer", "schedule", "algorithm", "random", "progress"} <= set(
         torch.load("logs/resume.pt", weights_only=True)
@@ -109,7 +109,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole():
     train(f"{QUICK} --scheduler none")
     before = Path("logs/resume.pt").read_bytes()
     longer = f"{QUICK} --scheduler none --n_epochs 3"
-    status, output = apart(
+    status, output = run_in_subprocess(
         f"run_expt.py {longer} --resume",
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))",
     )

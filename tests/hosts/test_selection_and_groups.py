@@ -6,9 +6,9 @@ import pytest
 
 from cdplugin import Algorithm, AttributeDataset, audit
 from cdplugin.algorithms.cda import FullCDA
+from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.evaluation.readable import readable
-from cdplugin.hosts.checkout.selection import Steering
-from cdplugin.runs.edited_rows import EditedMetadata
+from cdplugin.hosts.wilds.selection import Steering
 from tests import support
 from tests.support import TABLE, review_rows, shell, train, write_csv
 

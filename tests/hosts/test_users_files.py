@@ -9,7 +9,7 @@ import pytest
 
 from cdplugin import UserError, load_run
 from cdplugin.files import names
-from tests.support import NO_COLONS, TABLE, apart, review_rows, shell, snapshot, train, write_csv
+from tests.support import NO_COLONS, TABLE, review_rows, run_in_subprocess, shell, snapshot, train, write_csv
 
 QUICK = f"{TABLE} --algorithm ERM --n_epochs 2 --scheduler none --model_kwargs n_buckets=512"
 
@@ -120,9 +120,9 @@ def test_damaged_tensors_are_refused_by_name(damage, refused):
 def test_a_disk_without_colons_gets_other_names_and_the_same_run():
     train(f"{QUICK} --n_epochs 3", "usual")
     for flags in ("", "--resume --n_epochs 3", "--eval_only"):
-        status, output = apart(f"run_expt.py {QUICK} {flags}", NO_COLONS)
+        status, output = run_in_subprocess(f"run_expt.py {QUICK} {flags}", NO_COLONS)
         assert status == 0 and "cannot hold colons" in output, output
-    assert apart("cdplugin report logs --export wilds", NO_COLONS)[0] == 0
+    assert run_in_subprocess("cdplugin report logs --export wilds", NO_COLONS)[0] == 0
     assert Path("logs/wilds/ERM/table/table_split-test_seed-0_epoch-best_pred.csv").exists()
     assert not [path for path in Path("logs").rglob("*") if ":" in path.name]
     texts = ["great fine", "awful poor"]

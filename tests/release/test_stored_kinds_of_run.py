@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cdplugin import get_dataset, load_run
-from tests.support import ROOT, TABLE, apart, results, shell, train, weights
+from tests.support import ROOT, TABLE, results, run_in_subprocess, shell, train, weights
 
 FIXTURES = ROOT / "tests/fixtures/format_1"
 DIGITS = "--model_kwargs width=2 --frac 0.2"
@@ -66,8 +66,8 @@ def test_an_image_run_with_a_refitted_head_resumes_in_the_middle_of_an_epoch():
 @pytest.mark.parametrize("run", ["in_stand_in", pytest.param("in_wilds", marks=pytest.mark.checkout)])
 def test_a_run_in_a_checkout_evaluates_and_resumes(run):
     before, history = margins(run), results(run)["history"]
-    status, output = apart(f"run_expt.py {COMMANDS[run]} --log_dir {run} --eval_only")
+    status, output = run_in_subprocess(f"run_expt.py {COMMANDS[run]} --log_dir {run} --eval_only")
     assert status == 0 and margins(run) == pytest.approx(before, abs=1e-4), output
-    status, output = apart(f"run_expt.py {COMMANDS[run]} --log_dir {run} --resume --n_epochs 2")
+    status, output = run_in_subprocess(f"run_expt.py {COMMANDS[run]} --log_dir {run} --resume --n_epochs 2")
     assert status == 0 and len(results(run)["history"]) == 2, output
     assert results(run)["history"][0]["val_score"] == history[0]["val_score"]

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 from cdplugin.causal.protocols import outcomes_of
-from cdplugin.devices import sent
-from cdplugin.hosts.builtin.feeding import EvaluationBatches, Inputs, Loader, Step, TrainingSteps, epoch_batches
+from cdplugin.core.devices import sent
+from cdplugin.datasets.edited_rows import EditedGroups
+from cdplugin.hosts.builtin.batches import EvaluationBatches, Inputs, Loader, Step, TrainingSteps, epoch_batches
 from cdplugin.hosts.builtin.optimizing import Optimization
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.models.base import Classifier, ModelSpec
@@ -25,7 +26,6 @@ from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.huggingface_text import TextClassifier
 from cdplugin.models.tokens import to_device
-from cdplugin.runs.edited_rows import EditedGroups
 
 log = logging.getLogger(__name__)
 

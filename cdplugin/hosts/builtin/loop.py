@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from cdplugin.errors import RunStopped, UserError
+from cdplugin.core.errors import RunStopped, UserError
 from cdplugin.evaluation.readable import shown
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary, flat, single_value
 from cdplugin.files.stored import CHECKPOINT, FORMAT, check_format

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
-from cdplugin.choices import PER_STEP_SCHEDULES
-from cdplugin.errors import UserError
-from cdplugin.mends import ADAMW_DEFAULTS
+from cdplugin.core.choices import PER_STEP_SCHEDULES
+from cdplugin.core.errors import UserError
+from cdplugin.core.patches import ADAMW_DEFAULTS
 
 _NO_DECAY = ("bias", "LayerNorm.weight")  # WILDS's rule, for text encoders
 

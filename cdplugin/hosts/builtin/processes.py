@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from cdplugin.devices import chosen_device
-from cdplugin.errors import RunStopped, UserError
-from cdplugin.mends import let_process_groups_end
+from cdplugin.core.devices import chosen_device
+from cdplugin.core.errors import RunStopped, UserError
+from cdplugin.core.patches import let_process_groups_end
 
 Result = TypeVar("Result")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from cdplugin.core.devices import best_device
+from cdplugin.core.errors import UserError
 from cdplugin.datasets.base import modality_of
+from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.loading import load_dataset
-from cdplugin.devices import best_device
-from cdplugin.errors import UserError
 from cdplugin.files.names import epoch_files
 from cdplugin.files.stored import CHECKPOINT, RESULTS, read_versioned_json
 from cdplugin.hosts.builtin.learner import Learner
@@ -23,14 +24,13 @@ from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignoring_save_requests
 from cdplugin.models.building import with_revision
-from cdplugin.runs.edited_rows import EditedGroups
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
-from cdplugin.runs.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.training.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
 
 log = logging.getLogger(__name__)
 

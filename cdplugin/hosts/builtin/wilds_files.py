@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 
-from cdplugin.errors import import_extra
+from cdplugin.core.errors import import_extra
 from cdplugin.files.writing import csv_text, write_text
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.scoring import History

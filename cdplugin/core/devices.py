@@ -1,0 +1,30 @@
+"""Where a model runs."""
+
+import torch
+
+from cdplugin.core.errors import UserError
+
+
+def best_device() -> torch.device:
+    """An NVIDIA GPU, Apple's GPU, or else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def chosen_device(choice: int | str | None) -> torch.device:
+    """For --device, which is a GPU's number or "cpu". Without a GPU, a number is left to `check_idle_flags`."""
+    if choice == "cpu":
+        return torch.device("cpu")
+    device = best_device()
+    if choice is None or device.type == "cpu":
+        return device
+    n_gpus = torch.cuda.device_count() if device.type == "cuda" else 1
+    if int(choice) >= n_gpus:
+        raise UserError(f"--device {choice} does not exist: there are {n_gpus} GPU(s).")
+    return torch.device("cuda", int(choice)) if device.type == "cuda" else device
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only CUDA keeps the source alive during a copy that is not waited for."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,60 @@
+"""Errors that are shown as one message, without a traceback."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class RunStopped(RuntimeError):
+    """A run that began well and cannot go on. Its last checkpoint is whole."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def print_failure(error: UserError | RunStopped) -> int:
+    """Returns the exit status."""
+    is_stop = isinstance(error, RunStopped)
+    print(for_terminal(f"{'Stopped' if is_stop else 'Error'}: {error}"), file=sys.stderr)
+    return getattr(error, "exit_status", 2)
+
+
+def for_terminal(text: str) -> str:
+    """Lines that may quote a user's text, without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def printable(text: str) -> str:
+    """The same, on one line."""
+    return for_terminal(text).replace("\n", " ")
+
+
+def listing(items: Sequence[object], most: int = 12) -> str:
+    shown = ", ".join(printable(str(item)[:60]) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def unknown(what: str, name: str, choices: Iterable[str], hint: str = "") -> UserError:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    suggestion = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    known = listing(list(by_folded.values()), 30) or "none"
+    return UserError(f"Unknown {what} {name!r}.{suggestion} Choices: {known}. {hint}".rstrip())
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UserError(
+            f"{purpose} needs the '{extra}' extra: run pip install \".[{extra}]\" in cdplugin's folder, "
+            f"or pip install {module}."
+        ) from None

@@ -1,0 +1,145 @@
+"""Every repair to other people's code, each with its reason. Nothing on disk is changed."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from cdplugin.core.errors import for_terminal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The transformers.AdamW that WILDS was tuned with had these defaults; torch's has others.
+ADAMW_DEFAULTS = {"eps": 1e-6, "weight_decay": 0.0}
+
+
+@cache
+def patch_wilds() -> None:
+    """Imports the `wilds` package and repairs it."""
+    with _module_hidden("outdated"):  # with it, importing wilds starts an online version check
+        import_module("wilds")
+    # The original imports torch_scatter, which wilds does not declare.
+    for module in ("wilds.common.utils", "wilds.common.metrics.metric"):
+        vars(import_module(module))["avg_over_groups"] = average_over_groups
+
+
+def patch_examples() -> None:
+    """Repairs a checkout's `examples/`, which must already be on sys.path."""
+    import numpy as np
+    import torch
+    import transformers
+
+    def adamw(parameters: Any, **options: Any) -> torch.optim.AdamW:
+        return torch.optim.AdamW(parameters, **{**ADAMW_DEFAULTS, **options})
+
+    # transformers dropped AdamW, and later replaces its own module object, so import the user at once.
+    vars(sys.modules[transformers.__name__])["AdamW"] = adamw
+    import_module("optimizer")
+    # Checkpoints written without us may hold a NumPy best_val_metric, which torch.load refuses.
+    scalar = np.float64(0).__reduce__()[0]
+    torch.serialization.add_safe_globals([scalar, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType])  # type: ignore[list-item]
+
+
+def let_process_groups_end() -> None:
+    """Call before a process group is made.
+
+    torch imports this module late, and its default arguments then hold the group for ever. A gloo thread that
+    is still at work when Python exits aborts the process, so a finished run would now and then count as failed.
+    """
+    import_module("torch.distributed.nn")
+
+
+def patched_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
+    """Stand-ins for the checkout's Logger and BatchLogger, which truncate their files before any check has run."""
+    utils: Any = import_module("utils")
+
+    class Logger(utils.Logger):
+        def __init__(self, fpath: str | None = None, mode: str = "w") -> None:
+            super().__init__()
+
+        def write(self, msg: str) -> None:
+            text = for_terminal(msg)  # it quotes the names of groups
+            super().write(text)
+            add_to_log(text)
+
+        def close(self) -> None:
+            """Theirs also closes stdout."""
+
+    class BatchLogger(utils.BatchLogger):
+        def __init__(self, csv_path: str, mode: str = "w", use_wandb: bool = False) -> None:
+            super().__init__(os.devnull, mode, use_wandb)
+            self.file.close()
+            self.path, self.split = csv_path, Path(csv_path).stem
+
+        def setup(self, log_dict: dict[str, Any]) -> None:
+            self.file: IO[str] = open(self.path, self.mode, encoding="utf-8")  # noqa: SIM115 - closed by the script
+            super().setup(log_dict)
+
+    return Logger, BatchLogger
+
+
+@contextmanager
+def object_strings() -> Iterator[None]:
+    """For loading WILDS's datasets. civilcomments writes integers into a column of text, which pandas 3 forbids by
+    default, and lets pandas take a comment that is empty or reads "None" for a missing number.
+    """
+    import pandas as pd
+
+    read_csv = pd.read_csv
+
+    def read_keeping_comments(path: Any, **options: Any) -> Any:
+        frame = read_csv(path, **options)
+        if "comment_text" in frame and frame["comment_text"].isna().any():
+            comments = read_csv(path, usecols=["comment_text"], dtype=str, keep_default_na=False)
+            frame["comment_text"] = comments["comment_text"].to_numpy()
+        return frame
+
+    pd.read_csv = read_keeping_comments
+    try:
+        # The warnings are about WILDS's code, and nothing that a user could act on.
+        with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
+            yield
+    finally:
+        pd.read_csv = read_csv
+
+
+class PaddedTokens:
+    """WILDS's BERT transform as a class: theirs is a closure, which spawned workers cannot unpickle."""
+
+    def __init__(self, tokenizer: Any, length: int, with_types: bool) -> None:
+        self.tokenizer, self.length = tokenizer, length
+        self.fields = ["input_ids", "attention_mask", *(["token_type_ids"] if with_types else [])]
+
+    def __call__(self, text: str) -> "Tensor":
+        import torch
+
+        tokens = self.tokenizer(text, padding="max_length", truncation=True, max_length=self.length)
+        return torch.tensor([tokens[field] for field in self.fields]).T
+
+
+def average_over_groups(values: "Tensor", groups: "Tensor", n_groups: int) -> tuple["Tensor", "Tensor"]:
+    """Each group's mean (0 where it is empty) and size. Unlike bincount, this never waits for a GPU."""
+    import torch
+
+    values = values if values.is_floating_point() else values.float()
+    sizes = values.new_zeros(n_groups).index_add(0, groups, torch.ones_like(values))
+    return values.new_zeros(n_groups).index_add(0, groups, values) / sizes.clamp(min=1), sizes
+
+
+@contextmanager
+def _module_hidden(name: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    previous = modules.get(name)
+    modules[name] = None
+    try:
+        yield
+    finally:
+        del modules[name]
+        if previous is not None:
+            modules[name] = previous

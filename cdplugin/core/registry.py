@@ -1,0 +1,104 @@
+"""Names to lazily imported `module:attribute` targets. Other packages add theirs through entry points."""
+
+import inspect
+from functools import cached_property
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any
+
+from cdplugin.core.errors import UserError, unknown
+
+_EXPECTED = {
+    "algorithm": "a subclass of cdplugin.Algorithm",
+    "dataset": "a subclass of cdplugin.AttributeDataset",
+    "model": "a function from a ModelSpec to a cdplugin.Classifier",
+    "metric": "a function of cdplugin.Predictions",
+}
+
+
+class Registry:
+    def __init__(self, kind: str, /, **own: str) -> None:
+        self.kind = kind
+        self.own = {name: f"cdplugin.{target}" for name, target in own.items()}
+
+    @cached_property
+    def targets(self) -> dict[str, str]:
+        targets = dict(self.own)
+        for point in entry_points(group=f"cdplugin.{self.kind}s"):
+            if point.name in targets:
+                raise UserError(
+                    f"The {self.kind} name {point.name!r} is registered twice, by {targets[point.name]} "
+                    f"and by {point.value}. Rename or uninstall one."
+                )
+            targets[point.name] = point.value
+        return targets
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.targets
+
+    def load(self, name: str, hint: str = "") -> Any:
+        if name not in self:
+            raise unknown(self.kind, name, self.targets, hint)
+        try:
+            target = resolve_name(self.targets[name])
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) cannot load: {error}.") from None
+        if name not in self.own and not _fits(self.kind, target):
+            raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) must be {_EXPECTED[self.kind]}.")
+        return target
+
+
+def _fits(kind: str, target: Any) -> bool:
+    if kind == "algorithm":
+        return isinstance(target, type) and issubclass(target, algorithms.load("ERM"))
+    try:
+        signature = inspect.signature(target)
+        if kind != "dataset":
+            signature.bind_partial(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+algorithms = Registry(
+    "algorithm",
+    ERM="algorithms.base:Algorithm",
+    PriorCorrectedERM="algorithms.prior_corrected:PriorCorrectedERM",
+    GuessCDA="algorithms.cda:GuessCDA",
+    FullCDA="algorithms.cda:FullCDA",
+    Reweighted="algorithms.reweighted:Reweighted",
+    groupDRO="algorithms.group_dro:GroupDRO",
+    DFR="algorithms.dfr:DFR",
+)
+datasets = Registry(
+    "dataset",
+    colored_digits="datasets.colored_digits:ColoredDigits",
+    suffix_amazon="datasets.suffix_amazon:SuffixAmazon",
+    amazon_books="datasets.amazon_books:AmazonBooks",
+    review_tone="datasets.review_tone:ReviewTone",
+    cebab="datasets.cebab:CEBaB",
+    table="datasets.table:TableDataset",
+    waterbirds="datasets.benchmarks:waterbirds",
+    celebA="datasets.benchmarks:celeba",
+    civilcomments="datasets.benchmarks:civilcomments",
+    amazon="datasets.benchmarks:amazon",
+)
+models = Registry("model", bag_of_words="models.small:bag_of_words", small_cnn="models.small:small_cnn")
+metrics = Registry(
+    "metric",
+    **{
+        name: f"evaluation.metrics:{name}"
+        for name in (
+            "acc_avg",
+            "acc_wg",
+            "corr_within_y",
+            "corr_within_y_logit",
+            "corr_within_y_label",
+            "flip_rate",
+            "ece",
+            "log_loss",
+            "ece_corrected",
+            "log_loss_corrected",
+        )
+    },
+)

@@ -1,0 +1,132 @@
+"""Fills a checkout's settings for our datasets, models and algorithms, and checks them."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import import_module
+from typing import Annotated, Any, get_origin
+
+import torch
+
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, import_extra
+from cdplugin.core.options import checked_options, convert, literal
+from cdplugin.datasets.loading import checked_dataset_options
+from cdplugin.models.building import checked_model_options
+from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues
+from cdplugin.runs.settings import check_checkout_flags, check_folder_flags, implied_flags, preset_of, settle_selection
+
+_CLASSIFICATION = {
+    "split_scheme": "official",
+    "loss_function": "cross_entropy",
+    "algo_log_metric": "accuracy",
+    "process_outputs_function": "multiclass_logits_to_pred",
+    "process_pseudolabels_function": "pseudolabel_multiclass_logits",
+}
+# The checkout knows these for each split scheme.
+_LEFT_TO_A_BENCHMARK = ("val_metric", "groupby_fields", "no_group_logging", "n_groups_per_batch")
+
+
+class TypedKeyValues(KeyValues):
+    """WILDS's ParseKwargs leaves 1e-3 a string and fails on a value that holds `=`."""
+
+    def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        if self.dest != "dataset_kwargs":  # a dataset's options have types of their own
+            setattr(
+                namespace,
+                self.dest,
+                {key: v if key == "revision" else literal(v) for key, v in getattr(namespace, self.dest).items()},
+            )
+
+
+def is_our_model(config: Namespace, their_models: list[str]) -> bool:
+    return config.model not in their_models or bool(
+        {"freeze_batchnorm", "packed", "revision"} & set(config.model_kwargs)
+    )
+
+
+def typed_flags(config: Namespace, our_flags: dict[str, Any]) -> dict[str, Any]:
+    """From the script's settings before their defaults are filled in. Only --device has one already."""
+    typed = {name: value for name, value in vars(config).items() if value is not None} | our_flags
+    if not any(word.partition("=")[0] == "--device" for word in sys.argv):
+        typed.pop("device", None)
+    return typed
+
+
+def configure(
+    populate_defaults: Callable[[Namespace], Namespace],
+    config: Namespace,
+    our_flags: dict[str, Any],
+    their_algorithms: list[str],
+    their_models: list[str],
+) -> Namespace:
+    vars(config).update({name: FLAGS[name].default for name in OUR_FLAGS} | {"algorithm_kwargs": {}} | our_flags)
+    _check(config, their_algorithms)
+    tables = {
+        kind: getattr(import_module(f"configs.{module}"), f"{kind}_defaults")
+        for kind, module in (("dataset", "datasets"), ("algorithm", "algorithm"), ("model", "model"))
+    }
+    if config.algorithm not in their_algorithms:
+        algorithm = registry.algorithms.load(config.algorithm)
+        config.algorithm_kwargs = checked_options(algorithm, config.algorithm_kwargs, config.algorithm)
+        tables["algorithm"][config.algorithm] = tables["algorithm"]["ERM"] | algorithm.defaults
+    implied: dict[str, Any] = {}
+    if config.dataset in registry.datasets:
+        implied = _fill_for_dataset(config, tables["dataset"])
+    else:
+        preset_of(config.dataset, config.preset)
+    typed_direction, model_kwargs = config.val_metric_decreasing, dict(config.model_kwargs)
+    if config.model is not None:
+        tables["model"].setdefault(config.model, {})
+    try:
+        config = populate_defaults(config)
+    except (AssertionError, ValueError) as error:
+        raise UserError(f"WILDS refuses these settings: {error}") from None
+    if implied:  # WILDS would hand its own optimiser's options to any other
+        config.optimizer_kwargs = implied.get("optimizer_kwargs", {})
+    if config.val_metric.partition(":")[0] in registry.metrics:
+        config.val_metric_decreasing = typed_direction
+        settle_selection(config)
+    if is_our_model(config, their_models):
+        checked_model_options(config.model, model_kwargs)
+        config.model_kwargs = model_kwargs
+    return config
+
+
+def _fill_for_dataset(config: Namespace, dataset_defaults: dict[str, Any]) -> dict[str, Any]:
+    """Sets, and returns, what the built-in runner would choose."""
+    config.dataset_kwargs = checked_dataset_options(config.dataset, config.dataset_kwargs)
+    implied = implied_flags({key: value for key, value in vars(config).items() if value is not None})
+    is_benchmark = getattr(registry.datasets.load(config.dataset), "is_wilds_benchmark", False)
+    if not is_benchmark:
+        workers = {"num_workers": 4 * torch.cuda.is_available(), "pin_memory": torch.cuda.is_available()}
+        dataset_defaults[config.dataset] = {**_CLASSIFICATION, "loader_kwargs": workers}
+    for key, value in implied.items():
+        is_theirs = (is_benchmark and key in _LEFT_TO_A_BENCHMARK) or (key, config.algorithm) == ("lr", "DANN")
+        if not is_theirs and value != "none":
+            setattr(config, key, dict(value) if isinstance(value, dict) else value)
+    if not is_benchmark:
+        settle_selection(config)
+        rates = dict.fromkeys(
+            ("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"]
+        )
+        dataset_defaults[config.dataset] |= rates | {"dann_penalty_weight": 1.0}
+    return implied
+
+
+def _check(config: Namespace, their_algorithms: list[str]) -> None:
+    for name, flag in FLAGS.items():
+        if get_origin(flag.kind) is Annotated and getattr(config, name, None) is not None:
+            try:
+                convert(getattr(config, name), flag.kind)
+            except ValueError as error:
+                raise UserError(f"--{name} {error}.") from None
+    check_checkout_flags(vars(config), their_algorithms)
+    check_folder_flags(config)
+    if getattr(config, "use_wandb", False):
+        import_extra("wandb", "wandb", "--use_wandb")
+    if config.algorithm in ("groupDRO", "IRM", "deepCORAL") and config.uniform_over_groups is False:
+        raise UserError(f"WILDS's {config.algorithm} needs --uniform_over_groups true.")
+    if config.resume and not config.save_last:
+        raise UserError("WILDS resumes from its last model, so --resume needs --save_last true.")

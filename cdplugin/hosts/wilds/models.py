@@ -1,0 +1,102 @@
+"""Our models inside a checkout. The names that WILDS knows stay its own."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torchvision.transforms import Normalize
+
+from cdplugin.causal.protocols import outcomes_of
+from cdplugin.core.errors import UserError
+from cdplugin.core.patches import PaddedTokens
+from cdplugin.hosts.wilds.configuring import is_our_model
+from cdplugin.models.base import Classifier
+from cdplugin.models.building import build_model, with_revision
+from cdplugin.models.hub import commit_of, model_folder
+from cdplugin.models.pixels import ImagePreprocess, fitted_scale
+from cdplugin.models.tokens import TextPreprocess
+from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.training.training_set import model_spec
+
+
+class Models:
+    def __init__(self, their_models: list[str]) -> None:
+        self._their_models = their_models
+        self._unused: Classifier | None = None
+        self.recorded_revision: str | None = None
+        self.revision: str | None = None
+
+    def initialize_transform(
+        self,
+        original: Callable[..., Any],
+        transform_name: str | None,
+        config: Namespace,
+        dataset: Any,
+        is_training: bool,
+        additional_transform_name: str | None = None,
+    ) -> Any:
+        arguments = dataset, is_training, additional_transform_name
+        if is_our_model(config, self._their_models):
+            self._spec = with_revision(model_spec(dataset, config), config.model_kwargs, self.recorded_revision)
+            self.revision = self._spec.revision
+            self._unused = self._unused or build_model(self._spec, config.model_kwargs)
+            preprocess = self._unused.preprocess
+            if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
+                return preprocess.padded if isinstance(preprocess, TextPreprocess) else preprocess
+            # Only WILDS has its augmentations, but their size and scale must be our model's.
+            sizes = {"target_resolution": preprocess.resolution, "resize_scale": preprocess.resize_scale}
+            transform = original(transform_name or "image_base", Namespace(**vars(config) | sizes), *arguments)
+            if config.input_rules > 1:
+                _set_normalisation(transform, preprocess)
+            return transform
+        if transform_name == "bert":
+            if "bert" not in config.model:
+                raise UserError(f"The model {config.model} does not read text, which this dataset holds.")
+            folder = model_folder(config.model)
+            self.revision = commit_of(folder)
+            return _bert_transform(folder, config, dataset)
+        if transform_name == "image_resize_and_center_crop" and config.target_resolution and config.resize_scale:
+            scale = fitted_scale(model_spec(dataset, config), config.target_resolution)
+            config = Namespace(**vars(config) | {"resize_scale": scale})
+        return original(transform_name, config, *arguments)
+
+    def initialize_model(
+        self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False
+    ) -> Any:
+        if not is_our_model(config, self._their_models):
+            return original(config, d_out, is_featurizer)
+        if config.use_data_parallel or config.load_featurizer_only:
+            raise UserError(
+                f"Under --wilds_dir, {config.model} takes neither several --device nor --load_featurizer_only."
+            )
+        model, self._unused = self._unused or build_model(self._spec, config.model_kwargs), None
+        if config.pretrained_model_path:
+            restore_model(model, model_weights(load_tensors(Path(config.pretrained_model_path))))
+        vars(model)["needs_y"] = False
+        if not is_featurizer:
+            return model
+        head = model.last_layer()
+        model.network.set_submodule(model.last_layer_name(), nn.Identity())
+        vars(model)["d_out"], head.needs_y = head.in_features, False
+        return model, head
+
+
+def _set_normalisation(transform: Any, preprocess: ImagePreprocess) -> None:
+    if isinstance(transform, Normalize):
+        transform.mean, transform.std = preprocess.mean, preprocess.std
+    for step in getattr(transform, "transforms", None) or getattr(transform, "transformations", ()):
+        _set_normalisation(step, preprocess)
+
+
+def _bert_transform(folder: Path, config: Namespace, dataset: Any) -> PaddedTokens:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if config.max_token_length is None:  # WILDS pads every text to this, so take the least that cuts nothing
+        texts = [dataset.get_input(i) for i in range(len(dataset))]
+        if getattr(dataset, "editor", None) is not None:
+            texts += list(outcomes_of(dataset.editor, texts, len(dataset.rows.z.values)))
+        config.max_token_length = max(map(len, tokenizer(list(set(texts)), truncation=True)["input_ids"]))
+    return PaddedTokens(tokenizer, config.max_token_length, with_types=config.model == "bert-base-uncased")

@@ -1,1 +1,0 @@
-"""Sweeps, and reports over their runs."""

@@ -1,0 +1,1 @@
+"""Boards and pages over finished runs."""

@@ -1,0 +1,86 @@
+"""Finds the finished and unfinished runs under some folders."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cdplugin.core.errors import UserError
+from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
+
+_RESULT_KEYS = (
+    *("dataset", "algorithm", "seed", "best_epoch", "config"),
+    *("splits", "history", "data", "needs", "warnings"),
+)
+
+
+class Finished(NamedTuple):
+    folder: Path
+    results: dict[str, Any]
+
+
+class Unfinished(NamedTuple):
+    folder: Path
+    description: str
+    reason: str
+
+
+@dataclass
+class Collection:
+    finished: list[Finished] = field(default_factory=list)
+    unfinished: list[Unfinished] = field(default_factory=list)
+    manifests: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    def is_superseded(self, run: Path) -> bool:
+        """Whether the run lies in the folder of a sweep that no longer asks for it."""
+        return run.parent in self.manifests and run.name not in self.manifests[run.parent]["runs"]
+
+    def without_superseded(self) -> "Collection":
+        finished = [run for run in self.finished if not self.is_superseded(run.folder)]
+        unfinished = [run for run in self.unfinished if not self.is_superseded(run.folder)]
+        return Collection(finished, unfinished, self.manifests)
+
+
+def collect(roots: Sequence[Path]) -> Collection:
+    found, expected = Collection(), dict[Path, dict[str, Any]]()
+    for root in roots:
+        if not root.is_dir():
+            raise UserError(f"{root} is not a folder. Give a run's --log_dir, or a folder that holds several.")
+        for name, subfolders, files in os.walk(root):
+            folder = Path(name).resolve()
+            subfolders[:] = [subfolder for subfolder in subfolders if subfolder != SET_ASIDE]
+            if MANIFEST in files and is_our_json(folder / MANIFEST):
+                found.manifests[folder] = read_versioned_json(folder / MANIFEST)
+                expected |= {folder / run: flags for run, flags in found.manifests[folder]["runs"].items()}
+            if any(name in files and is_our_json(folder / name) for name in (RESULTS, SETTINGS)):
+                expected.setdefault(folder, {})
+    for folder, flags in sorted(expected.items()):
+        try:
+            if (folder / RESULTS).exists():
+                found.finished.append(Finished(folder, _results(folder / RESULTS)))
+                continue
+            flags = flags or read_versioned_json(folder / SETTINGS)["config"]
+            reason = _reason(folder)
+        except UserError as error:
+            reason = str(error)
+        described = "{algorithm} on {dataset}, seed {seed}".format(**flags) if flags else folder.name
+        found.unfinished.append(Unfinished(folder, described, reason))
+    if not found.finished and not found.unfinished:
+        raise UserError(f"There is no run under {', '.join(map(str, roots))}.")
+    return found
+
+
+def _results(path: Path) -> dict[str, Any]:
+    results = read_versioned_json(path)
+    if lacking := [key for key in _RESULT_KEYS if key not in results]:
+        raise UserError(f"{path} lacks {lacking[0]!r}.")
+    if "test" not in results["splits"]:
+        raise UserError("It has no test scores. Add them with --eval_only.")
+    return results
+
+
+def _reason(folder: Path) -> str:
+    if (folder / FAILURE).exists():
+        return (folder / FAILURE).read_text(errors="replace").strip()
+    return "Not finished: still running, or cut off." if (folder / SETTINGS).exists() else "Not started."

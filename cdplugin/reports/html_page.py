@@ -1,0 +1,84 @@
+"""The self-contained page. Jinja escapes every value, and the page's policy forbids any request."""
+
+import base64
+import hashlib
+import re
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, FileSystemLoader
+
+from cdplugin.files.stored import FLIPPED_PAIRS, PREDICTIONS, read_versioned_json
+from cdplugin.reports.plots import board_plots
+from cdplugin.reports.selection import Board
+from cdplugin.reports.standings import Standing
+from cdplugin.reports.tables import Cell, ReportTable, leaderboard_table
+
+MOST_PLOTTED_BOARDS = 20
+_MOST_GROUPS, _PAIRS_SHOWN = 8, 3
+_FOLDER = Path(__file__).parent / "page"
+_COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb3", "#8c6d31", "#b2182b", "#1b7f8c"]
+
+
+def render_page(
+    title: str, intro: list[str], boards: list[tuple[Board, list[Standing]]], others: list[ReportTable], out: Path
+) -> str:
+    names = sorted({method.name for board, _ in boards for method in board.methods} - {"ERM"})
+    colors = {"ERM": "#59616e", **{name: _COLORS[i % len(_COLORS)] for i, name in enumerate(names)}}
+    sections = [
+        {
+            "table": leaderboard_table(board, standings),
+            "colors": [colors[standing.method.name] for standing in standings],
+            "groups": _group_table(standings),
+            "plots": base64.b64encode(board_plots(standings, colors)).decode() if i < MOST_PLOTTED_BOARDS else None,
+            "runs": [(s.method.name, s.method.best_run(out)) for s in standings],
+            "flips": [(s.method.name, pairs) for s in reversed(standings) if (pairs := _flipped_pairs(s))],
+        }
+        for i, (board, standings) in enumerate(boards)
+    ]
+    script, style = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("sort.js", "style.css"))
+    environment = Environment(loader=FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template("page.html").render(
+        title=title, intro=intro, sections=sections, others=others, script=script, script_hash=script_hash, style=style
+    )
+
+
+def _group_table(standings: list[Standing]) -> ReportTable:
+    by_method = [[pick.split("test")["acc_by_group"] for pick in s.method.picks.values()] for s in standings]
+    groups = [group for group, accuracy in by_method[0][0].items() if accuracy is not None]
+    means = np.array(
+        [np.array([[seed.get(g) for g in groups] for seed in seeds], float).mean(axis=0) for seeds in by_method]
+    )
+    shown = np.sort(np.argsort(means.min(axis=0), kind="stable")[:_MOST_GROUPS])
+    counts = standings[0].method.first.split("test")["count_by_group"]
+    header = ["Method", *(f"{groups[g]} ({counts[groups[g]]:,})" for g in shown)]
+    rows = [
+        [Cell(s.method.name), *(Cell(f"{m:.3f}", float(m)) for m in row[shown])]
+        for s, row in zip(standings, means, strict=True)
+    ]
+    subtitle = f"The {len(shown)} hardest of {len(groups)} groups." if len(shown) < len(groups) else ""
+    return ReportTable("Test accuracy by group", subtitle, header, rows, [])
+
+
+def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:
+    path = standing.method.first.folder / PREDICTIONS / FLIPPED_PAIRS
+    pairs = read_versioned_json(path)["pairs"][:_PAIRS_SHOWN] if path.exists() else []
+    for pair in pairs:
+        if "text" in pair["original"]:
+            pair["original"]["pieces"], pair["edited"]["pieces"] = _highlighted(
+                pair["original"]["text"], pair["edited"]["text"]
+            )
+    return pairs
+
+
+def _highlighted(before: str, after: str) -> tuple[list[tuple[str, bool]], list[tuple[str, bool]]]:
+    """Each text as (piece, is it edited)."""
+    old, new = (re.findall(r"\s*\S+", text) for text in (before, after))
+    edits = SequenceMatcher(None, old, new).get_opcodes()
+    return (
+        [("".join(old[i:j]), kind != "equal") for kind, i, j, _, _ in edits if j > i],
+        [("".join(new[i:j]), kind != "equal") for kind, _, _, i, j in edits if j > i],
+    )

@@ -1,0 +1,105 @@
+"""What a reader must know before trusting a board."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from cdplugin.core.errors import listing
+from cdplugin.core.grouping import grouped
+from cdplugin.evaluation.readable import left_out_note
+from cdplugin.reports.selection import Board, Method, Pick
+
+_FEW_ROWS = 50
+_MOST_WARNINGS = 8
+_BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolution")
+
+
+def notes_on(board: Board) -> list[str]:
+    notes = [
+        *board.notes,
+        *_smallest_group(board),
+        *_groups_left_out(board),
+        *_unequal_budgets(board),
+        *_equal_scores(board),
+    ]
+    for method in board.methods:
+        if method.chosen:
+            chosen = chosen_settings(method)
+            notes.append(f"{method.name}: {chosen}, chosen on validation from {method.n_candidates} settings.")
+        if n_runs := sum(map(_lost_a_tie, method.picks.values())):
+            notes.append(
+                f"{method.name}: {n_runs} earlier run(s) kept an epoch that ties with one of higher average accuracy "
+                "on validation. These are the kept models' figures; train again to break such ties."
+            )
+        if method.is_constant:
+            notes.append(f"{method.name} predicts one class only in at least one seed, so its flip rate means nothing.")
+    return notes
+
+
+def warnings_of(board: Board) -> list[str]:
+    """In a sweep, what the runs warned of would otherwise stay in their logs."""
+    warned = defaultdict(list)
+    for method in board.methods:
+        for warning in dict.fromkeys(w for pick in method.picks.values() for w in pick.results["warnings"]):
+            warned[warning].append(method.name)
+    lines = [
+        f"Warning{'' if len(names) == len(board.methods) else f' for {listing(names, 3)}'}: {warning}"
+        for warning, names in warned.items()
+    ]
+    if len(lines) > _MOST_WARNINGS:
+        lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more warning(s) are in the runs' log.txt."]
+    return lines
+
+
+def chosen_settings(method: Method) -> str:
+    return ", ".join(f"{key}={value}" for key, value in method.chosen.items())
+
+
+def _smallest_group(board: Board) -> Iterator[str]:
+    run = board.methods[0].first
+    sizes = [(n, group) for group, n in run.split("test")["count_by_group"].items() if n]
+    size, group = min(sizes, default=(_FEW_ROWS, ""))
+    if size < _FEW_ROWS:
+        note = f"The smallest test group, {group}, has {size} row(s), which widens the intervals."
+        yield note + " The option min_group_size sets small groups aside." * (run.results["dataset"] == "table")
+
+
+def _groups_left_out(board: Board) -> Iterator[str]:
+    """Of the method that does worst on one of them."""
+    tests = {method.name: method.first.split("test") for method in board.methods}
+    named = {name: test for name, test in tests.items() if test.get("groups_left_out", {}).get("count")}
+    if named:
+        name = min(named, key=lambda name: named[name]["groups_left_out"]["worst"][0]["accuracy"])
+        yield f"For {name}'s first seed, {left_out_note(named[name])}"
+
+
+def _lost_a_tie(pick: Pick) -> bool:
+    tied = (entry for entry in pick.results["history"] if entry["val_score"] == pick.entry["val_score"])
+    is_beaten = any(entry["splits"]["val"]["acc_avg"] > pick.val_score[1] for entry in tied)
+    return pick.is_saved_epoch and is_beaten
+
+
+def _unequal_budgets(board: Board) -> Iterator[str]:
+    for flag in _BUDGET:
+        by_value = _names_by(board, partial(_setting, flag))
+        if len(by_value) > 1 and not all(flag in method.chosen for method in board.methods):
+            values = "; ".join(f"{value} for {listing(names, 4)}" for value, names in by_value.items())
+            yield f"The methods differ in {flag}: {values}."
+
+
+def _setting(flag: str, method: Method) -> str:
+    return str(method.first.results["config"].get(flag))
+
+
+def _equal_scores(board: Board) -> Iterator[str]:
+    def scores(pick: Pick) -> list[object]:
+        return [pick.split("test").get(key) for key in ("acc_by_group", "log_loss")]
+
+    for names in _names_by(board, lambda m: json.dumps({seed: scores(p) for seed, p in m.picks.items()})).values():
+        if len(names) > 1:
+            yield f"{' and '.join(names)} score the same in every seed."
+
+
+def _names_by(board: Board, key: Callable[[Method], str]) -> dict[str, list[str]]:
+    return {value: [method.name for method in methods] for value, methods in grouped(board.methods, key).items()}

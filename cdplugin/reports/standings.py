@@ -1,0 +1,119 @@
+"""A board as numbers: means, spreads and intervals, and differences from ERM."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from cdplugin.evaluation.intervals import intervals_of
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, single_value
+from cdplugin.reports.selection import Board, Method, Pick
+
+METRICS = {"acc_avg": "test", "acc_wg": "test", "corr_within_y": "test", "flip_rate": "test_flipped", "ece": "test"}
+# Those that only some datasets have.
+FURTHER_METRICS = dict.fromkeys(("corr_within_y_debiased", *OFFICIAL_FIGURES, "wilds_acc_wg"), "test")
+_SPLIT_OF = METRICS | FURTHER_METRICS
+
+
+class Estimate(NamedTuple):
+    mean: float = np.nan
+    spread: float = np.nan  # the standard deviation over seeds
+    low: float = np.nan
+    high: float = np.nan
+
+    @classmethod
+    def over_seeds(cls, values: Sequence[float]) -> "Estimate":
+        """With Student's 95% interval for the mean. NaN in any seed makes it NaN, never a mean of the rest."""
+        if len(values) < 2:
+            return cls(*values)
+        mean, spread = float(np.mean(values)), float(np.std(values, ddof=1))
+        half = float(stdtrit(len(values) - 1, 0.975)) * spread / len(values) ** 0.5
+        return cls(mean, spread, mean - half, mean + half)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+class Standing(NamedTuple):
+    method: Method
+    metrics: dict[str, Estimate]
+    gain: Estimate  # in worst-group accuracy over ERM
+    seconds: float
+    needs: str
+
+
+def standings(board: Board) -> list[Standing]:
+    by_name = {method.name: method for method in board.methods}
+    rows = []
+    for method in board.methods:
+        picks = list(method.picks.values())
+        same_host = "ERM (in WILDS)" if "in WILDS" in method.name else "ERM"
+        erm = by_name.get(same_host) or by_name.get("ERM") or by_name.get("ERM (in WILDS)")
+        rows.append(
+            Standing(
+                method,
+                {name: _estimate(picks, name) for name in _SPLIT_OF},
+                Estimate() if erm is None or erm is method else _gain(method, erm),
+                float(np.mean([pick.results["train_seconds"] for pick in picks])),
+                ", ".join(picks[0].results["needs"]),
+            )
+        )
+    return sorted(rows, key=lambda row: -np.nan_to_num(row.metrics["acc_wg"].mean, nan=-1))
+
+
+def _value(pick: Pick, name: str) -> float:
+    return single_value(pick.split(_SPLIT_OF[name]), name)
+
+
+def _estimate(picks: list[Pick], name: str) -> Estimate:
+    """The seeds' interval and that of the test rows add up as independent errors do."""
+    estimate = Estimate.over_seeds([_value(pick, name) for pick in picks])
+    if np.isnan(estimate.mean):
+        return estimate
+    if name not in ("acc_avg", "acc_wg", "flip_rate", "corr_within_y", "corr_within_y_debiased"):
+        return estimate._replace(low=float(np.clip(estimate.low, 0, 1)), high=float(np.clip(estimate.high, 0, 1)))
+    centre, low, high = np.mean([_over_rows(pick, name) for pick in picks], axis=0)
+    over_seeds = np.nan_to_num(estimate.high - estimate.mean)
+    low, high = centre - np.hypot(centre - low, over_seeds), centre + np.hypot(high - centre, over_seeds)
+    return estimate._replace(low=float(np.clip(low, 0, 1)), high=float(np.clip(high, 0, 1)))
+
+
+def _over_rows(pick: Pick, name: str) -> np.ndarray:
+    """One run's figure, and the two ends of its interval. NaN where the run has none."""
+    centre, intervals = _value(pick, name), intervals_of(pick.split(_SPLIT_OF[name]))
+    if name.startswith("corr_within_y"):  # the interval lies around the figure without its bias
+        name, debiased = "corr_within_y_largest", _value(pick, "corr_within_y_debiased")
+        centre = centre if np.isnan(debiased) else debiased
+    return np.array([centre, *intervals.get(name, [None, None])], float)
+
+
+def _gain(method: Method, erm: Method) -> Estimate:
+    """Paired by seed, with the test rows' uncertainty on top. One seed says nothing of the others, so it gets none."""
+    seeds = sorted(method.picks.keys() & erm.picks.keys())
+    gain = Estimate.over_seeds([_value(method.picks[s], "acc_wg") - _value(erm.picks[s], "acc_wg") for s in seeds])
+    if np.isnan(gain.low):
+        return gain
+    ours, theirs = (_Margins(*np.mean([_margins(m.picks[seed]) for seed in seeds], axis=0)) for m in (method, erm))
+    over_seeds = gain.high - gain.mean
+    low = gain.mean - theirs.bias - np.linalg.norm([over_seeds, ours.below, theirs.above])
+    high = gain.mean + ours.bias + np.linalg.norm([over_seeds, ours.above, theirs.below])
+    return gain._replace(low=max(float(low), -1.0), high=min(float(high), 1.0))
+
+
+class _Margins(NamedTuple):
+    """How far the true worst-group accuracy may lie from the measured one."""
+
+    below: float
+    above: float
+    bias: float  # further above, since the lowest of several scores runs low. Unlike noise, this never cancels.
+
+
+def _margins(pick: Pick) -> _Margins:
+    test = pick.split("test")
+    intervals = intervals_of(test)
+    lowest = min(test["acc_by_group"][group] for group in intervals["acc_by_group"])
+    plain_high = min(high for _, high in intervals["acc_by_group"].values())
+    low, high = intervals["acc_wg"]
+    return _Margins(lowest - low, plain_high - lowest, high - plain_high)

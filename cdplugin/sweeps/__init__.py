@@ -1,0 +1,1 @@
+"""From a sweep file to its runs, on this machine or on Slurm."""

@@ -1,0 +1,105 @@
+"""Fits a sweep's jobs to the runs that its folder already holds."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError
+from cdplugin.core.grouping import grouped
+from cdplugin.files.stored import SETTINGS, read_versioned_json
+from cdplugin.runs.flags import arguments_of, parse_flags
+from cdplugin.runs.settings import input_rules_of
+from cdplugin.sweeps.sweep_file import Job
+
+_DATA_FLAGS = ("dataset", "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "input_rules")
+log = logging.getLogger(__name__)
+
+
+def _data_arguments(job: Job) -> list[str]:
+    return arguments_of({key: job.flags[key] for key in _DATA_FLAGS if key in job.flags})
+
+
+def by_dataset(jobs: list[Job]) -> list[list[Job]]:
+    return list(grouped(jobs, lambda job: repr(_data_arguments(job))).values())
+
+
+def dataset_of(job: Job, *more_arguments: str) -> Any:
+    from cdplugin.datasets.loading import load_dataset
+
+    flags = parse_flags([*_data_arguments(job), *more_arguments])
+    return load_dataset(flags.pop("dataset"), flags.pop("dataset_kwargs", {}), **flags)
+
+
+def as_stored(jobs: list[Job], folder: Path) -> list[Job]:
+    """The jobs, renamed where a stored run's data has changed, and with the input rules that their board has."""
+    fitted: dict[str, Job] = {}
+    for alike in by_dataset(jobs):
+        identity = cache(partial(_identity, alike[0]))
+        current = [_renamed_if_changed(job, folder, identity) for job in alike]
+        if n_changed := sum(job.name != before.name for job, before in zip(current, alike, strict=True)):
+            log.warning(
+                "The files of %s have changed since %d run(s) here were made, so those no longer count.",
+                *(alike[0].flags["dataset"], n_changed),
+            )
+        fitted |= dict(zip((job.name for job in alike), _with_stored_rules(current, folder), strict=True))
+    return [fitted[job.name] for job in jobs]
+
+
+def _record(folder: Path, job: Job) -> dict[str, Any] | None:
+    with suppress(UserError):  # not begun, or damaged, which the run itself will say
+        return read_versioned_json(folder / job.name / SETTINGS)
+    return None
+
+
+def _has_unhashed_files(job: Job) -> bool:
+    """A job's name holds a hash of its one data file, but not of the images that this lists, nor of a folder."""
+    options, name = job.flags.get("dataset_kwargs", {}), job.flags["dataset"]
+    if name not in registry.datasets:
+        return False
+    is_benchmark = getattr(registry.datasets.load(name), "is_wilds_benchmark", False)
+    return is_benchmark or "image" in options or ("path" in options and Path(options["path"]).expanduser().is_dir())
+
+
+def _identity(job: Job, input_rules: int, val_flipped: bool) -> Any:
+    from cdplugin.datasets.identity import DataIdentity
+
+    as_the_run_had_it = [f"--input_rules={input_rules}", "--dataset_kwargs", f"val_flipped={val_flipped}"]
+    try:
+        return DataIdentity.of(dataset_of(job, "--download=false", *as_the_run_had_it))
+    except UserError as error:
+        log.warning("The stored runs cannot be checked against their data, and are taken as they are. %s", error)
+        return None
+
+
+def _renamed_if_changed(job: Job, folder: Path, identity: Callable[[int, bool], Any]) -> Job:
+    record = _record(folder, job) if _has_unhashed_files(job) else None
+    if record is None:
+        return job
+    now = identity(input_rules_of(record["config"]), record["config"]["dataset_kwargs"].get("val_flipped", False))
+    if now is None or now.matches(record):
+        return job
+    return replace(job, name=f"{job.name}_{now.fingerprint[:8]}{(now.images or '')[:8]}")
+
+
+def _with_stored_rules(jobs: list[Job], folder: Path) -> list[Job]:
+    """Runs of one model on one dataset are compared, so new ones must be split and fed as the stored ones were."""
+
+    def model_of(job: Job) -> tuple[Any, ...]:
+        return job.flags.get("model"), job.flags.get("preset"), job.flags.get("freeze_featurizer")
+
+    stored = {job.name: input_rules_of(record["config"]) for job in jobs if (record := _record(folder, job))}
+    earlier_models = {model_of(job) for job in jobs if stored.get(job.name) == 1}
+    joining = [job.name for job in jobs if job.name not in stored and model_of(job) in earlier_models]
+    if joining and "input_rules" not in jobs[0].flags:
+        log.warning(
+            "The runs of %s here began under --input_rules 1, so its new runs get the same splits and preprocessing. "
+            "For the current rules, start again with another --out.",
+            jobs[0].flags["dataset"],
+        )
+    earlier = {*joining, *(name for name, rules in stored.items() if rules == 1)}
+    return [replace(job, flags={"input_rules": 1, **job.flags}) if job.name in earlier else job for job in jobs]

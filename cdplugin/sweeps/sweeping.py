@@ -1,0 +1,165 @@
+"""Runs what a sweep has left to do."""
+
+import logging
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, for_terminal, printable
+from cdplugin.files.locking import exclusive
+from cdplugin.files.names import epoch_files
+from cdplugin.files.stored import (
+    CHECKPOINT,
+    FAILURE,
+    FORMAT,
+    MANIFEST,
+    OUTPUT,
+    RESULTS,
+    SET_ASIDE,
+    is_damaged_json,
+    is_our_json,
+)
+from cdplugin.files.writing import write_json, write_text
+from cdplugin.runs.flags import arguments_of, parse_flags
+from cdplugin.runs.idle_flags import check_idle_flags
+from cdplugin.runs.settings import resolve
+from cdplugin.sweeps.local_pool import Runner, run_locally
+from cdplugin.sweeps.slurm import executor_for, run_on_slurm
+from cdplugin.sweeps.stored_runs import as_stored, by_dataset, dataset_of
+from cdplugin.sweeps.sweep_file import Job, Sweep
+
+_SECONDS_FOR_A_STOPPING_RUN = 120
+log = logging.getLogger(__name__)
+
+
+def print_plan(sweep: Sweep, folder: Path) -> None:
+    jobs = as_stored(sweep.jobs, folder)
+    for job in jobs:
+        state = "finished" if _is_finished(folder, job) else "to run  "
+        print(state, printable(shlex.join(["run_expt.py", *job.arguments(folder)])))
+    print(f"{len(jobs)} runs; their settings are valid. Nothing was started.")
+
+
+def run_sweep(
+    sweep: Sweep, folder: Path, runner: Runner, launcher: str, n_parallel: int | None, keep: str, slurm: dict[str, Any]
+) -> int:
+    """Returns the number of runs that failed. `slurm` holds settings that outrank the file's."""
+    if (folder / MANIFEST).exists() and not is_our_json(folder / MANIFEST):
+        raise UserError(
+            f"{folder / MANIFEST} is not from a sweep, and would be replaced. Move it, or choose another --out."
+        )
+    sweep = replace(sweep, jobs=as_stored(sweep.jobs, folder))
+    if launcher == "local":  # a cluster's login node is no place to load data, unless stored runs must be checked
+        _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
+    executor = executor_for(folder, sweep.content.get("slurm", {}) | slurm) if launcher == "slurm" else None
+    with exclusive(folder, "sweep", "--out"):
+        manifest = {"format": FORMAT, "title": sweep.content.get("title", sweep.name), "changes": sweep.changes}
+        manifest |= {"published": sweep.content.get("published"), "runs": {j.name: j.flags for j in sweep.jobs}}
+        write_json(folder / MANIFEST, manifest)
+        if executor is None:
+            _await_stopping_runs(sweep.jobs, folder)
+        left = [job for job in sweep.jobs if not _is_finished(folder, job)]
+        print(
+            f"{len(sweep.jobs)} runs in {folder}: {len(sweep.jobs) - len(left)} finished, {len(left)} to go.",
+            flush=True,
+        )
+        for job in left:
+            _recover(folder, job)
+            (folder / job.name / FAILURE).unlink(missing_ok=True)
+        ended: Iterator[tuple[Job, int | None]]
+        ended = (
+            run_on_slurm(left, folder, runner.__module__, executor)
+            if executor
+            else run_locally(left, folder, runner, n_parallel)
+        )
+        failed = _follow(ended, len(left), folder, keep)
+        for job in sweep.jobs:  # also those that ended while no sweep was watching
+            _prune(folder, job, keep)
+    for job in failed:
+        reason = (folder / job.name / FAILURE).read_text().strip()
+        print(for_terminal(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}"), file=sys.stderr)
+    return len(failed)
+
+
+def _check_data(jobs: list[Job]) -> None:
+    """Loads each dataset once, so that a mistyped column or a thin group is one message, before any training."""
+    from cdplugin.datasets.base import modality_of
+    from cdplugin.training.training_set import describe
+
+    for alike in by_dataset([job for job in jobs if job.flags["dataset"] in registry.datasets]):
+        dataset = dataset_of(alike[0])
+        describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
+        for job in (job for job in alike if "wilds_dir" not in job.flags):
+            typed = parse_flags(arguments_of(job.flags))
+            check_idle_flags(typed, resolve(typed), modality_of(dataset), has_gpu=True)  # each run sees to its GPU
+
+
+def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:
+    failed = []
+    try:
+        with tqdm(total=n_jobs, unit="run", disable=None, leave=False, smoothing=0) as bar:
+            for number, (job, status) in enumerate(ended, 1):
+                if not _is_finished(folder, job):
+                    failed.append(job)
+                    _note_failure(folder / job.name, status)
+                _prune(folder, job, keep)
+                bar.update()
+                if bar.disable:
+                    print(f"[{number}/{n_jobs}] {job.name}{' FAILED' * (job in failed)}", flush=True)
+    finally:
+        ended.close()  # stops the pool's processes
+    return failed
+
+
+def _is_finished(folder: Path, job: Job) -> bool:
+    results = folder / job.name / RESULTS
+    return results.exists() and not is_damaged_json(results)
+
+
+def _recover(folder: Path, job: Job) -> None:
+    """A run writes damaged results again from its checkpoint. Without one it starts anew, and nothing is deleted."""
+    run = folder / job.name
+    if not is_damaged_json(run / RESULTS):
+        return
+    if (run / CHECKPOINT).exists():
+        return log.warning("%s is damaged, and is written again from the run's checkpoint.", run / RESULTS)
+    (folder / SET_ASIDE).mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(prefix=f"{job.name}.", dir=folder / SET_ASIDE))
+    log.warning("%s is damaged, so the run is made again. All that its folder held is now in %s.", run / RESULTS, aside)
+    for path in list(run.iterdir()):
+        path.rename(aside / (f"{RESULTS}.damaged" if path.name == RESULTS else path.name))
+
+
+def _await_stopping_runs(jobs: list[Job], folder: Path) -> None:
+    """A killed sweep's runs take a moment to save and let go of their folders."""
+    for run in (folder / job.name for job in jobs):
+        if run.exists():
+            with exclusive(run, "run", "--out", patience=_SECONDS_FOR_A_STOPPING_RUN):
+                continue
+
+
+def _note_failure(run: Path, status: int | None) -> None:
+    if (run / FAILURE).exists():
+        return
+    lines = (run / OUTPUT).read_text(errors="replace").splitlines() if (run / OUTPUT).exists() else []
+    message = next((line for line in reversed(lines[-10:]) if line.startswith(("Error: ", "Stopped: "))), None)
+    if status is not None and status < 0:
+        message = f"Killed by signal {-status}" + ", perhaps for lack of memory" * (status == -9)
+    write_text(run / FAILURE, (message or (lines[-1] if lines else "It ended without any output.")) + "\n")
+
+
+def _prune(folder: Path, job: Job, keep: str) -> None:
+    """A finished DistilBERT run holds 1.3 GB, of which the selected model is a fifth."""
+    if keep != "all" and _is_finished(folder, job):
+        (folder / job.name / CHECKPOINT).unlink(missing_ok=True)
+        for file in epoch_files(folder / job.name):
+            is_model = file.ending == "model.pth" and file.is_of(job.flags["dataset"], job.flags["seed"])
+            if is_model and (keep == "none" or file.epoch == "last"):
+                file.path.unlink()

@@ -1,0 +1,1 @@
+"""What the hosts share of training: the step, stages and refitted heads."""
