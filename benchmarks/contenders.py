@@ -4,12 +4,19 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Pause = Callable[..., None]
 BATCH_SIZE = 16
+
+
+class Case(NamedTuple):
+    """What every contender is told, beside the flags."""
+
+    wilds_dir: str | None
+    n_steps: int
 
 
 def synchronise() -> None:
@@ -19,29 +26,38 @@ def synchronise() -> None:
         torch.cuda.synchronize()
 
 
-def shared_rows(n_train: int, n_test: int, options: Namespace) -> tuple[list[np.ndarray], np.ndarray]:
+def shared_rows(n_train: int, n_test: int, options: Case) -> tuple[list[np.ndarray], np.ndarray]:
     """The training batches and test rows that every contender gets, as positions in their splits."""
     rng, n_rows = np.random.default_rng(0), options.n_steps * BATCH_SIZE
     batches = np.split(rng.choice(n_train, n_rows, n_rows > n_train), options.n_steps)
     return batches, rng.permutation(n_test)[: n_rows // 2]
 
 
-def ours(flags: list[str], options: Namespace, pause: Pause, algorithm: str = "ERM") -> None:
+def ours(flags: list[str], options: Case, pause: Pause, algorithm: str = "ERM") -> None:
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
+    from cdplugin.core.devices import keep_freed_memory
+    from cdplugin.datasets.interface import splits_of
     from cdplugin.hosts.builtin.processes import Processes
-    from cdplugin.hosts.builtin.runner import assemble, load_data
+    from cdplugin.hosts.builtin.runner import assemble, dataset_of
     from cdplugin.models.tokens import to_device
     from cdplugin.runs.flags import parse_flags
+    from cdplugin.runs.folder import RunFolder
     from cdplugin.runs.settings import resolve
 
     config = resolve(parse_flags([*flags, f"--algorithm={algorithm}"]))
-    dataset, splits = load_data(config)
-    learner = assemble(dataset, splits, config, Processes(config)).learner
+    processes = Processes(config)
+    if processes.on_cuda:  # as in a run
+        torch.backends.cudnn.deterministic = True
+    else:
+        keep_freed_memory()
+    dataset = dataset_of(config)
+    splits = splits_of(dataset, config.frac)
+    learner = assemble(RunFolder(config), dataset, splits, processes).learner
     batches, test = shared_rows(len(splits["train"]), len(splits["test"]), options)
     flops_per_unit = 0.0
-    for i, step in enumerate(learner.steps(0, batches=batches)):
+    for i, step in enumerate(learner.batches(0, positions=batches)):
         learner.learn(step)
         if i == 0 and algorithm == "ERM":  # counted once, and scaled by size; backward is twice forward
             with FlopCounterMode(display=False) as counter, torch.no_grad():
@@ -53,7 +69,7 @@ def ours(flags: list[str], options: Namespace, pause: Pause, algorithm: str = "E
         pause("eval", len(test))
 
 
-def wilds(flags: list[str], options: Namespace, pause: Pause) -> None:
+def wilds(flags: list[str], options: Case, pause: Pause) -> None:
     """The checkout's own script builds everything; only its choice of batches is replaced."""
     import runpy
 
@@ -82,18 +98,20 @@ def wilds(flags: list[str], options: Namespace, pause: Pause) -> None:
     runpy.run_path(f"{options.wilds_dir}/examples/run_expt.py", run_name="__main__")
 
 
-def trainer(flags: list[str], options: Namespace, pause: Pause, grouped: bool = False) -> None:
+def trainer(flags: list[str], options: Case, pause: Pause, grouped: bool = False) -> None:
     """Padding per batch and fused AdamW, on texts that were tokenised beforehand."""
     import torch
     import transformers
 
-    from cdplugin.hosts.builtin.runner import load_data
+    from cdplugin.datasets.interface import splits_of
+    from cdplugin.hosts.builtin.runner import dataset_of
     from cdplugin.models.hub import model_folder
     from cdplugin.runs.flags import parse_flags
     from cdplugin.runs.settings import resolve
 
     config = resolve(parse_flags(flags))
-    dataset, splits = load_data(config)
+    dataset = dataset_of(config)
+    splits = splits_of(dataset, config.frac)
     batches, test = shared_rows(len(splits["train"]), len(splits["test"]), options)
     folder = model_folder(config.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -139,7 +157,7 @@ def trainer(flags: list[str], options: Namespace, pause: Pause, grouped: bool = 
         pause("eval", len(test))
 
 
-CONTENDERS: dict[str, Callable[[list[str], Namespace, Pause], None]] = {
+CONTENDERS: dict[str, Callable[[list[str], Case, Pause], None]] = {
     "WILDS": wilds,
     "Trainer": trainer,
     "Trainer, grouped by length": partial(trainer, grouped=True),

@@ -34,18 +34,19 @@ y = (rng.dirichlet(np.ones(5), {n_reviewers}).cumsum(axis=1)[z] < rng.random((le
 """
 _LOSSES = """
 import timeit, torch
-from argparse import Namespace
 from wilds.common.grouper import CombinatorialGrouper
-from cdplugin.training.training_set import build_algorithm, training_summary
+from cdplugin.runs.settings import config_from
+from cdplugin.training.requirements import build_algorithm
+from cdplugin.training.training_set import training_summary
 dataset = cdplugin.get_dataset("colored_digits")
-config = Namespace(uniform_over_groups=False, train_loader="standard", algorithm_kwargs={{}})
+config = config_from(algorithm="ERM")
 train = training_summary(dataset, dataset.get_subset("train").indices, CombinatorialGrouper(dataset, ["y"]), config)
 batch = cdplugin.Batch(*(torch.from_numpy(array[:16]) for array in (train.id, train.y, train.z, train.group)))
 logits = torch.zeros(16, 2, requires_grad=True)
-for config.algorithm in ("ERM", "PriorCorrectedERM"):
-    algorithm = build_algorithm(train, config)
+for name in ("ERM", "PriorCorrectedERM"):
+    algorithm = build_algorithm(train, config_from(algorithm=name))
     seconds = min(timeit.repeat(lambda: algorithm.loss(logits, batch).backward(), number={n}, repeat=5)) / {n}
-    print(f"{{config.algorithm}} {{seconds * 1e6:.0f}} µs", end="; ")
+    print(f"{{name}} {{seconds * 1e6:.0f}} µs", end="; ")
 """
 
 

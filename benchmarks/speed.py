@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import CONTENDERS, synchronise
+from contenders import CONTENDERS, Case, synchronise
 
 from cdplugin.files.writing import aligned
 
 ON_TEXT = ["WILDS", "Trainer", "Trainer, grouped by length", "ours"]
 
 
-def serve(name: str, flags: list[str], options: argparse.Namespace, pipe: Any) -> None:
+def serve(name: str, flags: list[str], options: Case, pipe: Any) -> None:
     import torch
 
     def pause(kind: str, n_rows: int, flops: float = 0) -> None:
@@ -47,7 +47,7 @@ def serve(name: str, flags: list[str], options: argparse.Namespace, pipe: Any) -
     pipe.send(None)
 
 
-def take_turns(names: list[str], flags: list[str], options: argparse.Namespace) -> dict[str, list[Any]]:
+def take_turns(names: list[str], flags: list[str], options: Case) -> dict[str, list[Any]]:
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in names:
         pipes[name], theirs = context.Pipe()
@@ -96,16 +96,18 @@ def table(reports: dict[str, list[Any]]) -> str:
     return f"{aligned(rows)}\nMatrix multiplication: {peak_rate / 1e9:.0f} GFLOP/s in fp32\n"
 
 
-def cases(options: argparse.Namespace) -> Iterator[tuple[str, list[str], list[str], int]]:
-    common = ["--algorithm=ERM", "--batch_size=16", *options.flags]
-    if options.short_reviews:
-        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={options.short_reviews}", "n_per_class=1500"]
+def cases(
+    short_reviews: str | None, long_reviews: str | None, images: bool, flags: list[str]
+) -> Iterator[tuple[str, list[str], list[str], int]]:
+    common = ["--algorithm=ERM", "--batch_size=16", *flags]
+    if short_reviews:
+        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={short_reviews}", "n_per_class=1500"]
         names = [*ON_TEXT, "ours, PriorCorrectedERM", "ours, FullCDA"]
         yield "20-word reviews, length limit 64", names, [*data, "--max_token_length=64", *common], 1
-    if options.long_reviews:
-        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={options.long_reviews}", "n_per_class=1000"]
+    if long_reviews:
+        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={long_reviews}", "n_per_class=1000"]
         yield "Long reviews, length limit 300", ON_TEXT, [*data, *common], 4
-    if options.images:
+    if images:
         data = ["--model=resnet18", "--model_kwargs", "pretrained=false", "--target_resolution", "224", "224"]
         yield "ResNet-18, 224 pixels", ["WILDS", "ours"], ["-d", "colored_digits", *data, *common], 2
 
@@ -117,9 +119,9 @@ def main() -> None:
     parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
     parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--steps", type=int, default=16, help="timed steps on short reviews; fewer on the slower cases")
-    options, options.flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
-    for title, names, flags, slowness in cases(options):
-        case = argparse.Namespace(wilds_dir=options.wilds_dir, n_steps=max(2, options.steps // slowness) + 1)
+    options, more_flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
+    for title, names, flags, slowness in cases(options.short_reviews, options.long_reviews, options.images, more_flags):
+        case = Case(wilds_dir=options.wilds_dir, n_steps=max(2, options.steps // slowness) + 1)
         present = [name for name in names if name != "WILDS" or options.wilds_dir]
         print(title, table(take_turns(present, flags, case)), sep="\n", flush=True)
 

@@ -1,8 +1,10 @@
 """The whole public API (docs/api.md)."""
 
+from .algorithms.arguments import Batch as Batch
+from .algorithms.arguments import HeldOut as HeldOut
+from .algorithms.arguments import Outputs as Outputs
+from .algorithms.arguments import TrainingSummary as TrainingSummary
 from .algorithms.base import Algorithm as Algorithm
-from .algorithms.base import Batch as Batch
-from .algorithms.base import TrainingSummary as TrainingSummary
 from .algorithms.prior_corrected_loss import PriorCorrectedLoss as PriorCorrectedLoss
 from .api.auditing import audit as audit
 from .api.inference import load_run as load_run

@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from cdplugin.algorithms.base import Batch, TrainingSummary
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
 from cdplugin.cli import main, run_expt
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions

@@ -9,32 +9,29 @@ from math import ceil
 
 import numpy as np
 
-from cdplugin.algorithms.base import Algorithm, TrainingSummary
+from cdplugin.algorithms.arguments import TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.causal.contexts import likely, most_likely, posteriors
 from cdplugin.causal.protocols import Example, draw
 from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Probability
 
-NO_EDITOR = (
-    "Counterfactual augmentation needs an editor, and this dataset has none. Supply one with "
-    "--dataset_kwargs editor=gender, editor=words:FILE, editor=rewrites:FILE or editor=module:function; "
-    "a table can also mark its pairs with pair=COLUMN."
-)
 _TRIAL_ROWS = 5000  # the trial pass is bounded, since a user's editor may be slow
 _NOTABLE_ASSOCIATION = 0.1
 log = logging.getLogger(__name__)
 
 
 class _Augmentation(Algorithm):
-    needs = ("attribute labels", "an editor")
+    """What Guess and Full share. Each says in `assume` which context it takes a row to be in."""
+
+    requires = frozenset({"train_attribute", "editor"})
 
     def __init__(
         self, train: TrainingSummary, source: ContextSource, condition_on_label: bool, keep_original: float
     ) -> None:
         super().__init__(train)
-        if train.editor is None:
-            raise UserError(NO_EDITOR)
+        assert train.editor is not None
         if not np.allclose(train.weight, 1):
             raise UserError(
                 "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
@@ -86,8 +83,10 @@ class _Augmentation(Algorithm):
             x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
             wants_change = target not in (assumed, example.z)
             is_kept = x is None or (wants_change and not is_exact and x == example.x)
-            n_asked += wants_change or is_kept
-            n_kept += is_kept
+            if wants_change or is_kept:
+                n_asked += 1
+            if is_kept:
+                n_kept += 1
             after[example.y, example.z if is_kept else target] += 1
         log.info("In a trial pass, %d of the %d rows that needed a rewrite had none, and were kept.", n_kept, n_asked)
         if n_kept and _cramers_v(after) > max(_NOTABLE_ASSOCIATION, 2 / np.sqrt(after.sum())):
@@ -139,7 +138,7 @@ class FullCDA(_Augmentation):
 
 
 def _cramers_v(counts: np.ndarray) -> float:
+    from scipy.stats.contingency import association
+
     counts = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
-    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
-    chi_square = ((counts - expected) ** 2 / expected).sum()
-    return float(np.sqrt(chi_square / counts.sum() / max(min(counts.shape) - 1, 1)))
+    return float(association(counts, method="cramer")) if min(counts.shape) > 1 else 0.0

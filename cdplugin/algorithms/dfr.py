@@ -5,9 +5,9 @@ import warnings
 
 import numpy as np
 
-from cdplugin.algorithms.base import Algorithm, TrainingSummary
+from cdplugin.algorithms.arguments import HeldOut, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.options import Positive
-from cdplugin.core.rows import Rows
 
 _FEW_FEATURES = 16
 log = logging.getLogger(__name__)
@@ -19,31 +19,31 @@ class DFR(Algorithm):
     Weighting the groups equally stands in for the paper's average over balanced subsamples.
     """
 
-    needs = ("attribute labels", "validation data")
-    fits_on_validation = True
+    requires = frozenset({"features", "val_attribute"})
 
     def __init__(self, train: TrainingSummary, *, inverse_penalty: Positive = 0.01) -> None:
         super().__init__(train)
         self.inverse_penalty = inverse_penalty
 
-    def refit(self, features: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def refit(self, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray | None]:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
+        features, has_bias = held_out.features, held_out.bias is not None
         if features.shape[1] < _FEW_FEATURES:
             log.warning(
                 "DFR can only reweight the last layer's %d inputs, which may be too few to hold the shortcut "
                 "apart. Give it a pretrained encoder for a fair comparison.",
                 features.shape[1],
             )
-        balance = 1 / np.bincount(rows.group.codes)[rows.group.codes]
-        scaler = StandardScaler().fit(features)
+        balance = 1 / np.bincount(held_out.group)[held_out.group]
+        scaler = StandardScaler(with_mean=has_bias).fit(features)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model = LogisticRegression(C=self.inverse_penalty, max_iter=300)
-            model.fit(scaler.transform(features), rows.y, sample_weight=balance / balance.mean())
+            model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
+            model.fit(scaler.transform(features), held_out.y, sample_weight=balance / balance.mean())
         weight = model.coef_ / scaler.scale_
         bias = model.intercept_ - weight @ scaler.mean_
-        if len(rows.classes) == 2:  # scikit-learn gives two classes one row: their difference
+        if len(held_out.weight) == 2:  # scikit-learn gives two classes one row: their difference
             weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
-        return weight, bias
+        return weight, (bias if has_bias else None)

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.options import NonNegative
 from cdplugin.core.patches import average_over_groups
 
@@ -13,7 +14,7 @@ from cdplugin.core.patches import average_over_groups
 class GroupDRO(Algorithm):
     """A weighted sum of group losses, whose weights move towards the worst group."""
 
-    needs = ("attribute labels",)
+    requires = frozenset({"train_attribute"})
     defaults = {"uniform_over_groups": True}
     log_weights: Tensor
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.causal.priors import Estimator, fit_prior
 from cdplugin.core.choices import PriorKind
 from cdplugin.core.options import NonNegative
@@ -27,7 +28,7 @@ def corrected_loss(logits: Tensor, y: Tensor, log_prior: Tensor, tau: float, red
 class PriorCorrectedERM(Algorithm):
     """Cross-entropy of the logits plus the log prior of the attribute."""
 
-    needs = ("attribute labels",)
+    requires = frozenset({"train_attribute"})
     log_prior: Tensor
 
     def __init__(

@@ -15,10 +15,21 @@ from cdplugin.core.rows import Column, Rows
 
 
 class PriorCorrectedLoss(nn.Module):
-    """Built from the training labels `y` (0, 1, ...) and attributes `z`, with one column or several.
+    """Prior-corrected cross-entropy, in place of `nn.CrossEntropyLoss`.
 
-    Call it as `loss(logits, y, z)` for one attribute of integer codes. For anything else, call
-    `loss(logits, y, index=rows)` with the batch's positions in the training arrays.
+    Args:
+        y: The training labels, as 0, 1 and so on.
+        z: The training rows' attributes, with one column or several.
+        prior: "paper" adds log P(z|y) to the logits, and "balanced" adds log P(y|z).
+        tau: The strength of the correction, where 0 is plain cross-entropy.
+        smoothing: A count to add to every cell. By default it is 1 if a cell is empty, and otherwise 0.
+        estimator: Whether the prior comes from "counts" or is "learned". "auto" counts where there are enough rows.
+        reduction: As in `cross_entropy`.
+
+    Example:
+        loss = PriorCorrectedLoss(train_y, train_z)
+        loss(logits, y, z)  # for one attribute of integer codes
+        loss(logits, y, index=rows)  # for anything else, with the batch's positions in the training arrays
     """
 
     by_row: Tensor

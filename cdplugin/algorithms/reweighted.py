@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 
 
 class Reweighted(Algorithm):
     """Each row's loss, weighted by the inverse size of its group or class."""
 
-    needs: tuple[str, ...] = ("attribute labels",)
+    requires = frozenset({"train_attribute"})
     weight: Tensor
 
     def __init__(self, train: TrainingSummary, *, by: Literal["group", "class"] = "group") -> None:
         super().__init__(train)
         cell = train.group if by == "group" else train.y
         if by == "class":
-            self.needs = ()
+            self.requires = frozenset()
         sizes = np.bincount(cell, train.weight)
         weight = sizes.sum() / np.count_nonzero(sizes) / sizes[cell]  # averages 1, so the rate keeps its scale
         self.register_buffer("weight", torch.from_numpy(train.by_id(weight)), persistent=False)

@@ -36,17 +36,32 @@ def audit(
     positive: Any = None,
     min_group_size: int | None = None,
     missing: Missing = "error",
+    encoding: str | None = None,
 ) -> Summary:
-    """The entry that a split has in results.json.
+    """Scores any model's predictions, and returns the entry that a split has in results.json.
 
-    With `data` (a DataFrame or a file's path) the arguments name its columns; without, they are arrays,
-    and `attribute` may be a dict of several. `score` is the probability of the label `positive`, by
-    default the one that sorts last. Rows that share a `pair` value are counterfactuals.
+    Args:
+        data: A DataFrame or a file's path, whose columns the next five arguments name. Without it they are arrays.
+        label: The true labels.
+        attribute: What predictions should ignore. Several are "a,b" as columns, and a dict as arrays.
+        score: The probability of the label `positive`.
+        pred: The predicted labels. One of `score` and `pred` is needed.
+        pair: Rows that share a value are counterfactuals, and give a flip rate.
+        positive: By default, the label that sorts last.
+        min_group_size: Smaller groups are left out of the worst group.
+        missing: Whether a row with an empty cell is an "error", or one to "drop".
+        encoding: That of the file, if it is not UTF-8, UTF-16 or Windows-1252.
+
+    Example:
+        audit("scores.csv", label="rating", attribute="topic", score="p_good")["acc_wg"]
     """
     if score is None and pred is None:
         raise UserError("An audit needs a score or a predicted label: give --score or --pred.")
     if missing not in get_args(Missing):
         raise unknown("value of missing", missing, get_args(Missing))
+    is_file = isinstance(data, str | Path)
+    if encoding is not None and not is_file:
+        raise UserError("encoding applies only to a file. Drop it.")
     roles = {"label": label, "score": score, "pred": pred, "pair": pair}
     roles = {role: value for role, value in roles.items() if value is not None}
     if data is None:
@@ -56,7 +71,7 @@ def audit(
         roles = {role: f"<{role}>" for role in roles}
     else:
         wanted = [*roles.values(), *split_names(attribute)]
-        table = Table.read(data, wanted) if isinstance(data, str | Path) else Table.of_frame(data, wanted)
+        table = Table.read(data, wanted, encoding=encoding) if is_file else Table.of_frame(data, wanted)
         names = table.expand(split_names(attribute))
     needed = [name for role, name in roles.items() if role != "pair"]
     table = table.complete([*needed, *names], remedy=None if missing == "drop" else ", or add --missing drop")
@@ -138,12 +153,13 @@ def _logits(table: Table, column: str, labels: Column, positive: Any) -> np.ndar
         raise UserError(
             f"{table.where(outside[0])}: the score {scores[outside[0]]:g} is not a probability from 0 to 1."
         )
-    is_last = positive is None or code_of(str(positive), labels.values, "positive label") == 1
-    is_positive = labels.codes == int(is_last)
+    code = 1 if positive is None else code_of(str(positive), labels.values, "positive label")
+    is_positive = labels.codes == code
     if 0 < is_positive.sum() < len(scores) and scores[is_positive].mean() < scores[~is_positive].mean():
         log.warning(
             "The score is read as the probability of %r, yet is lower on those rows. If it is that of %r, say so "
             "with --positive.",
-            *labels.values[:: -1 if is_last else 1],
+            *(labels.values[code], labels.values[1 - code]),
         )
-    return np.log(np.column_stack([1 - scores, scores][:: 1 if is_last else -1]).clip(_SMALLEST_SCORE))
+    by_class = [1 - scores, scores] if code == 1 else [scores, 1 - scores]
+    return np.log(np.column_stack(by_class).clip(_SMALLEST_SCORE))

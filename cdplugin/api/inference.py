@@ -1,8 +1,8 @@
 """Predicting with a finished run."""
 
 import os
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,16 @@ from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import convert
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
-from cdplugin.files.images import load_image, upright_rgb
-from cdplugin.files.records import cell_text, match_columns
+from cdplugin.files.records import match_columns
 from cdplugin.files.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
 from cdplugin.files.tables import code_of
+from cdplugin.inputs.kinds import KINDS
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.tokens import to_device
+from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.settings import input_rules_of
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 _BATCH_SIZE = 32
@@ -47,16 +47,18 @@ class Run:
         self.classes: list[str] = self.results["classes"]
         if self.results["model"] is None:
             raise UserError("This run's model reads neither text nor images, so only WILDS can load it.")
-        config = Namespace(**{**self.results["config"], "log_dir": self._folder})
-        self._spec = ModelSpec(**{"input_rules": input_rules_of(self.results["config"]), **self.results["model"]})
+        config = replace(RunConfig.from_stored(self.results["config"]), log_dir=str(self._folder))
+        self._spec = ModelSpec(**{"input_rules": config.input_rules, **self.results["model"]})
+        self._kind, self._column = KINDS[self._spec.modality], config.dataset_kwargs.get(self._spec.modality)
         self._device = torch.device(device or best_device())
         weights = model_weights(load_tensors(RunFolder(config).model_file("best")))
-        if config.freeze_featurizer:
-            features = FrozenFeatures(self._spec, config.model_kwargs, self._device, cache=None)
-            self._model = linear_head(features, torch.zeros_like(weights["head.weight"]), len(self.classes))
-        else:
-            untrained = {} if config.model in registry.models else {"pretrained": False}  # all are replaced anyway
-            self._model = build_model(self._spec, config.model_kwargs | untrained)
+        with torch.random.fork_rng(devices=[]):  # building draws weights, which are all replaced
+            if config.freeze_featurizer:
+                features = FrozenFeatures(self._spec, config.model_kwargs, self._device, cache=None)
+                self._model = linear_head(features, torch.zeros_like(weights["head.weight"]), len(self.classes))
+            else:
+                untrained = {} if config.model in registry.models else {"pretrained": False}
+                self._model = build_model(self._spec, {**config.model_kwargs, **untrained})
         restore_model(self._model, weights)
         self._model.to(self._device).eval()
 
@@ -95,8 +97,7 @@ class Run:
 
     def _input_column(self, table: Any) -> Any:
         """The only column, or the one that the run was trained on. Iterating would give the columns' names."""
-        names = list(table)
-        wanted = self.results["config"]["dataset_kwargs"].get(self._spec.modality)
+        names, wanted = list(table), self._column
         found = match_columns(wanted, list(map(str, names)), "the inputs", is_required=False) if wanted else {}
         if not found and len(names) != 1:
             raise UserError(
@@ -109,25 +110,22 @@ class Run:
 
     @torch.no_grad()
     def _logits(self, inputs: Sequence[Any]) -> np.ndarray:
-        preprocess, stream = self._model.preprocess, map(self._raw, inputs)
+        preprocess, stream = self._model.preprocess, map(self._kind.from_user, inputs)
         parts = [torch.empty(0, len(self.classes))]
         while chunk := list(islice(stream, _BATCH_SIZE)):
             preprocess.prime(chunk)
             parts.append(self._model(to_device(preprocess.collate([preprocess(x) for x in chunk]), self._device)).cpu())
         return torch.cat(parts).double().numpy()
 
-    def _raw(self, x: Any) -> Any:
-        if self._spec.modality == "image":
-            if isinstance(x, Image.Image):
-                return upright_rgb(x)
-            if not isinstance(x, str | bytes | os.PathLike) and not hasattr(x, "read"):
-                raise UserError(f"This run reads PIL images or their paths, not {type(x).__name__}.")
-            return load_image(x)
-        if not isinstance(x, str):
-            raise UserError(f"This run reads text, not {type(x).__name__}.")
-        return cell_text(x)
-
 
 def load_run(log_dir: str | os.PathLike[str], device: str | None = None) -> Run:
-    """The selected model of the finished run in `log_dir`, on a GPU if there is one."""
+    """The selected model of a finished run, with `classes`, `results`, `predict` and `predict_proba`.
+
+    Args:
+        log_dir: The run's folder.
+        device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
+
+    Example:
+        load_run("logs").predict(["The lid broke in a week."])
+    """
     return Run(log_dir, device)

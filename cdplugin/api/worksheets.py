@@ -5,12 +5,11 @@ import logging
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cdplugin.causal.contexts import likely, posteriors
-from cdplugin.causal.editors import text_key
 from cdplugin.causal.protocols import Example, draw
 from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError, listing, unknown
@@ -18,6 +17,10 @@ from cdplugin.files.records import cell_text, folded
 from cdplugin.files.stored import check_format
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import csv_text, protect, unprotect, write_text
+from cdplugin.inputs.text import TEXT, text_key
+
+if TYPE_CHECKING:  # importing a sheet does without torch
+    from cdplugin.datasets.interface import Dataset
 
 COLUMNS = ("id", "text", "assumed", "target", "task", "rewrite")
 _FORMAT = 1  # part of every row's id
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def export_sheet(
-    dataset: Any,
+    dataset: "Dataset",
     path: Path,
     *,
     contexts: Contexts,
@@ -37,9 +40,9 @@ def export_sheet(
     seed: int,
 ) -> int:
     """Returns the number of rewrites asked for. Outside training, the recorded context is assumed."""
-    from cdplugin.datasets.base import modality_of, split_rows
+    from cdplugin.datasets.interface import input_kind, split_rows
 
-    if modality_of(dataset) != "text" or not dataset.rows.has_few_contexts:
+    if input_kind(dataset) is not TEXT or not dataset.rows.has_few_contexts:
         raise UserError("A worksheet needs texts, and an attribute with a few named values.")
     rng, names, lines = np.random.default_rng(seed), dataset.rows.z.values, {}
     for split in splits:
@@ -49,8 +52,9 @@ def export_sheet(
         rows, texts = dataset.rows.take(index), [dataset.get_input(i) for i in index.tolist()]
         examples = map(Example, index.tolist(), texts, rows.y.tolist(), rows.z.codes.tolist())
         source = context_model if split == "train" else "recorded"
-        helpers = getattr(dataset, "context_model", None), getattr(dataset, "editor", None)
-        _, posterior = posteriors(source, *helpers, rows, examples, condition_on_label=True)
+        _, posterior = posteriors(
+            source, dataset.context_model, dataset.editor, rows, examples, condition_on_label=True
+        )
         for text, weights, is_likely in zip(texts, posterior, likely(posterior, threshold), strict=True):
             for assumed in [draw(weights, rng)] if contexts == "sample" else np.flatnonzero(is_likely):
                 for target in (name for name in names if name != names[assumed]):
@@ -61,10 +65,10 @@ def export_sheet(
     return len(lines)
 
 
-def import_sheet(sheet: Path, path: Path) -> dict[str, list[int]]:
+def import_sheet(sheet: Path, path: Path, encoding: str | None = None) -> dict[str, list[int]]:
     """Writes a table for editor=rewrites:FILE. Returns the sheet's row numbers by what became of them."""
     columns = [column for column in COLUMNS if column != "task"]
-    table, outcome, entries = Table.read(sheet, columns), defaultdict(list), []
+    table, outcome, entries = Table.read(sheet, columns, encoding=encoding), defaultdict(list), []
     for number, key, *cells in zip(table.cells.index.tolist(), *map(table.texts, columns), strict=True):
         text, assumed, target, rewrite = map(_typed_text, cells)
         key = key.lower()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from cdplugin.causal.protocols import ContextModel, Editor, Example
 from cdplugin.core.choices import ContextSource
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
+from cdplugin.inputs.kinds import kind_of
 
 
 class RevealedContexts:
@@ -36,7 +38,9 @@ class ColumnContexts:
         self.digest = hashlib.sha256(self._votes.round(9).tobytes()).hexdigest()
 
     def __call__(self, example: Example) -> np.ndarray:
-        weights = self._votes[example.id] * (1 if example.y is None else self._label_given_context[example.y])
+        weights = self._votes[example.id]
+        if example.y is not None:
+            weights = weights * self._label_given_context[example.y]
         return weights / weights.sum()
 
 
@@ -91,20 +95,10 @@ def learned_posteriors(inputs: Iterable[Any], rows: Rows, condition_on_label: bo
     from cdplugin.causal.crossfit import CrossFit
     from cdplugin.causal.temperature import fit_temperature
 
-    features = _features(inputs)
+    stream = iter(inputs)
+    first = next(stream)
+    features = kind_of(first).coarse_features(chain([first], stream))
     if condition_on_label:
         features = sparse.hstack([features, sparse.csr_matrix(np.eye(len(rows.classes)))[rows.y]], format="csr")
     logits = CrossFit(features, rows.z.codes, len(rows.z.values), rows.id, np.ones(len(rows))).held_out
     return softmax(logits / fit_temperature(logits, rows.z.codes), axis=1)
-
-
-def _features(inputs: Iterable[Any]) -> Any:
-    from scipy import sparse
-    from sklearn.feature_extraction.text import CountVectorizer
-
-    small = [x if isinstance(x, str) else np.asarray(x.convert("RGB").resize((8, 8))).ravel() for x in inputs]
-    if isinstance(small[0], str):
-        words = CountVectorizer(binary=True, token_pattern=r"\w+|[^\w\s]", max_features=50_000, dtype=float)
-        return words.fit_transform(small)
-    pixels = np.array(small) / 255
-    return sparse.csr_matrix(pixels - pixels.mean(axis=0))

@@ -3,11 +3,14 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.text import TEXT
 
 
 class OneOutcomeEditor:
@@ -52,41 +55,32 @@ class ColorEditor(OneOutcomeEditor):
         return int(totals.argmax()) if np.count_nonzero(totals) == 1 else None
 
 
-def text_key(text: str) -> str:
-    return " ".join(text.split())
-
-
 class RewriteTable:
     """Looks rewrites up. Entries are (key, assumed, target, rewrite), where None assumes any context.
 
-    For images, `key` identifies an input and `load` turns a stored rewrite into one.
+    A rewrite is a table's cell, which `kind` turns into an input, and a key is that kind's `lookup_key`.
     """
 
-    def __init__(
-        self,
-        entries: Iterable[tuple[Hashable, int | None, int, Any]],
-        key: Callable[[Any], Hashable] = text_key,
-        load: Callable[[Any], Any] = str,
-    ) -> None:
-        self._key, self._load = key, load
+    def __init__(self, entries: Iterable[tuple[Hashable, int | None, int, Any]], kind: InputKind = TEXT) -> None:
+        self._kind = kind
         distinct: dict[tuple[Hashable, int | None, int], dict[Any, None]] = defaultdict(dict)
         for source, assumed, target, rewrite in entries:
             distinct[source, assumed, target][rewrite] = None
         # Stored fingerprints hold the digest, which spells this type out.
         self._rewrites = defaultdict(list, {place: list(rewrites) for place, rewrites in distinct.items()})
         self.ignores_assumed = all(assumed is None for _, assumed, _ in self._rewrites)
-        texts = self._rewrites if load is str else list(self._rewrites)  # image paths may move
-        self.digest = hashlib.sha256(ascii(texts).encode()).hexdigest()
+        content = list(self._rewrites) if kind.is_in_files else self._rewrites  # files may move
+        self.digest = hashlib.sha256(ascii(content).encode()).hexdigest()
 
     def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
         rewrites = self._stored(x, assumed, target)
         if rewrites:
-            return self._load(rewrites[rng.integers(len(rewrites))])
+            return self._kind.load(rewrites[rng.integers(len(rewrites))])
         return x if assumed == target and not self.ignores_assumed else None
 
     def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
-        return [self._load(rewrite) for rewrite in self._stored(x, assumed, target)]
+        return [self._kind.load(rewrite) for rewrite in self._stored(x, assumed, target)]
 
     def _stored(self, x: Any, assumed: int, target: int) -> list[Any]:
-        key = self._key(x)
+        key = self._kind.lookup_key(x)
         return self._rewrites.get((key, assumed, target)) or self._rewrites.get((key, None, target), [])

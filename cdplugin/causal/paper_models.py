@@ -13,7 +13,10 @@ TONES = {  # the paper's Table 1
 def review_model(sarcasm: float = 0.1, correlation: float = 0.5) -> StructuralModel:
     """x is a review's tone and y its helpfulness (0 or 1); `correlation` is P(like | helpful).
 
-    The content is left out: it depends on y alone, and no change of sentiment touches it.
+    The content is left out: it depends on y alone, and no change of sentiment touches it. `sarcasm` is the share
+    of sarcastic reviewers.
+
+        review_model(sarcasm=0.1).posterior("positive")  # {"dislike": 0.1, "like": 0.9}
     """
     return StructuralModel(
         "z",
@@ -25,5 +28,8 @@ def review_model(sarcasm: float = 0.1, correlation: float = 0.5) -> StructuralMo
 
 
 def appendix_model() -> StructuralModel:
-    """X = Z + 2U, the counterexample that proves Theorem 1."""
+    """X = Z + 2U, the counterexample that proves Theorem 1.
+
+    appendix_model().invariance_classes(guess=True)  # two classes, where Full augmentation forces one
+    """
     return StructuralModel("z", z={-1: 0.5, 1: 0.5}, u={-1: 0.4, 0: 0.2, 1: 0.4}, x=lambda z, u: z + 2 * u)

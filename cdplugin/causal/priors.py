@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Prior(Protocol):
+    """What to add to each row's logits."""
+
     train_offsets: np.ndarray  # training rows × classes
 
     def offsets(self, rows: Rows) -> np.ndarray: ...
@@ -45,8 +47,11 @@ def offset_table(counts: np.ndarray, kind: PriorKind, smoothing: float | None = 
     if n_empty:
         log.warning("%d label × attribute cell(s) have no training rows; smoothing is %g.", n_empty, smoothing)
     cells += smoothing
-    table = np.ones(counts.shape) if kind == "paper" else np.outer(cells.sum(axis=1) / cells.sum(), np.ones(len(seen)))
-    totals = cells.sum(axis=1 if kind == "paper" else 0, keepdims=True)
+    table: np.ndarray
+    if kind == "paper":
+        table, totals = np.ones(counts.shape), cells.sum(axis=1, keepdims=True)
+    else:
+        table, totals = np.outer(cells.sum(axis=1) / cells.sum(), np.ones(len(seen))), cells.sum(axis=0, keepdims=True)
     table[:, seen] = cells / np.maximum(totals, _SMALLEST_PROBABILITY)
     return np.log(np.maximum(table, _SMALLEST_PROBABILITY)).T
 
@@ -57,6 +62,8 @@ def count_table(rows: Rows, counts: np.ndarray) -> str:
 
 
 class CountedPrior:
+    """From the table of labels by attribute values."""
+
     def __init__(self, rows: Rows, weights: np.ndarray, kind: PriorKind, smoothing: float | None) -> None:
         counts = rows.counts(weights)
         if counts.shape[1] <= MOST_JOINT_VALUES:
@@ -111,7 +118,7 @@ class LearnedPrior:
         blocks = [
             self._splines[column.name].transform(column.numbers[:, None])
             if column.numbers is not None
-            else one_hot(column.codes, len(column.values), column.codes >= int(column.is_flag))
+            else one_hot(column.codes, len(column.values), column.codes >= column.first_marked_code)
             for column in rows.attributes
         ]
         if len(rows.attributes) > 1:

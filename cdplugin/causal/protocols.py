@@ -8,7 +8,12 @@ import numpy as np
 
 
 class Example(NamedTuple):
-    """A raw training example. `y` and `z` are None where the reader may not see them."""
+    """A raw training example: its row number `id`, its text or image `x`, and the codes of its label and attribute.
+
+    `y` and `z` are None where the reader may not see them. An edit makes a new one:
+
+        Example(example.id, example.x.lower(), example.y, example.z)
+    """
 
     id: int
     x: Any

@@ -19,11 +19,14 @@ _TIE_DIGITS = 12  # probabilities that differ only by rounding are a tie
 
 
 class StructuralModel:
-    """Variables in causal order, each a distribution {value: probability} or a function of earlier ones.
+    """`variables` in causal order, each a distribution {value: probability} or a function of earlier ones.
 
     A function's parameters name its parents. It returns a value, or a distribution for a variable
     with noise of its own. The input is the variable `x`, a label (if any) is `y`, and `context`
     names one variable or several; with several, a context is a tuple of their values.
+
+        model = StructuralModel("z", z={0: 0.5, 1: 0.5}, u={0: 0.8, 1: 0.2}, x=lambda z, u: z + u)
+        model.counterfactual(1, target=0)  # {1: 0.2, 0: 0.8}
     """
 
     def __init__(self, context: str | Sequence[str] = "z", /, **variables: Distribution | Callable[..., Any]) -> None:
@@ -127,6 +130,8 @@ class StructuralModel:
 
 
 class ExactEditor:
+    """Draws from a structural model's counterfactuals, which are worked out once."""
+
     def __init__(self, model: StructuralModel) -> None:
         indices = range(len(model.contexts))
         self._table = {
@@ -143,6 +148,8 @@ class ExactEditor:
 
 
 class ExactContexts:
+    """A structural model's posterior, as a context model."""
+
     def __init__(self, model: StructuralModel) -> None:
         self._model = model
 

@@ -3,14 +3,26 @@
 import inspect
 from typing import Any, Literal, get_args, get_origin
 
+from cdplugin.cli.command import add_command
 from cdplugin.core import registry
 from cdplugin.core.options import options_of
 
+_KINDS = ["algorithms", "datasets", "models", "metrics", "sweeps"]
 
-def listing(kinds: list[str]) -> str:
+
+def add_to(commands: Any) -> None:
+    add_command(commands, "list", print_listing).add_argument("kind", nargs="?", choices=_KINDS)
+
+
+def print_listing(kind: str | None) -> None:
+    """Show what is registered, with its options."""
+    print(_listing([kind] if kind else _KINDS))
+
+
+def _listing(kinds: list[str]) -> str:
     from cdplugin.datasets.loading import with_counterfactuals
     from cdplugin.models.building import pretrained_model, with_common_options
-    from cdplugin.sweeps.sweep_file import SHIPPED
+    from cdplugin.sweeps.sweep_file import INSTALLED
 
     also: dict[str, dict[str, Any]] = {
         "datasets": {"(every dataset)": with_counterfactuals},
@@ -19,7 +31,7 @@ def listing(kinds: list[str]) -> str:
     blocks = []
     for kind in kinds:
         if kind == "sweeps":
-            blocks.append("Sweeps\n  " + ", ".join(sorted(file.stem for file in SHIPPED.glob("*.toml"))))
+            blocks.append("Sweeps\n  " + ", ".join(INSTALLED))
             continue
         known = getattr(registry, kind)
         entries = {name: known.load(name) for name in known.targets} | also.get(kind, {})

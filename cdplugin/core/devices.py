@@ -1,5 +1,9 @@
 """Where a model runs."""
 
+import ctypes
+import os
+import platform
+
 import torch
 
 from cdplugin.core.errors import UserError
@@ -28,3 +32,15 @@ def chosen_device(choice: int | str | None) -> torch.device:
 def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only CUDA keeps the source alive during a copy that is not waited for."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and every step on a CPU then pays to fault it in again.
+
+    This cannot be undone, so it is only for a process that exists to do one run.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages; torch reads this at its first tensor
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -9,7 +9,12 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """Bad input. The one argument is a message that names the cause and the remedy.
+
+    Raised in a plugin, it ends the command with that message and status 2:
+
+        raise UserError("margin must be below the width. Lower it.")
+    """
 
 
 class RunStopped(RuntimeError):
@@ -22,9 +27,11 @@ class RunStopped(RuntimeError):
 
 def print_failure(error: UserError | RunStopped) -> int:
     """Returns the exit status."""
-    is_stop = isinstance(error, RunStopped)
-    print(for_terminal(f"{'Stopped' if is_stop else 'Error'}: {error}"), file=sys.stderr)
-    return getattr(error, "exit_status", 2)
+    if isinstance(error, RunStopped):
+        print(for_terminal(f"Stopped: {error}"), file=sys.stderr)
+        return error.exit_status
+    print(for_terminal(f"Error: {error}"), file=sys.stderr)
+    return 2
 
 
 def for_terminal(text: str) -> str:

@@ -2,40 +2,24 @@
 
 import inspect
 import json
-import math
-import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import import_module
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from annotated_types import Interval
+
 from cdplugin.core.errors import UserError, unknown
 
+Probability = Annotated[float, Interval(ge=0, le=1)]
+Share = Annotated[float, Interval(gt=0, le=1)]
+Positive = Annotated[float, Interval(gt=0)]
+NonNegative = Annotated[float, Interval(ge=0)]
+Count = Annotated[int, Interval(ge=1)]
+Index = Annotated[int, Interval(ge=0, le=2**32 - 1)]
 
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = math.inf
-    open_low: bool = False
-
-    def holds(self, value: float) -> bool:
-        above = value > self.low if self.open_low else value >= self.low
-        return math.isfinite(value) and above and value <= self.high
-
-    def __str__(self) -> str:
-        low = f"above {self.low:g}" if self.open_low else f"at least {self.low:g}"
-        return low if self.high == math.inf else f"{low} and at most {self.high:g}"
-
-
-Probability = Annotated[float, Range(0, 1)]
-Share = Annotated[float, Range(0, 1, open_low=True)]
-Positive = Annotated[float, Range(0, open_low=True)]
-NonNegative = Annotated[float, Range(0)]
-Count = Annotated[int, Range(1)]
-Index = Annotated[int, Range(0, 2**32 - 1)]
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
 def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -78,39 +62,43 @@ def checked_with_common(
 
 
 def convert(value: Any, annotation: Any) -> Any:
-    """Raises ValueError with a phrase such as "must be a number, not 'x'"."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType):
-        kinds = [kind for kind in arguments if kind is not NoneType]
-        if value is None:
-            return None
-        if not isinstance(value, str) and len(kinds) > 1:
-            return value
-        for kind in kinds[:-1]:
-            with suppress(ValueError):
-                return convert(value, kind)
-        return convert(value, kinds[-1])
-    if origin is Annotated:
-        number = convert(value, arguments[0])
-        if isinstance(arguments[1], Range) and not arguments[1].holds(number):
-            raise ValueError(f"must be {arguments[1]}, not {value}")
-        return number
-    if origin is Literal:
-        for candidate in (value, literal(value)):
-            if candidate in arguments:
-                return arguments[arguments.index(candidate)]
-        raise ValueError(f"must be one of {', '.join(map(str, arguments))}, not {value!r}")
-    if annotation is str:
+    """A typed word or a Python value as `annotation` wants it.
+
+    Raises ValueError with a phrase such as "must be a number, not 'x'".
+    """
+    if get_origin(annotation) not in (Union, UnionType):
+        return _validated(value, annotation)
+    kinds = [kind for kind in get_args(annotation) if kind is not NoneType]
+    if value is None or (len(kinds) > 1 and not isinstance(value, str)):
+        return value
+    for kind in kinds[:-1]:
+        with suppress(ValueError):
+            return _validated(value, kind)
+    return _validated(value, kinds[-1])
+
+
+def _validated(value: Any, annotation: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter, ValidationError  # --help does without it
+
+    base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+    choices = get_args(base) if get_origin(base) is Literal else ()
+    if base is str:
         return str(value)
-    parsed = literal(value)
-    if annotation is bool and not isinstance(parsed, bool):
-        raise ValueError(f"must be true or false, not {value!r}")
-    if annotation in (int, float):
-        is_number = isinstance(parsed, int | float) and not isinstance(parsed, bool) and math.isfinite(parsed)
-        if not is_number or (annotation is int and parsed != int(parsed)):
-            raise ValueError(f"must be {'a whole number' if annotation is int else 'a number'}, not {value!r}")
-        return annotation(parsed)
-    return parsed
+    meant = value if value in choices else literal(value)
+    if not choices and base not in (bool, int, float):
+        return meant  # an option of any other type is its owner's to check
+    if base is int and isinstance(meant, float) and meant.is_integer():  # such as 1e3
+        meant = int(meant)
+    rules = ConfigDict(strict=not choices, allow_inf_nan=False)
+    try:
+        return TypeAdapter(annotation, config=rules).validate_python(meant)
+    except ValidationError as error:
+        limits = error.errors()[0].get("ctx", {})
+    for key, words in _BOUNDS.items():
+        if key in limits:
+            raise ValueError(f"must be {words} {limits[key]:.10g}, not {value}")
+    wanted = f"one of {', '.join(map(str, choices))}" if choices else _TYPE_NAMES[base]
+    raise ValueError(f"must be {wanted}, not {value!r}")
 
 
 def literal(value: Any) -> Any:
@@ -131,14 +119,3 @@ def literal(value: Any) -> Any:
         except ValueError:
             pass
     return value
-
-
-def import_named(target: str) -> Any:
-    """The object named `module:attribute`. The module may lie in the working directory."""
-    module, _, attribute = target.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
-        raise UserError(f"Cannot load {target!r} as module:name: {error}.") from None

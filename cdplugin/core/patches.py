@@ -60,6 +60,8 @@ def patched_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
     utils: Any = import_module("utils")
 
     class Logger(utils.Logger):
+        """Prints, and leaves log.txt to our own log."""
+
         def __init__(self, fpath: str | None = None, mode: str = "w") -> None:
             super().__init__()
 
@@ -72,6 +74,8 @@ def patched_loggers(add_to_log: Callable[[str], None]) -> tuple[type, type]:
             """Theirs also closes stdout."""
 
     class BatchLogger(utils.BatchLogger):
+        """Opens its file when the first row comes."""
+
         def __init__(self, csv_path: str, mode: str = "w", use_wandb: bool = False) -> None:
             super().__init__(os.devnull, mode, use_wandb)
             self.file.close()
@@ -114,7 +118,9 @@ class PaddedTokens:
 
     def __init__(self, tokenizer: Any, length: int, with_types: bool) -> None:
         self.tokenizer, self.length = tokenizer, length
-        self.fields = ["input_ids", "attention_mask", *(["token_type_ids"] if with_types else [])]
+        self.fields = ["input_ids", "attention_mask"]
+        if with_types:
+            self.fields.append("token_type_ids")
 
     def __call__(self, text: str) -> "Tensor":
         import torch

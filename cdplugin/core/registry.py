@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.user_code import import_from_file_or_module
 
 _EXPECTED = {
     "algorithm": "a subclass of cdplugin.Algorithm",
@@ -17,6 +18,8 @@ _EXPECTED = {
 
 
 class Registry:
+    """The names of one kind of part: ours, and those that installed packages add."""
+
     def __init__(self, kind: str, /, **own: str) -> None:
         self.kind = kind
         self.own = {name: f"cdplugin.{target}" for name, target in own.items()}
@@ -48,6 +51,21 @@ class Registry:
         return target
 
 
+class AlgorithmRegistry(Registry):
+    """Also knows any `module:Class`, so that trying a method out needs no package."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or ":" in str(name)
+
+    def load(self, name: str, hint: str = "A class of your own is given as module:Class or file.py:Class.") -> Any:
+        if name in self.targets or ":" not in name:
+            return super().load(name, hint)
+        target = import_from_file_or_module(name)
+        if not _fits(self.kind, target):
+            raise UserError(f"The algorithm {name!r} must be {_EXPECTED[self.kind]}.")
+        return target
+
+
 def _fits(kind: str, target: Any) -> bool:
     if kind == "algorithm":
         return isinstance(target, type) and issubclass(target, algorithms.load("ERM"))
@@ -60,7 +78,7 @@ def _fits(kind: str, target: Any) -> bool:
     return True
 
 
-algorithms = Registry(
+algorithms = AlgorithmRegistry(
     "algorithm",
     ERM="algorithms.base:Algorithm",
     PriorCorrectedERM="algorithms.prior_corrected:PriorCorrectedERM",

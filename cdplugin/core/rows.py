@@ -65,6 +65,11 @@ class Column:
     def is_flag(self) -> bool:
         return tuple(value.casefold() for value in self.values) in _FLAGS
 
+    @property
+    def first_marked_code(self) -> int:
+        """As in CivilComments, a flag that is not set is no group and no feature."""
+        return 1 if self.is_flag else 0
+
     def names(self) -> np.ndarray:
         return np.asarray(self.values, dtype=object)[self.codes]
 
@@ -94,6 +99,8 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
+    """Labels, attributes and groups as parallel columns, for a whole dataset or a part of it."""
+
     id: np.ndarray  # the members of a counterfactual pair share one
     label: Column
     attributes: tuple[Column, ...]
@@ -249,7 +256,7 @@ def _overlapping_groups(label: Column, columns: Sequence[Column]) -> Groups:
     names: list[str] = []
     rows, groups = [], []
     for column in columns:
-        first = int(column.is_flag)  # as in CivilComments, "not mentioned" is no group
+        first = column.first_marked_code
         members = np.flatnonzero(column.codes >= first)
         rows.append(members)
         groups.append(len(names) + (column.codes[members] - first) * len(label.values) + label.codes[members])

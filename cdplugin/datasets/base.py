@@ -1,4 +1,4 @@
-"""The base of our datasets, and questions that hosts ask of any dataset."""
+"""The base of our datasets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from PIL import Image
 from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
 
 from cdplugin.causal.protocols import ContextModel, Editor
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.rows import Column, Rows
+from cdplugin.datasets.interface import split_rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import flat, summarise
@@ -19,18 +19,29 @@ from cdplugin.evaluation.summary import flat, summarise
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
 FLIPPED = "_flipped"
 _OWN_FIELDS = ("y", "z", "group", "from_source_domain")
-TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
 
 
 class AttributeDataset(WILDSDataset):
     """A WILDS dataset of texts or PIL images whose rows have a label and one or more attributes.
 
-    Labels and attributes are names, or integer codes. `splits` holds "train", "val" or "test" for each
-    row. `strata` divide the evaluation groups without being part of z. Rows that share an entry of
-    `pairs` are counterfactuals of one another.
+    Args:
+        inputs: A text or a PIL image for each row. Override `get_input` to load them lazily.
+        labels: A name or an integer code for each row.
+        attributes: By name, the columns that predictions should ignore. They hold names, codes or real numbers.
+        splits: "train", "val" or "test" for each row.
+        editor: Rewrites an input into another context, which gives augmentation and a flip rate.
+        context_model: Gives the probability of each context for an `Example`.
+        strata: By name, columns that divide the evaluation groups without being part of z.
+        pairs: An id for each row. Rows that share one are counterfactuals of one another.
+        min_group_size: Smaller groups are left out of the worst group.
+
+    Example:
+        AttributeDataset(texts, labels, {"topic": topics}, splits)
     """
 
     defaults: ClassVar[Any] = {}  # run_expt.py flags, or a function of the dataset's options that returns them
+    image_files: Sequence[str] = ()
+    input_digest: bytes | None = None  # of all inputs, where the dataset has had to read them anyway
     _version = "1.0"
 
     def __init__(
@@ -117,12 +128,3 @@ class AttributeDataset(WILDSDataset):
 
 def metadata_field(column: Column) -> str:
     return f"attribute_{column.name}" if column.name in _OWN_FIELDS else column.name
-
-
-def split_rows(dataset: WILDSDataset, split: str) -> np.ndarray:
-    return np.flatnonzero(np.asarray(dataset.split_array) == dataset.split_dict[split])
-
-
-def modality_of(dataset: WILDSDataset) -> Any:
-    x = dataset.get_input(0)
-    return "text" if isinstance(x, str) else "image" if isinstance(x, Image.Image) else None

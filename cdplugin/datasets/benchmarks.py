@@ -12,9 +12,10 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
-from cdplugin.datasets.base import TEXT_DEFAULTS, split_rows
+from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.tables import split_names
+from cdplugin.inputs.text import TEXT_DEFAULTS
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
 _CLASSES = {  # the class, and a file that shows the data is there
@@ -50,8 +51,8 @@ def metadata_column(dataset: WILDSDataset, field: str) -> Column:
     return Column.of(field, codes, None if names is None else [str(name).replace(" ", "") for name in names])
 
 
-def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | None = None) -> WILDSDataset:
-    """The same object, now with the `rows` that our algorithms and metrics read."""
+def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | None = None) -> Dataset:
+    """The same object, now with the `rows` and the other attributes that a run reads."""
     if not dataset.is_classification or dataset.y_size != 1:
         raise UserError(f"{dataset.dataset_name} is not single-label classification, which cdplugin needs.")
     choices = [field for field in dataset.metadata_fields if field != "y"]
@@ -61,6 +62,10 @@ def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | 
     is_train = np.isin(np.arange(len(dataset)), split_rows(dataset, "train"))
     columns = [metadata_column(dataset, name) for name in split_names(attribute)]
     dataset.rows = Rows.build(metadata_column(dataset, "y"), columns, min_group_size=min_group_size, is_train=is_train)
+    nothing_more: dict[str, Any] = {"editor": None, "context_model": None, "notes": {}, "image_files": ()}
+    for name, value in nothing_more.items():
+        if not hasattr(dataset, name):
+            setattr(dataset, name, value)
     return dataset
 
 
@@ -107,7 +112,7 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
         *,
         attribute: str = default_attribute,
         min_group_size: Count | None = None,
-    ) -> WILDSDataset:
+    ) -> Dataset:
         folder = bundle_folder(name, root_dir, download, version)
         try:
             with object_strings():

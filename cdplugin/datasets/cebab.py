@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cdplugin.causal.editors import RewriteTable, text_key
+from cdplugin.causal.editors import RewriteTable
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column
-from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
+from cdplugin.datasets.base import AttributeDataset
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.records import Records
+from cdplugin.inputs.text import TEXT_DEFAULTS, text_key
 
 Aspect = Literal["food", "service", "ambiance", "noise"]
 REMOTE = Remote(
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class _Review(NamedTuple):
+    """An original review or an edit of one. The two share a family."""
+
     split: str
     family: str
     edited_aspect: str | None
@@ -84,9 +87,13 @@ def _rated_reviews(source: Path, label: str, attribute: str) -> Iterator[_Review
     """From the published folder of JSON files, or from one file with a `split` column."""
     columns = ["original_id", "is_original", "edit_type", "description"]
     columns += [f"{label}_aspect_majority", f"{attribute}_aspect_majority"]
-    files = [(source / f"{name}.json", name) for name in _SPLITS] if source.is_dir() else [(source, "")]
+    if source.is_dir():
+        files = [(source / f"{name}.json", name) for name in _SPLITS]
+    else:
+        files = [(source, "")]
+        columns.append("split")
     for file, name in files:
-        for _, (family, is_original, aspect, text, y, z, *marked) in Records(file, columns + ["split"] * (not name)):
+        for _, (family, is_original, aspect, text, y, z, *marked) in Records(file, columns):
             split, y, z = _SPLITS.get(name or marked[0].lower()), y.lower(), z.lower()
             if split and text and y in _VALUES and z in _VALUES:
                 edited = None if is_original.lower() in ("true", "1") else aspect.lower()

@@ -6,16 +6,18 @@ import numpy as np
 import torch
 
 from cdplugin.datasets.base import AttributeDataset, metadata_field
+from cdplugin.datasets.interface import Dataset
 
 
 class EditedMetadata:
     """WILDS's metadata of rows after an edit. Groupers read their groups from it."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self._rows, self._metadata = dataset.rows, dataset.metadata_array.numpy()
-        is_ours = isinstance(dataset, AttributeDataset)
-        fields = [metadata_field(column) if is_ours else column.name for column in self._rows.attributes]
-        fields += ["y", "z", "group"] if is_ours else ["y"]
+        if isinstance(dataset, AttributeDataset):
+            fields = [*map(metadata_field, self._rows.attributes), "y", "z", "group"]
+        else:
+            fields = [*(column.name for column in self._rows.attributes), "y"]
         self._positions = [dataset.metadata_fields.index(field) for field in fields]
         self._largest = self._metadata[:, self._positions].max(axis=0)
         self._known: dict[tuple[int, ...], np.ndarray] = {}
@@ -40,7 +42,7 @@ class EditedMetadata:
 class EditedGroups:
     """The training groups (--groupby_fields) of rows after an edit."""
 
-    def __init__(self, dataset: Any, grouper: Any) -> None:
+    def __init__(self, dataset: Dataset, grouper: Any) -> None:
         self._metadata, self._grouper = EditedMetadata(dataset), grouper
         self.n_groups: int = grouper.n_groups
 

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from wilds.datasets.wilds_dataset import WILDSDataset
-
-from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor, text_key
+from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor
 from cdplugin.causal.protocols import Editor
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
 from cdplugin.core.errors import UserError, listing, unknown
-from cdplugin.core.options import import_named
-from cdplugin.datasets.base import modality_of
+from cdplugin.core.user_code import import_named
+from cdplugin.datasets.interface import Dataset, input_kind
 from cdplugin.files.records import Records
 from cdplugin.files.tables import Table, code_of
 from cdplugin.files.writing import unprotect
+from cdplugin.inputs.text import text_key
 
 _BUILT_IN: dict[str, tuple[Any, str, int]] = {  # class, input, most contexts
     "suffix": (SuffixEditor, "text", 2),
@@ -21,13 +20,13 @@ _BUILT_IN: dict[str, tuple[Any, str, int]] = {  # class, input, most contexts
 }
 
 
-def editor_named(name: str, dataset: WILDSDataset) -> Editor:
+def editor_named(name: str, dataset: Dataset) -> Editor:
     kind, _, argument = name.partition(":")
     contexts = dataset.rows.z.values
 
     def require(modality: str, most_contexts: int = len(contexts)) -> None:
-        if modality_of(dataset) != modality:
-            raise UserError(f"editor={kind} edits {modality}, but this dataset holds {modality_of(dataset)}.")
+        if input_kind(dataset).name != modality:
+            raise UserError(f"editor={kind} edits {modality}, but this dataset holds {input_kind(dataset).name}.")
         if not 2 <= len(contexts) <= most_contexts:
             wanted = "at least 2" if len(contexts) < 2 else f"at most {most_contexts}"
             raise UserError(f"editor={kind} needs {wanted} attribute values, but the data has {listing(contexts)}.")

@@ -10,9 +10,9 @@ from wilds.datasets.wilds_dataset import WILDSDataset
 from cdplugin.causal.protocols import Editor
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
-from cdplugin.datasets.base import FLIPPED, AttributeDataset, split_rows
+from cdplugin.datasets.base import FLIPPED, AttributeDataset
 from cdplugin.datasets.benchmarks import metadata_column, with_attribute
-from cdplugin.files.images import content_key
+from cdplugin.datasets.interface import Dataset, input_kind, split_rows
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,16 @@ log = logging.getLogger(__name__)
 class FlippedTest(AttributeDataset):
     """`dataset` with a split `test_flipped`, which holds each test row in every other context.
 
-    A flipped row has its original's id. A row that the editor cannot rewrite is left out. For a plain
-    WILDS dataset, `attribute` names the metadata field that the editor changes.
+    A flipped row has its original's id. A row that the editor cannot rewrite is left out.
+
+    Args:
+        dataset: An `AttributeDataset`, or any WILDS dataset of texts or images.
+        editor: Called as `editor(x, assumed=, target=, rng=)`. It returns the input in the target context, or None.
+        val_flipped: Whether to add such a split for validation too.
+        attribute: For a plain WILDS dataset, the metadata field that the editor changes.
+
+    Example:
+        FlippedTest(reviews, swap_names).get_subset("test_flipped")
     """
 
     def __init__(
@@ -33,18 +41,19 @@ class FlippedTest(AttributeDataset):
             raise UserError("Say which metadata field the editor changes, with attribute=NAME.")
         if not dataset.rows.has_few_contexts:
             raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
-        self.original, self.editor = dataset, editor
-        self.context_model = getattr(dataset, "context_model", None)
-        self.notes = dict(getattr(dataset, "notes", {}))
+        self.original: Dataset = dataset
+        self.editor, self.context_model, self.notes = editor, dataset.context_model, dict(dataset.notes)
+        self._kind = input_kind(dataset)
         self._split_dict, self._split_names = dict(dataset.split_dict), dict(dataset.split_names)
         for name in ("_dataset_name", "_data_dir", "_split_scheme", "_original_resolution", "_source_domain_splits"):
             if hasattr(dataset, name):
                 setattr(self, name, getattr(dataset, name))
-        self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite if it is text
+        self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite unless it is large
         splits = [np.asarray(dataset.split_array, np.int64)]
         content = hashlib.sha256()
-        for split in ("val", "test") if val_flipped else ("test",):
-            splits.append(self._add_split(split, content))
+        if val_flipped:
+            splits.append(self._add_split("val", content))
+        splits.append(self._add_split("test", content))
         self.edits_digest = content.digest()
         self._split_array = np.concatenate(splits)
         sources, targets = (np.array([edit[i] for edit in self._edits], np.int64) for i in (0, 1))
@@ -78,7 +87,7 @@ class FlippedTest(AttributeDataset):
                 f"The editor failed on row {row} ({type(error).__name__}: {error}). "
                 "It is called as editor(x, assumed=int, target=int, rng=Generator)."
             ) from None
-        if edited is not None and not (isinstance(edited, str) if isinstance(x, str) else hasattr(edited, "mode")):
+        if edited is not None and not self._kind.holds(edited):
             raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on row {row}.")
         return edited
 
@@ -89,9 +98,9 @@ class FlippedTest(AttributeDataset):
             x = self.original.get_input(row)
             for target in range(len(z.values)):
                 if target != z.codes[row] and (edited := self._edit(row, x, target)) is not None:
-                    self._edits.append((row, target, edited if isinstance(edited, str) else None))
-                    content.update(key := content_key(edited))
-                    if key != content_key(x):
+                    self._edits.append((row, target, None if self._kind.is_in_files else edited))
+                    content.update(key := self._kind.key(edited))
+                    if key != self._kind.key(x):
                         changed.add(row)
         self.notes[f"{split}_editable_share"] = len(changed) / len(rows)
         log.info(
@@ -104,3 +113,7 @@ class FlippedTest(AttributeDataset):
         else:
             log.warning("No %s row has a rewrite, so there is no %s split and no flip rate.", split, split + FLIPPED)
         return np.full(len(self._edits) - n_before, code)
+
+
+def unflipped(dataset: Dataset) -> Dataset:
+    return dataset.original if isinstance(dataset, FlippedTest) else dataset

@@ -1,25 +1,27 @@
 """What tells one dataset's content from another's, so that runs on different data are never taken for one."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.datasets.base import AttributeDataset, modality_of
-from cdplugin.files.images import content_key
+from cdplugin.datasets.base import AttributeDataset
+from cdplugin.datasets.flipped import FlippedTest, unflipped
+from cdplugin.datasets.interface import Dataset, find_input_kind, input_kind
 from cdplugin.files.text import file_digest
 
 
 class DataIdentity(NamedTuple):
+    """The digests that a run stores of its data."""
+
     fingerprint: str = ""
     images: str | None = None  # the content of a WILDS benchmark's images, which the fingerprint knows only by name
 
     @classmethod
-    def of(cls, dataset: WILDSDataset) -> "DataIdentity":
-        files = getattr(getattr(dataset, "original", dataset), "image_files", None)
+    def of(cls, dataset: Dataset) -> "DataIdentity":
+        files = unflipped(dataset).image_files
         return cls(fingerprint(dataset), _digest_of_files(files) if files else None)
 
     def matches(self, record: Mapping[str, Any]) -> bool:
@@ -27,26 +29,31 @@ class DataIdentity(NamedTuple):
         return record["fingerprint"] == self.fingerprint and record.get("images") in (None, self.images)
 
 
-def _digest_of_files(paths: list[str]) -> str:
+def _digest_of_files(paths: Sequence[str]) -> str:
     digests = (file_digest(path) if path.is_file() else "absent" for path in map(Path, paths))
     return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
 
-def fingerprint(dataset: WILDSDataset) -> str:
+def fingerprint(dataset: Dataset) -> str:
     """Changes with any label, attribute, split, input or rewrite. WILDS's own images count by file name."""
     digest, rows = hashlib.sha256(), dataset.rows
     for column in (rows.label, *rows.attributes, *rows.strata):
         digest.update((column.codes.astype(np.int64) if column.numbers is None else column.numbers).tobytes())
     digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
-    for helper in ("editor", "context_model"):
-        digest.update(getattr(getattr(dataset, helper, None), "digest", "").encode())
-    source = getattr(dataset, "original", dataset)
-    digest.update(getattr(dataset, "edits_digest", b""))
-    if hasattr(source, "input_digest"):
-        digest.update(source.input_digest)
-    elif isinstance(source, AttributeDataset) or modality_of(source) == "text":
-        for i in range(len(source)):
-            digest.update(content_key(source.get_input(i)))
-    else:
-        digest.update(ascii([str(name) for name in getattr(source, "_input_array", ())]).encode())
+    for helper in (dataset.editor, dataset.context_model):
+        digest.update(getattr(helper, "digest", "").encode())
+    if isinstance(dataset, FlippedTest):
+        digest.update(dataset.edits_digest)
+    for part in _digests_of_inputs(unflipped(dataset)):
+        digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def _digests_of_inputs(dataset: Dataset) -> Iterable[bytes]:
+    if isinstance(dataset, AttributeDataset):
+        if dataset.input_digest is not None:
+            return [dataset.input_digest]
+    elif (kind := find_input_kind(dataset)) is None or kind.is_in_files:
+        file_names = getattr(dataset, "_input_array", ())  # where most of WILDS's classes keep them
+        return [ascii([str(name) for name in file_names]).encode()]
+    return map(input_kind(dataset).key, map(dataset.get_input, range(len(dataset))))

@@ -6,32 +6,29 @@ from typing import Any
 
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.core import registry
 from cdplugin.core.choices import INPUT_RULES
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import checked_with_common, options_of
 from cdplugin.datasets.editor_names import editor_named
+from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.flipped import FlippedTest
+from cdplugin.datasets.interface import Dataset
 
-_OTHER_BENCHMARKS = "WILDS's other datasets run under --wilds_dir."
 
-
-def with_counterfactuals(dataset: WILDSDataset, *, editor: Any = None, val_flipped: bool = False) -> WILDSDataset:
+def with_counterfactuals(dataset: Dataset, *, editor: Any = None, val_flipped: bool = False) -> Dataset:
     """Options that every dataset takes."""
     if isinstance(editor, str):
         editor = editor_named(editor, dataset)
     elif editor is not None and not callable(editor):
         raise UserError(f"editor must be an editor's name or a function, not {editor!r}.")
-    editor = editor or getattr(dataset, "editor", None)
+    editor = editor or dataset.editor
     if editor is None and val_flipped:
         raise UserError("Flip rate on validation needs an editor or pairs. Add editor=... to --dataset_kwargs.")
     return dataset if editor is None else FlippedTest(dataset, editor, val_flipped)
 
 
 def checked_dataset_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    own, common = checked_with_common(
-        registry.datasets.load(name, _OTHER_BENCHMARKS), with_counterfactuals, options, name
-    )
+    own, common = checked_with_common(DatasetEntry.named(name).build, with_counterfactuals, options, name)
     return own | common
 
 
@@ -43,7 +40,19 @@ def get_dataset(
     split_scheme: str = "official",
     **options: Any,
 ) -> WILDSDataset:
-    """A registered dataset as run_expt.py would build it. `options` are its --dataset_kwargs."""
+    """A registered dataset as run_expt.py would build it.
+
+    Args:
+        name: One of those that `cdplugin list datasets` shows.
+        root_dir: Where downloaded data is kept.
+        download: Whether to fetch the data if it is missing.
+        version: That of a WILDS benchmark, by default the latest.
+        split_scheme: That of a WILDS benchmark.
+        options: The dataset's own, as in --dataset_kwargs.
+
+    Example:
+        get_dataset("colored_digits", correlation=0.9).get_subset("train")
+    """
     return load_dataset(name, options, root_dir, download, version, split_scheme)
 
 
@@ -55,10 +64,10 @@ def load_dataset(
     version: str | None = None,
     split_scheme: str = "official",
     input_rules: int = INPUT_RULES,
-) -> WILDSDataset:
+) -> Dataset:
     options = checked_dataset_options(name, options)
     common = {key: options.pop(key) for key in options_of(with_counterfactuals) if key in options}
-    builder = registry.datasets.load(name)
+    builder = DatasetEntry.named(name).build
     parameters = inspect.signature(builder).parameters
     offered = {"root_dir": root_dir, "download": download, "input_rules": input_rules}
     options |= {key: value for key, value in offered.items() if key in parameters}

@@ -2,31 +2,23 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from cdplugin.causal.editors import RewriteTable, text_key
+from cdplugin.causal.editors import RewriteTable
 from cdplugin.causal.protocols import Editor
-from cdplugin.files.images import load_image
+from cdplugin.inputs.base import InputKind
 
 _LARGEST_LISTED_SET = 32
 
 
-def image_with_path(path: str) -> Image.Image:
-    image = load_image(path)
-    image.info["path"] = path
-    return image
-
-
-def pair_editor(inputs: list[str], pairs: np.ndarray, z: np.ndarray, are_images: bool, input_rules: int) -> Editor:
+def pair_editor(inputs: list[str], pairs: np.ndarray, z: np.ndarray, kind: InputKind, input_rules: int) -> Editor:
     """Rewrites a row as a row of its set that has the target context. `pairs` numbers the sets."""
-    keys = inputs if are_images else [text_key(text) for text in inputs]
-    key, load = (_path_of, image_with_path) if are_images else (text_key, str)
+    keys = [kind.lookup_key(cell) for cell in inputs]
     if input_rules > 1 and np.bincount(pairs).max() > _LARGEST_LISTED_SET:
-        return _SetEditor(inputs, keys, pairs.tolist(), z.tolist(), key, load)
+        return _SetEditor(inputs, keys, pairs.tolist(), z.tolist(), kind)
     members = defaultdict(list)
     for row, first in enumerate(pairs.tolist()):
         members[first].append(row)
@@ -36,11 +28,7 @@ def pair_editor(inputs: list[str], pairs: np.ndarray, z: np.ndarray, are_images:
         for mate in members[first]
         if mate == row or z[mate] != z[row]
     )
-    return RewriteTable(entries, key, load)
-
-
-def _path_of(image: Image.Image) -> str:
-    return image.info["path"]
+    return RewriteTable(entries, kind)
 
 
 class _SetEditor:
@@ -49,31 +37,26 @@ class _SetEditor:
     ignores_assumed = True
 
     def __init__(
-        self,
-        inputs: Sequence[str],
-        keys: Sequence[str],
-        sets: list[int],
-        z: list[int],
-        key: Callable[[Any], str],
-        load: Callable[[str], Any],
+        self, inputs: Sequence[str], keys: Sequence[str], sets: list[int], z: list[int], kind: InputKind
     ) -> None:
-        self._key, self._load = key, load
+        self._kind = kind
         self._members: dict[tuple[int, int], list[str]] = defaultdict(list)
         self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)  # an input may have copies
         for x, identity, place in zip(inputs, keys, zip(sets, z, strict=True), strict=True):
             self._members[place].append(x)
             self._places[identity].append(place)
-        self.digest = hashlib.sha256(ascii((sets, z, inputs if load is str else None)).encode()).hexdigest()
+        content = None if kind.is_in_files else inputs  # files may move
+        self.digest = hashlib.sha256(ascii((sets, z, content)).encode()).hexdigest()
 
     def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
-        places = self._places.get(self._key(x))
+        places = self._places.get(self._kind.lookup_key(x))
         if not places:
             return None
         own_set, own_context = places[rng.integers(len(places))]
         if own_context == target:
             return x
         mates = self._members.get((own_set, target))
-        return self._load(mates[rng.integers(len(mates))]) if mates else None
+        return self._kind.load(mates[rng.integers(len(mates))]) if mates else None
 
     def every_outcome(self) -> Iterator[Any]:
-        return map(self._load, dict.fromkeys(x for members in self._members.values() for x in members))
+        return map(self._kind.load, dict.fromkeys(x for members in self._members.values() for x in members))

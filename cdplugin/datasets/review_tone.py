@@ -92,7 +92,7 @@ class ReviewTone(AttributeDataset):
         kinds = [kind for kind, share in (("straightforward", 1 - sarcasm), ("sarcastic", sarcasm)) if share > 0]
         train_y = rng.integers(2, size=n_train)
         train_z = np.where(rng.random(n_train) < correlation, train_y, 1 - train_y)
-        train_kind = (rng.random(n_train) < sarcasm) * (len(kinds) - 1)
+        train_kind = np.where(rng.random(n_train) < sarcasm, len(kinds) - 1, 0)
         balanced = np.repeat(list(product((0, 1), (0, 1), range(len(kinds)))), HELD_OUT_PER_GROUP, axis=0)
         y, z, kind = np.vstack([np.column_stack([train_y, train_z, train_kind]), balanced, balanced]).T
         splits = np.repeat(["train", "val", "test"], [n_train, len(balanced), len(balanced)])

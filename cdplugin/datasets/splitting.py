@@ -22,7 +22,9 @@ def stratified_splits(
     input_rules: int = INPUT_RULES,
 ) -> np.ndarray:
     """A split name for each row, in the shares of `pattern`. Rows that share a unit stay together."""
-    _, first, unit_of_row, sizes = np.unique(np.arange(len(strata)) if units is None else units, True, True, True)
+    if units is None:
+        units = np.arange(len(strata))
+    _, first, unit_of_row, sizes = np.unique(units, return_index=True, return_inverse=True, return_counts=True)
     order = np.lexsort((rng.permutation(len(first)), strata[first]))
     splits = np.empty(len(first), "U7")
     splits[order] = np.resize(pattern, len(first))

@@ -8,10 +8,11 @@ import numpy as np
 from cdplugin.causal.editors import SuffixEditor
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
-from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
+from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.reviews import read_reviews, sample_distinct
 from cdplugin.datasets.splitting import is_usual, stratified_splits
 from cdplugin.files.downloads import Remote, fetch_file
+from cdplugin.inputs.text import TEXT_DEFAULTS
 
 CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFiles"
 _KNOWN_SIZES = {"Appliances": 68_569_830}  # no checksum is published
@@ -44,7 +45,7 @@ class SuffixAmazon(AttributeDataset):
         )
         texts = sample_distinct(cut, n_per_class, data_seed)
         if min(len(texts[0]), len(texts[1])) < n_per_class:
-            found = [f"{'at least ' * (len(texts[y]) == n_per_class)}{len(texts[y]):,}" for y in (0, 1)]
+            found = [f"at least {n:,}" if n == n_per_class else f"{n:,}" for n in (len(texts[0]), len(texts[1]))]
             raise UserError(
                 f"{file} has too few distinct reviews{f' of {category}' if wanted else ''} for "
                 f"n_per_class={n_per_class}: {found[0]} negative and {found[1]} positive. Lower n_per_class, "

@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from cdplugin.causal.contexts import ColumnContexts
-from cdplugin.causal.editors import text_key
 from cdplugin.core.choices import INPUT_RULES, Missing
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import Count, Index, Probability
 from cdplugin.core.rows import Rows
-from cdplugin.datasets.base import TEXT_DEFAULTS, AttributeDataset
-from cdplugin.datasets.pairs import image_with_path, pair_editor
+from cdplugin.datasets.base import AttributeDataset
+from cdplugin.datasets.pairs import pair_editor
 from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
-from cdplugin.files.images import content_key, load_image
 from cdplugin.files.records import folded
 from cdplugin.files.suspicions import are_vectors
 from cdplugin.files.tables import Table, code_of, split_names
+from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.image import IMAGE
+from cdplugin.inputs.text import TEXT
 
 _SPLIT_SPELLINGS = {
     **dict.fromkeys(["train", "training", "0"], "train"),
@@ -37,9 +38,7 @@ class TableDataset(AttributeDataset):
 
     @staticmethod
     def defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-        if "image" in options:
-            return {"transform": "image_base", "model": "timm/resnet18.a1_in1k"}
-        return {**TEXT_DEFAULTS, "max_token_length": None}
+        return dict((IMAGE if "image" in options else TEXT).defaults)
 
     def __init__(
         self,
@@ -57,6 +56,7 @@ class TableDataset(AttributeDataset):
         holdout: str | None = None,
         correlation: Probability | None = None,
         missing: Missing = "error",
+        encoding: str | None = None,
         min_group_size: Count | None = None,
         data_seed: Index = 0,
     ) -> None:
@@ -64,7 +64,9 @@ class TableDataset(AttributeDataset):
         if source is None or (text and image):
             raise UserError("table needs one of text=COLUMN and image=COLUMN.")
         extras = [name for name in (split, pair, *split_names(contexts)) if name]
-        table = replace(Table.read(path, [source, label, *split_names(attribute), *extras]), input_rules=input_rules)
+        self._kind = IMAGE if image else TEXT
+        table = Table.read(path, [source, label, *split_names(attribute), *extras], encoding=encoding)
+        table = replace(table, input_rules=input_rules)
         names, real = table.expand(split_names(attribute)), [folded(name) for name in split_names(continuous)]
         if len({folded(name) for name in (source, label, *names)}) < 2 + len(names):
             raise UserError("The input, the label and each attribute must be different columns.")
@@ -72,16 +74,17 @@ class TableDataset(AttributeDataset):
             raise UserError(f"continuous={continuous} must name columns that attribute= lists too.")
         remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
         every_row = table.cells.index
-        table = table.complete([label, *names, *([split] if split else [])], [source], remedy)
+        categories = [label, *names]
+        if split:
+            categories.append(split)
+        table = table.complete(categories, [source], remedy)
         rows = Rows.build(table.labels(label), [table.attribute(name, folded(name) in real) for name in names])
 
         if text and input_rules > 1 and are_vectors(table.cells[text]):
             raise UserError(f"text={text} names a column of vectors, not of texts. Name the column of texts.")
-        inputs = table.texts(source)
-        self._holds_images = image is not None
-        if image:
-            inputs = [str(Path(path).expanduser().parent / name.replace("\\", "/")) for name in inputs]
-        keys: list[Any] = _image_keys(inputs, table) if image else [text_key(x).casefold() for x in inputs]
+        file = Path(path).expanduser()
+        inputs = [self._kind.located(cell, file) for cell in table.texts(source)]
+        keys = _duplicate_keys(self._kind, inputs, table)
         pairs = _pairs(table, pair, rows) if pair else np.arange(len(table))
         rng = np.random.default_rng(data_seed)
         splits = _splits(table, split, rows, pairs, linked_units(pairs, first_alike(keys)), holdout, rng)
@@ -89,14 +92,14 @@ class TableDataset(AttributeDataset):
             _plant(splits, rows, correlation, rng)
         kept = np.flatnonzero(splits != "")
         used = rows.take(kept)
-        if image:
+        if self._kind.is_in_files:
             self.input_digest = hashlib.sha256(b"".join(keys[row] for row in kept)).digest()
         super().__init__(
             [inputs[row] for row in kept],
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],
-            editor=pair_editor(inputs, pairs, rows.z.codes, bool(image), input_rules) if pair else None,
+            editor=pair_editor(inputs, pairs, rows.z.codes, self._kind, input_rules) if pair else None,
             pairs=every_row.get_indexer(table.cells.index)[pairs[kept]],  # ids are positions in the file
             min_group_size=min_group_size,
         )
@@ -105,15 +108,15 @@ class TableDataset(AttributeDataset):
             self.context_model = ColumnContexts(votes[kept], rows.take(np.flatnonzero(splits == "train")).counts())
 
     def get_input(self, idx: int) -> Any:
-        return image_with_path(self.inputs[idx]) if self._holds_images else self.inputs[idx]
+        return self._kind.load(self.inputs[idx])
 
 
-def _image_keys(paths: list[str], table: Table) -> list[Any]:
+def _duplicate_keys(kind: InputKind, cells: list[str], table: Table) -> list[Any]:
     """Reads every image now, so that a bad one is named before training."""
     keys = []
-    for position, path in enumerate(paths):
+    for position, cell in enumerate(cells):
         try:
-            keys.append(content_key(load_image(path)))
+            keys.append(kind.duplicate_key(cell))
         except UserError as error:
             raise UserError(f"{table.where(position)}: {error}") from None
     return keys

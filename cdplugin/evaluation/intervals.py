@@ -16,16 +16,14 @@ from cdplugin.evaluation.predictions import Predictions
 
 TAIL = 0.025
 INTERVALS_VERSION = 2  # a summary without this number holds bootstrap intervals
-_NORMAL_975 = 1.959963984540054
 
 
-def wilson(successes: float, n: int) -> list[float]:
+def wilson(successes: int, n: int) -> list[float]:
+    from scipy.stats import binomtest  # slow to import, and only pairs need it
+
     if not n:
         return [np.nan, np.nan]
-    square = _NORMAL_975**2
-    centre = (successes + square / 2) / (n + square)
-    half = _NORMAL_975 * np.sqrt(successes * (n - successes) / n + square / 4) / (n + square)
-    return [0.0 if successes == 0 else float(centre - half), 1.0 if successes == n else float(centre + half)]
+    return [float(end) for end in binomtest(successes, n).proportion_ci(1 - 2 * TAIL, method="wilson")]
 
 
 def exact_bounds(share: Any, n: Any, tail: float = TAIL) -> tuple[np.ndarray, np.ndarray]:

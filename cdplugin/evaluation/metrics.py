@@ -15,7 +15,16 @@ NO_SPREAD = 1e-24  # a variance that is only rounding
 
 
 def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable[[Function], Function]:
-    """Says how to rank by a metric, and whether it reads a split joined with its flipped twin."""
+    """Marks a function of `Predictions` as a metric.
+
+    Args:
+        lower_is_better: The direction in which --val_metric selects by it.
+        on_pairs: Whether it is given a split joined with its flipped twin.
+
+    Example:
+        @metric(lower_is_better=True)
+        def error_rate(predictions): ...
+    """
 
     def mark(function: Function) -> Function:
         vars(function).update(lower_is_better=lower_is_better, on_pairs=on_pairs)

@@ -12,6 +12,19 @@ from cdplugin.core.rows import Rows
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
+    """A model's outputs for some rows. Metrics are given one, and `run_stage` returns one.
+
+    Attributes:
+        id: Each row's id. The members of a counterfactual pair share one.
+        y, z, group: The codes of each row's label, attribute value and evaluation group.
+        pred: The code of the predicted label.
+        logits: Rows × classes, or None in an audit of labels alone.
+
+    Example:
+        def error_rate(predictions: Predictions) -> float:
+            return float((predictions.pred != predictions.y).mean())
+    """
+
     rows: Rows
     logits: np.ndarray | None  # None where a model gave only labels
     pred: np.ndarray

@@ -80,7 +80,7 @@ def _left_out(predictions: Predictions) -> dict[str, Any]:
 def _by_group(predictions: Predictions, values: np.ndarray) -> dict[str, Any]:
     """Empty groups are listed, as WILDS lists them, unless a minimum size leaves them out."""
     groups, least = predictions.rows.groups, predictions.rows.min_group_size
-    listed = np.flatnonzero(groups.sizes() >= (least if least > 1 else 0))
+    listed = np.flatnonzero(groups.sizes() >= least) if least > 1 else np.arange(len(groups.names))
     return {groups.names[g]: values[g].item() for g in listed}
 
 
@@ -96,6 +96,10 @@ def single_value(summary: Mapping[str, Any], name: str) -> float:
 
 def lower_is_better(name: str) -> bool:
     return name in registry.metrics and getattr(registry.metrics.load(name), "lower_is_better", False)
+
+
+def is_on_pairs(name: str) -> bool:
+    return name in registry.metrics and getattr(registry.metrics.load(name), "on_pairs", False)
 
 
 def flat(summary: Summary) -> dict[str, float]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.text import MAX_LINE_CHARACTERS, check_unpacked_size, file_digest, open_bytes
+from cdplugin.files.text import MAX_LINE_CHARACTERS, check_to_the_end, check_unpacked_size, file_digest, open_bytes
 
 ATTEMPTS = 3
 FIRST_PAUSE_SECONDS = 2.0
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Remote:
+    """A file to download, with what is known to check it by."""
+
     url: str
     name: str  # the file's name here, and on a CDPLUGIN_MIRROR
     size: int | None = None
@@ -146,10 +148,8 @@ def _check(file: Path, remote: Remote) -> None:
     if remote.name.endswith(".gz"):
         if not start.startswith(b"\x1f\x8b"):
             raise UserError("the file is not gzip")
-        unpacked = 0
-        with open_bytes(file) as stream:  # reading to the end checks gzip's own checksum
-            while chunk := stream.read(2**22):
-                check_unpacked_size(file, unpacked := unpacked + len(chunk))
+        with open_bytes(file) as stream:
+            check_to_the_end(file, stream)
 
 
 def _unpack(file: Path, folder: Path, marker: str) -> Path:

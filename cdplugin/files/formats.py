@@ -30,23 +30,26 @@ Lacking = Callable[[Sequence[str]], int]
 
 @dataclass
 class Source:
+    """An open table, in any format."""
+
     header: list[str]
     rows: Callable[[Sequence[int]], Numbered]  # given the positions of the cells that will be used
     unit: str = "row"
     separator: str = ","  # with any other, a comma may be a decimal mark
 
 
-def open_source(path: Path, lacking: Lacking) -> Source:
+def open_source(path: Path, lacking: Lacking, encoding: str | None) -> Source:
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1":
         return _parquet(path)
     if magic == b"PK\x03\x04":
         return _xlsx(path, lacking)
-    text = TextFile(path)
+    text = TextFile(path, encoding)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    with open_bytes(path) as file:
-        start = file.read(4096).decode(text.encoding, "ignore").lstrip()
+    start = text.start().lstrip()
+    if "\0" in start:
+        raise UserError(f"{path} is not a text table. Save it as CSV, JSON, Parquet or xlsx.")
     if not start:
         raise UserError(f"{path} is empty.")
     if re.match(r"<(!doctype|html)", start, re.IGNORECASE):

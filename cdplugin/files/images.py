@@ -1,6 +1,5 @@
 """Any saved image as upright RGB."""
 
-import hashlib
 import warnings
 from pathlib import Path
 
@@ -36,9 +35,3 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def content_key(x: str | Image.Image) -> bytes:
-    """Sixteen bytes that identify a text or an image's pixels."""
-    content = x.encode(errors="replace") if isinstance(x, str) else f"{x.mode}{x.size}".encode() + x.tobytes()
-    return hashlib.blake2b(content, digest_size=16).digest()

@@ -55,9 +55,11 @@ class Records:
 
     skips_repeated_header = True  # as left by joining two exports
 
-    def __init__(self, path: str | Path, required: Sequence[Wanted], optional: Sequence[Wanted] = ()) -> None:
+    def __init__(
+        self, path: str | Path, required: Sequence[Wanted], optional: Sequence[Wanted] = (), encoding: str | None = None
+    ) -> None:
         self.path = existing_file(path)
-        self.source = open_source(self.path, lambda header: sum(not _find(w, header) for w in required))
+        self.source = open_source(self.path, lambda header: sum(not _find(w, header) for w in required), encoding)
         header = self.source.header
         self.columns: dict[str, int] = {}
         self.matches: dict[str, list[str]] = {}

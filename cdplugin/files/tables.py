@@ -38,8 +38,10 @@ class Table:
     input_rules: int = INPUT_RULES
 
     @classmethod
-    def read(cls, path: str | Path, required: Sequence[Wanted], optional: Sequence[str] = ()) -> "Table":
-        return cls.of_records(Records(path, required, optional))
+    def read(
+        cls, path: str | Path, required: Sequence[Wanted], optional: Sequence[str] = (), encoding: str | None = None
+    ) -> "Table":
+        return cls.of_records(Records(path, required, optional, encoding))
 
     @classmethod
     def of_records(cls, records: Records) -> "Table":

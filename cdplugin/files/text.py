@@ -1,16 +1,16 @@
 """A file's lines as text, whatever its compression and encoding, within stated limits."""
 
-import codecs
 import gzip
 import hashlib
 import io
 import logging
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from charset_normalizer import from_bytes
 
 from cdplugin.core.errors import UserError
 
@@ -18,7 +18,11 @@ MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_UNPACKED_RATIO = 200  # applies past FREE_UNPACKED_BYTES; real tables pack 3- to 30-fold
 FREE_UNPACKED_BYTES = 256 * 2**20
 _CHUNK = 2**20
-_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+_SAMPLE_BYTES = 64 * 2**20  # the encoding is told from this much, since review files can outgrow memory
+# Given more to choose from, the library takes small Windows-1252 files for Big5.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_BYTE_ORDER_MARK = "\ufeff"
+_REMEDY = "Save it as UTF-8, or name its encoding, such as encoding=cp1251 (in audit and worksheet import, --encoding)."
 log = logging.getLogger(__name__)
 
 
@@ -55,63 +59,52 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-class TextFile:
-    """Checks the whole file once, so that a damaged one is refused before any row is used."""
+def check_to_the_end(path: Path, file: IO[bytes]) -> None:
+    """Reads the rest of an open file, which checks gzip's own checksum and the unpacked size."""
+    while file.read(_CHUNK):
+        check_unpacked_size(path, file.tell())
 
-    def __init__(self, path: Path) -> None:
+
+class TextFile:
+    """A text file in the given `encoding`, or else in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.encoding = self._encoding()
+        with open_bytes(path) as file:
+            start = file.read(_SAMPLE_BYTES)
+            check_to_the_end(path, file)  # so that a damaged file is refused before any row is used
+        self.encoding = encoding or self._detected(start)
 
     def lines(self, limit: int | None = None) -> Iterator[str]:
         limit = limit or MAX_LINE_CHARACTERS
+        with self._opened() as text:
+            for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+                if len(line) > limit:
+                    raise UserError(f"{self.path}, line {number}: over the limit of {limit:,} characters.")
+                yield line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
+
+    def start(self) -> str:
+        with self._opened() as text:
+            return text.read(4096).removeprefix(_BYTE_ORDER_MARK)
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[str]]:
         with open_bytes(self.path) as file:
-            text = io.TextIOWrapper(file, self.encoding)
             try:
-                for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-                    if len(line) > limit:
-                        raise UserError(f"{self.path}, line {number}: over the limit of {limit:,} characters.")
-                    yield line
+                text = io.TextIOWrapper(file, self.encoding)
+            except LookupError:
+                raise UserError(f"Unknown encoding {self.encoding!r}. Use a name such as cp1251 or utf-8.") from None
+            try:
+                yield text
             except UnicodeError:
-                raise UserError(f"{self.path} is not valid {self.encoding} text. Save it as UTF-8.") from None
+                raise UserError(f"{self.path} is not valid {self.encoding} text. {_REMEDY}") from None
 
-    def _encoding(self) -> str:
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        size = n_lines = 0
-        first_bad_line, has_utf8 = None, False
-        with open_bytes(self.path) as file:
-            start = file.read(4096)
-            wide = _wide_encoding(start)
-            if not wide and b"\0" in start:
-                raise UserError(f"{self.path} is not a text table. Save it as CSV, JSON, Parquet or xlsx.")
-            chunk = start
-            while chunk:
-                size += len(chunk)
-                check_unpacked_size(self.path, size)
-                if not wide and (not chunk.isascii() or decoder.getstate()[0]):
-                    has_utf8 = has_utf8 or bool(_UTF8_LETTER.search(chunk))
-                    try:
-                        decoder.decode(chunk)
-                    except UnicodeDecodeError as error:
-                        decoder.reset()
-                        first_bad_line = first_bad_line or n_lines + chunk[: error.start].count(b"\n") + 1
-                n_lines += chunk.count(b"\n")
-                chunk = file.read(_CHUNK)
-        if decoder.getstate()[0]:
-            first_bad_line = first_bad_line or n_lines + 1
-        if wide or not first_bad_line:
-            return wide or "utf-8-sig"
-        if has_utf8 or start.startswith(codecs.BOM_UTF8):
-            raise UserError(f"{self.path} mixes UTF-8 with another encoding (line {first_bad_line}). Save it as UTF-8.")
-        log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252.", self.path, first_bad_line)
-        return "cp1252"
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 40:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    def _detected(self, start: bytes) -> str:
+        if len(start) == _SAMPLE_BYTES:
+            start = start.rstrip(bytes(range(128, 256)))  # the cut may have split a character
+        match = from_bytes(start, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+        if match is None:
+            raise UserError(f"{self.path} is not a text table in UTF-8, UTF-16 or Windows-1252. {_REMEDY}")
+        if match.encoding == "cp1252":
+            log.warning("%s is read as Windows-1252, which would garble any other encoding. %s", self.path, _REMEDY)
+        return match.encoding

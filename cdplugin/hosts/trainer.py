@@ -1,6 +1,7 @@
 """Prior correction inside transformers.Trainer."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from torch.utils.data import Dataset
 from transformers import Trainer
@@ -12,8 +13,18 @@ from cdplugin.core.options import options_of
 _INDEX = "prior_index"
 
 
+class TrainerRows(Protocol):
+    """A list of dicts, a torch dataset or a Hugging Face dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+
+
 class _Numbered(Dataset[dict[str, Any]]):
-    def __init__(self, rows: Any) -> None:
+    """Adds its position to each row, by which the loss finds the row's prior."""
+
+    def __init__(self, rows: TrainerRows) -> None:
         self._rows = rows
 
     def __len__(self) -> int:
@@ -24,12 +35,19 @@ class _Numbered(Dataset[dict[str, Any]]):
 
 
 class PriorCorrectedTrainer(Trainer):
-    """A Trainer that also takes `z`, the attributes of `train_dataset`'s rows, and PriorCorrectedLoss's options.
+    """A `transformers.Trainer` with the prior-corrected loss. Evaluation and prediction need no z.
 
-    Evaluation and prediction use the plain logits and need no z.
+    Args:
+        arguments: Trainer's own.
+        train_dataset: Rows that each have a "labels" or a "label".
+        z: The attributes of those rows, with one column or several.
+        options: Trainer's own, and `prior`, `tau`, `smoothing` and `estimator` as in `PriorCorrectedLoss`.
+
+    Example:
+        PriorCorrectedTrainer(model, training_arguments, train_dataset=rows, z=topics).train()
     """
 
-    def __init__(self, *arguments: Any, train_dataset: Any, z: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, train_dataset: TrainerRows, z: Any, **options: Any) -> None:
         prior_options = {key: options.pop(key) for key in options_of(PriorCorrectedLoss) if key in options}
         key = next((key for key in ("labels", "label") if key in train_dataset[0]), None)
         if key is None:

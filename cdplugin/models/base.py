@@ -1,21 +1,33 @@
 """What a host needs of a model: a network, and the preprocessing that feeds it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.choices import INPUT_RULES, Modality
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.models.batch_norm import BatchNorm, tolerate_single_rows
-
-Modality = Literal["text", "image"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """What a run asks of a model. A registered model is a function from this to a `Classifier`.
+
+    Attributes:
+        name: The value of --model.
+        n_classes: How many logits it must give.
+        classes: Their names, in that order.
+        modality: "text" or "image".
+        max_token_length, target_resolution: The flags of those names, or None.
+
+    Example:
+        def linear(spec: ModelSpec) -> Classifier:
+            return Classifier(nn.Sequential(nn.Linear(192, spec.n_classes)), to_pixels)
+    """
+
     name: str
     n_classes: int
     modality: Modality
@@ -37,6 +49,10 @@ class ModelSpec:
 class Preprocess:
     """Turns one raw input into a tensor, and tensors into a batch."""
 
+    varies_in_length = False  # if so, inputs are hashable, and evaluation sorts the distinct ones by length
+    n_gpu_workers = 4  # the loader workers that keep a GPU busy
+    runs_in_workers = True
+
     def __call__(self, x: Any) -> Tensor:
         raise NotImplementedError
 
@@ -49,8 +65,14 @@ class Preprocess:
     def prime(self, inputs: Iterable[Any]) -> None:
         """A chance to do the work for many inputs at once."""
 
+    def padded(self, x: Any) -> Tensor:
+        """At one shape for all inputs, for loaders that can only stack."""
+        return self(x)
+
 
 class _Function(Preprocess):
+    """A user's plain function of one input."""
+
     def __init__(self, function: Any) -> None:
         self.function = function
 
@@ -61,11 +83,20 @@ class _Function(Preprocess):
 class Classifier(nn.Module):
     """A network that maps a batch to logits, with the function that makes one input a tensor.
 
-    It shares the network's own parameter names, so its weights load into the plain network. `head` names the
-    linear layer that gives the logits, whose inputs are the features; by default it is the last one registered.
+    It shares the network's own parameter names, so its weights load into the plain network.
+
+    Args:
+        network: Any module from a batch of tensors to logits.
+        preprocess: A function from one text or PIL image to a tensor of fixed shape.
+        head: The name of the linear layer that gives the logits, whose inputs are the features. By default it is
+            the last one registered.
+
+    Example:
+        Classifier(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), to_tensor)
     """
 
     network: Any
+    without_decay: tuple[str, ...] = ()  # AdamW spares the parameters whose names hold one of these
 
     def __init__(self, network: nn.Module, preprocess: Any, head: str | None = None) -> None:
         super().__init__()
@@ -86,9 +117,10 @@ class Classifier(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         self.network.train(mode)
-        for module in self.modules() if self.freeze_batchnorm else ():
-            if isinstance(module, BatchNorm):
-                module.eval()
+        if self.freeze_batchnorm:
+            for module in self.modules():
+                if isinstance(module, BatchNorm):
+                    module.eval()
         return self
 
     def find_head(self) -> str | None:
@@ -104,15 +136,19 @@ class Classifier(nn.Module):
 
     def features(self, batch: Any) -> Tensor:
         """The input of the last layer."""
+        return self.with_features(lambda: self(batch))[1]
+
+    def with_features(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """The logits and the features of one pass. `forward` runs this model, perhaps through a host's wrapper."""
         seen: list[tuple[Tensor, Tensor]] = []
         with self.last_layer().register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
-            logits = self(batch)
+            logits = forward()
         if not seen or seen[-1][1].shape != logits.shape:
             raise UserError(
                 f"The layer {self.last_layer_name()!r} does not give this model's logits, so its inputs are not the "
                 'features. Name the layer that does: Classifier(network, preprocess, head="NAME").'
             )
-        return seen[-1][0]
+        return logits, seen[-1][0]
 
     def _linear_layers(self) -> list[str]:
         return [name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)]

@@ -18,8 +18,8 @@ from filelock import FileLock
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from cdplugin.files.images import content_key
 from cdplugin.files.writing import atomic
+from cdplugin.inputs.kinds import KINDS
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess
 from cdplugin.models.building import build_model, weights_identity
 from cdplugin.models.tokens import batches_by_length, to_device
@@ -31,8 +31,11 @@ log = logging.getLogger(__name__)
 class FrozenFeatures(Preprocess):
     """The cache is a folder of immutable shards, so readers never meet a half-written one."""
 
+    runs_in_workers = False  # features are already in memory, and a worker could not run the encoder on a GPU
+
     def __init__(self, spec: ModelSpec, options: Mapping[str, Any], device: torch.device, cache: Path | None) -> None:
         self._spec, self._options, self._device = replace(spec, classes=None), options, device  # its head is unused
+        self._kind = KINDS[spec.modality]
         self._known: dict[bytes, Tensor] = {}
         self._shards_read: set[Path] = set()
         self._folder = None
@@ -45,17 +48,16 @@ class FrozenFeatures(Preprocess):
             self._folder = cache / f"{Path(spec.name).name}-{key[:16]}"
 
     def __call__(self, x: Any) -> Tensor:
-        key = content_key(x)
+        key = self._kind.key(x)
         if key not in self._known:  # an editor that cannot list its outcomes; these stay in memory
             self._compute({key: x})
         return self._known[key]
 
     def prime(self, inputs: Iterable[Any]) -> None:
         self._read_new_shards()
-        missing = ((key, x) for x in inputs if (key := content_key(x)) not in self._known)
-        shard_rows = 4096 if self._spec.modality == "text" else 256
+        missing = ((key, x) for x in inputs if (key := self._kind.key(x)) not in self._known)
         with tqdm(desc="Computing features", unit=" rows", disable=None, delay=1) as progress:
-            while shard := dict(islice(missing, shard_rows)):
+            while shard := dict(islice(missing, self._kind.rows_a_shard)):
                 self._compute_shard(shard)
                 progress.update(len(shard))
 
@@ -92,8 +94,7 @@ class FrozenFeatures(Preprocess):
         preprocess, keys = self._encoder.preprocess, list(inputs)
         preprocess.prime(inputs.values())
         items = [preprocess(x) for x in inputs.values()]
-        # An image's "length" is its three channels, which makes batches of 32.
-        budget = (2048 if self._spec.modality == "text" else 96) * (1 if self._device.type == "cpu" else 8)
+        budget = self._kind.length_a_batch if self._device.type == "cpu" else 8 * self._kind.length_a_batch
         for positions in batches_by_length([len(item) for item in items], budget):
             batch = to_device(preprocess.collate([items[i] for i in positions]), self._device)
             with torch.autocast(self._device.type, enabled=False):

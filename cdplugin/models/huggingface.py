@@ -1,26 +1,57 @@
 """Hugging Face checkpoints: the network with its weights, for text and for images."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import transformers
+from safetensors import SafetensorError
 
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.heads import match_head
+from cdplugin.models.huggingface_images import image_classifier
+from cdplugin.models.huggingface_text import text_classifier
 
 _WRAPPERS = r"^(_orig_mod\.|module\.)+"  # what torch.compile and DistributedDataParallel put before every name
 log = logging.getLogger(__name__)
 
 
+class _Family(NamedTuple):
+    """What loads a network and its preprocessing for one kind of input."""
+
+    network: str  # the name of a class in transformers
+    processor: str
+    classifier: Callable[..., Classifier]
+
+
+_FAMILIES = {
+    "text": _Family("AutoModelForSequenceClassification", "AutoTokenizer", text_classifier),
+    "image": _Family("AutoModelForImageClassification", "AutoImageProcessor", image_classifier),
+}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What transformers would warn of while it loads a model is checked here."""
+    verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if has_bars:
+            transformers.logging.enable_progress_bar()
+
+
+@_quietly()
 def load(spec: ModelSpec, folder: Path, pretrained: bool, packed: bool, settings: dict[str, Any]) -> Classifier:
     """`settings` override the model's configuration, such as dropout=0."""
-    import transformers
-    from safetensors import SafetensorError
-
-    transformers.logging.set_verbosity_error()  # what it would warn of is checked here
-    transformers.logging.disable_progress_bar()
-    is_text = spec.modality == "text"
-    auto = transformers.AutoModelForSequenceClassification if is_text else transformers.AutoModelForImageClassification
+    family = _FAMILIES[spec.modality]
+    auto = getattr(transformers, family.network)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for name, value in settings.items():
@@ -34,22 +65,13 @@ def load(spec: ModelSpec, folder: Path, pretrained: bool, packed: bool, settings
             network, report = auto.from_pretrained(folder, config=config, dtype="float32", **lenient)
         else:
             network = auto.from_config(config)
-        loader = transformers.AutoTokenizer if is_text else transformers.AutoImageProcessor
-        processor = loader.from_pretrained(folder, trust_remote_code=False)
+        processor = getattr(transformers, family.processor).from_pretrained(folder, trust_remote_code=False)
     except UserError:
         raise
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise UserError(f"The model {spec.name} cannot classify {spec.modality}: {cause}") from None
-    model: Classifier
-    if is_text:
-        from cdplugin.models.huggingface_text import text_classifier
-
-        model = text_classifier(spec, network, processor, packed)
-    else:
-        from cdplugin.models.huggingface_images import image_classifier
-
-        model = image_classifier(spec, network, processor)
+    model = family.classifier(spec, network, processor, packed)
     if pretrained:
         absent = set(report["missing_keys"])
         _check_body(spec, network, absent | {key for key, *_ in report["mismatched_keys"]})

@@ -10,13 +10,16 @@ from cdplugin.models.pixels import ImagePreprocess, size_refusal
 
 
 class ImageClassifier(Classifier):
+    """Gives the network its pixels in the order of colours that it was trained on."""
+
     reads_blue_first = False
 
     def forward(self, batch: Tensor) -> Tensor:
         return self.network(pixel_values=batch.flip(1) if self.reads_blue_first else batch).logits
 
 
-def image_classifier(spec: ModelSpec, network: Any, processor: Any) -> ImageClassifier:
+def image_classifier(spec: ModelSpec, network: Any, processor: Any, packed: bool) -> ImageClassifier:
+    """Images have no padding, so `packed` changes nothing."""
     if spec.input_rules == 1:
         side = getattr(network.config, "image_size", 224)
         return ImageClassifier(network, ImagePreprocess(spec, (side, side), processor.image_mean, processor.image_std))

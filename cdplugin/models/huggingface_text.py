@@ -1,8 +1,10 @@
 """Hugging Face networks that read text, with their tokenizers."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,6 +20,8 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 class _Tokenize(TextPreprocess):
+    """With a Hugging Face tokenizer."""
+
     def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool) -> None:
         super().__init__(max_length)
         self.tokenizer = tokenizer
@@ -32,6 +36,10 @@ class _Tokenize(TextPreprocess):
 
 
 class TextClassifier(Classifier):
+    """Takes token ids, and with `packed` does no work on padding."""
+
+    without_decay = ("bias", "LayerNorm.weight")  # WILDS's rule
+
     def __init__(self, network: Any, preprocess: TextPreprocess, packed: bool) -> None:
         super().__init__(network, preprocess)
         self.packed = packed and can_pack(network)
@@ -41,10 +49,12 @@ class TextClassifier(Classifier):
         with sdpa_kernel(_ATTENTION_KERNELS):
             return packed_logits(self.network, tokens) if self.packed else self.network(**self._padded(tokens)).logits
 
-    def features(self, batch: Tokens | Tensor) -> Tensor:
-        """A decoder applies its head to every position and then picks one, so the head passes its input on."""
-        with self.last_layer().register_forward_hook(lambda _, inputs, output: inputs[0]):
-            return self(batch)
+    def with_features(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """A decoder applies its head to every position and then picks one, so the head passes its input on too."""
+        head = self.last_layer()
+        with head.register_forward_hook(lambda _, inputs, output: torch.cat([output, inputs[0]], dim=-1)):
+            both = forward()
+        return both[:, : head.out_features], both[:, head.out_features :]
 
     def pretrained_features(self, batch: Tokens) -> Tensor:
         """The mean of the last hidden states, which suits a linear head better than the first position."""

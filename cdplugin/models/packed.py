@@ -4,6 +4,7 @@ All tokens of a batch form one matrix, which is all that the linear layers need.
 sequences, and gets them in buckets of similar length. The last layer computes the classified position only.
 """
 
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _SHORT = 32  # below this length, another bucket costs more than its padding
 
 
 class _Layer(NamedTuple):
+    """The parts of one encoder layer, which each family of models names in its own way."""
+
     query: nn.Module
     key: nn.Module
     value: nn.Module
@@ -66,9 +69,10 @@ class _Layout:
         starts = np.cumsum(lengths) - lengths
         positions = np.arange(lengths.sum()) - np.repeat(starts, lengths)
         edges = [0]
-        for i, length in enumerate(lengths if device.type == "cpu" else []):  # a GPU prefers one large kernel
-            if lengths[edges[-1]] > _SHORT and length < _LEAST_BUCKET_FILL * lengths[edges[-1]]:
-                edges.append(i)
+        if device.type == "cpu":  # a GPU prefers one large kernel
+            for i, length in enumerate(lengths):
+                if lengths[edges[-1]] > _SHORT and length < _LEAST_BUCKET_FILL * lengths[edges[-1]]:
+                    edges.append(i)
         buckets = np.split(np.arange(len(lengths)), edges[1:])
         is_token = [np.arange(lengths[rows[0]]) < lengths[rows, None] for rows in buckets]
         slots = [
@@ -124,7 +128,7 @@ def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: nn.Dropout) -> Tensor:
     if not query.is_cpu or not dropout.training:
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout.p * dropout.training)
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout.p if dropout.training else 0.0)
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)  # CPUs have no fused kernel with dropout
     if mask is not None:
         scores += torch.where(mask, 0.0, -torch.inf)
@@ -138,7 +142,7 @@ def dropped(x: Tensor, dropout: nn.Dropout | None) -> Tensor:
     threshold = round(dropout.p * 2**16)
     if not x.is_cpu or threshold == 2**16:
         return dropout(x)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4)).view(np.uint16)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(ceil(x.numel() / 4)).view(np.uint16)
     noise = (bits[: x.numel()] >= threshold) * np.float32(2**16 / (2**16 - threshold))
     return x * torch.from_numpy(noise).view(x.shape).to(x.dtype)
 

@@ -16,6 +16,8 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class ImagePreprocess(Preprocess):
+    """Resizes, crops and normalises. For training it may also flip and crop at random."""
+
     def __init__(
         self,
         spec: ModelSpec,

@@ -14,6 +14,8 @@ _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedu
 
 
 class _HashedWords(TextPreprocess):
+    """Needs no vocabulary: a word's id is its hash."""
+
     _WORD = re.compile(r"\w+|[!?]")
 
     def __init__(self, max_length: int, n_buckets: int) -> None:
@@ -26,6 +28,8 @@ class _HashedWords(TextPreprocess):
 
 
 class _BagOfWords(nn.Module):
+    """The sum of the words' vectors over the root of their number, and then a linear layer."""
+
     def __init__(self, n_buckets: int, width: int, n_classes: int) -> None:
         super().__init__()
         self.words = nn.EmbeddingBag(n_buckets, width, mode="sum")

@@ -17,6 +17,8 @@ _MOST_REMEMBERED = 2_000_000  # an editor may invent new texts for ever
 
 
 class Tokens(NamedTuple):
+    """A batch of texts."""
+
     ids: Tensor  # batch × longest, filled up with PAD
     lengths: list[int]  # on the host, so that laying a batch out never waits for a GPU
 
@@ -29,6 +31,11 @@ class Tokens(NamedTuple):
 
 
 class TextPreprocess(Preprocess):
+    """Remembers each text's token ids. A subclass says how to find them."""
+
+    varies_in_length = True
+    n_gpu_workers = 0
+
     def __init__(self, max_length: int) -> None:
         self.max_length = max_length
         self._known: dict[str, Tensor] = {}
@@ -54,7 +61,6 @@ class TextPreprocess(Preprocess):
         return Tokens(pad_sequence(items, batch_first=True, padding_value=PAD).long(), [i.shape[0] for i in items])
 
     def padded(self, x: str) -> Tensor:
-        """At full length, for loaders that can only stack."""
         ids = self(x)
         return F.pad(ids, (0, self.max_length - len(ids)), value=PAD).long()
 

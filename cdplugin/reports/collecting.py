@@ -3,11 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdplugin.core.errors import UserError
 from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.ownership import is_stage
 
 _RESULT_KEYS = (
     *("dataset", "algorithm", "seed", "best_epoch", "config"),
@@ -15,12 +18,21 @@ _RESULT_KEYS = (
 )
 
 
-class Finished(NamedTuple):
+@dataclass(frozen=True)
+class Finished:
+    """A run with its results.json."""
+
     folder: Path
     results: dict[str, Any]
 
+    @cached_property
+    def config(self) -> RunConfig:
+        return RunConfig.from_stored(self.results["config"])
+
 
 class Unfinished(NamedTuple):
+    """A run that failed, is still going, or never began."""
+
     folder: Path
     description: str
     reason: str
@@ -28,6 +40,8 @@ class Unfinished(NamedTuple):
 
 @dataclass
 class Collection:
+    """The runs under some folders, and the sweep.json of each sweep among them."""
+
     finished: list[Finished] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     manifests: dict[Path, dict[str, Any]] = field(default_factory=dict)
@@ -50,6 +64,8 @@ def collect(roots: Sequence[Path]) -> Collection:
         for name, subfolders, files in os.walk(root):
             folder = Path(name).resolve()
             subfolders[:] = [subfolder for subfolder in subfolders if subfolder != SET_ASIDE]
+            if is_stage(folder) and folder != root.resolve():  # a part of its run, not a method of its own
+                continue
             if MANIFEST in files and is_our_json(folder / MANIFEST):
                 found.manifests[folder] = read_versioned_json(folder / MANIFEST)
                 expected |= {folder / run: flags for run, flags in found.manifests[folder]["runs"].items()}
@@ -66,6 +82,8 @@ def collect(roots: Sequence[Path]) -> Collection:
             reason = str(error)
         described = "{algorithm} on {dataset}, seed {seed}".format(**flags) if flags else folder.name
         found.unfinished.append(Unfinished(folder, described, reason))
+    # Of two runs with the same settings and seed the first counts, as when a method's file has since been edited.
+    found.finished.sort(key=lambda run: found.is_superseded(run.folder))
     if not found.finished and not found.unfinished:
         raise UserError(f"There is no run under {', '.join(map(str, roots))}.")
     return found

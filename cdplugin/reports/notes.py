@@ -43,10 +43,10 @@ def warnings_of(board: Board) -> list[str]:
     for method in board.methods:
         for warning in dict.fromkeys(w for pick in method.picks.values() for w in pick.results["warnings"]):
             warned[warning].append(method.name)
-    lines = [
-        f"Warning{'' if len(names) == len(board.methods) else f' for {listing(names, 3)}'}: {warning}"
-        for warning, names in warned.items()
-    ]
+    lines = []
+    for warning, names in warned.items():
+        is_for_all = len(names) == len(board.methods)
+        lines.append(f"Warning: {warning}" if is_for_all else f"Warning for {listing(names, 3)}: {warning}")
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more warning(s) are in the runs' log.txt."]
     return lines
@@ -62,7 +62,9 @@ def _smallest_group(board: Board) -> Iterator[str]:
     size, group = min(sizes, default=(_FEW_ROWS, ""))
     if size < _FEW_ROWS:
         note = f"The smallest test group, {group}, has {size} row(s), which widens the intervals."
-        yield note + " The option min_group_size sets small groups aside." * (run.results["dataset"] == "table")
+        if run.results["dataset"] == "table":
+            note += " The option min_group_size sets small groups aside."
+        yield note
 
 
 def _groups_left_out(board: Board) -> Iterator[str]:
@@ -89,7 +91,7 @@ def _unequal_budgets(board: Board) -> Iterator[str]:
 
 
 def _setting(flag: str, method: Method) -> str:
-    return str(method.first.results["config"].get(flag))
+    return str(method.first.config.as_stored()[flag])
 
 
 def _equal_scores(board: Board) -> Iterator[str]:

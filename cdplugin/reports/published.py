@@ -29,9 +29,11 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
             if method.name not in published.get("methods", [method.name]):
                 continue
             has_figures = any(method.name in row for row in published["rows"])
-            header += [f"{method.name}: {column}" for column in (*["paper"] * has_figures, "selected", "last")]
+            columns = ["paper", "selected", "last"] if has_figures else ["selected", "last"]
+            header += [f"{method.name}: {column}" for column in columns]
             for cells, row in zip(rows, published["rows"], strict=True):
-                cells += [estimate_cell(Estimate(row.get(method.name, np.nan)))] * has_figures
+                if has_figures:
+                    cells.append(estimate_cell(Estimate(row.get(method.name, np.nan))))
                 cells += [_ours(method, row), _ours(at_last, row)]
         tables.append(
             ReportTable(f"Beside {published['source']}", f"{selected.title}: {selected.subtitle}", header, rows, notes)

@@ -74,5 +74,7 @@ def _current_and_outdated(boards: list[Board], found: Collection) -> tuple[list[
         if is_outdated:
             board.title += " (earlier)"
             board.notes.insert(0, "The sweep in this folder has since been run with other data or settings.")
-        (outdated if is_outdated else current).append(board)
+            outdated.append(board)
+        else:
+            current.append(board)
     return current, outdated

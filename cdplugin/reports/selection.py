@@ -12,7 +12,8 @@ import numpy as np
 from cdplugin.core import registry
 from cdplugin.core.grouping import grouped
 from cdplugin.reports.collecting import Finished
-from cdplugin.runs.settings import input_rules_of, result_settings
+from cdplugin.runs.comparing import result_settings
+from cdplugin.runs.config import RunConfig
 
 
 class Pick(NamedTuple):
@@ -27,6 +28,10 @@ class Pick(NamedTuple):
     def is_saved_epoch(self) -> bool:
         return self.entry["epoch"] == self.results["best_epoch"]
 
+    @property
+    def config(self) -> RunConfig:
+        return RunConfig.from_stored(self.results["config"])
+
     def split(self, name: str) -> dict[str, Any]:
         """With intervals and calibration details where this is the epoch that the run saved."""
         return (self.results if self.is_saved_epoch else self.entry)["splits"].get(name, {})
@@ -34,6 +39,8 @@ class Pick(NamedTuple):
 
 @dataclass
 class Method:
+    """An algorithm at the settings that validation chose for it."""
+
     name: str
     picks: dict[int, Pick]  # by seed
     chosen: dict[str, Any]  # the settings that varied, at their chosen values
@@ -65,13 +72,16 @@ class Board:
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []
     for members in (part for alike in grouped(runs, _comparable).values() for part in _by_images(alike)):
-        results, notes = members[0].results, list[str]()
-        config, options = results["config"], results["config"]["dataset_kwargs"]
+        results, config, notes = members[0].results, members[0].config, list[str]()
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
-        facts = [f"{key}={Path(value).name if key == 'path' else value}" for key, value in options.items()]
-        facts += [f"frac={config['frac']}"] * (config["frac"] != 1)
-        facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config['val_metric']}"]
-        title = f"{results['dataset']} · {'frozen ' * bool(config.get('freeze_featurizer'))}{config['model']}"
+        facts = [
+            f"{key}={Path(value).name if key == 'path' else value}" for key, value in config.dataset_kwargs.items()
+        ]
+        if config.frac != 1:
+            facts.append(f"frac={config.frac}")
+        facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config.val_metric}"]
+        model = f"frozen {config.model}" if config.freeze_featurizer else config.model
+        title = f"{results['dataset']} · {model}"
         digest = results["data"].get("images", results["data"]["fingerprint"])
         boards.append(Board(title, ", ".join([*facts, f"data {digest[:8]}"]), methods, notes))
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
@@ -79,28 +89,26 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
 
 def pick(run: Finished, rule: str) -> Pick:
     """Reads nothing but validation scores. Average accuracy breaks a tie, and then the earlier epoch wins."""
-    config, history = run.results["config"], run.results["history"]
+    config, history = run.config, run.results["history"]
     metric = {"worst_group": "acc_wg", "average": "acc_avg"}.get(rule)
-    sign = -1 if config["val_metric_decreasing"] and not metric else 1
+    sign = -1 if config.val_metric_decreasing and not metric else 1
 
     def score(entry: dict[str, Any]) -> tuple[float, float]:
         value = entry["splits"]["val"][metric] if metric else entry["val_score"]
         return -np.inf if value is None else sign * value, entry["splits"]["val"]["acc_avg"]
 
     entry = history[-1] if rule == "last_epoch" else max(history, key=score)
-    if rule == "val_metric" and input_rules_of(config) == 1:
+    if rule == "val_metric" and config.input_rules == 1:
         # Such a run may have left a tie to the earlier epoch, and the figures must be those of the model it kept.
         entry = next(entry for entry in history if entry["epoch"] == run.results["best_epoch"])
     return Pick(run.folder, run.results, entry, score(entry))
 
 
 def _comparable(run: Finished) -> str:
-    config = run.results["config"]
-    shared = [
-        config.get(key)
-        for key in ("dataset", "model", "freeze_featurizer", "frac", "val_metric", "val_metric_decreasing")
-    ]
-    return json.dumps([*shared, run.results["data"]["fingerprint"], config["dataset_kwargs"].get("min_group_size")])
+    config = run.config
+    model = config.model, config.freeze_featurizer
+    data = config.dataset, config.frac, run.results["data"]["fingerprint"], config.dataset_kwargs.get("min_group_size")
+    return json.dumps([*data, *model, config.val_metric, config.val_metric_decreasing])
 
 
 def _by_images(runs: list[Finished]) -> list[list[Finished]]:
@@ -111,23 +119,23 @@ def _by_images(runs: list[Finished]) -> list[list[Finished]]:
 
 def _method_name(run: Finished) -> str:
     """Numbers are tuned; any other option, and the host, makes a method of its own."""
-    config = run.results["config"]
-    options = sorted(config["algorithm_kwargs"].items())
+    options = sorted(run.config.algorithm_kwargs.items())
     variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options if isinstance(v, str | bool)]
-    variant += ["in WILDS"] * bool(config.get("wilds_dir"))
-    return config["algorithm"] + (f" ({', '.join(variant)})" if variant else "")
+    if run.config.wilds_dir:
+        variant.append("in WILDS")
+    return f"{run.config.algorithm} ({', '.join(variant)})" if variant else run.config.algorithm
 
 
 def _settings(run: Finished) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for key, value in result_settings(run.results["config"]).items():
+    for key, value in result_settings(run.config.as_stored()).items():
         if isinstance(value, dict):
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
         elif key != "seed":
             flat[key] = value
     spec = run.results.get("model") or {}
     if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):
-        flat["input_rules"] = input_rules_of(run.results["config"])  # they may have sized the images differently
+        flat["input_rules"] = run.config.input_rules  # they may have sized the images differently
     return flat
 
 

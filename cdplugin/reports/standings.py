@@ -17,6 +17,8 @@ _SPLIT_OF = METRICS | FURTHER_METRICS
 
 
 class Estimate(NamedTuple):
+    """A figure over seeds, with the ends of its 95% interval. What is unknown is NaN."""
+
     mean: float = np.nan
     spread: float = np.nan  # the standard deviation over seeds
     low: float = np.nan
@@ -37,6 +39,8 @@ class Estimate(NamedTuple):
 
 
 class Standing(NamedTuple):
+    """One method's row on a board."""
+
     method: Method
     metrics: dict[str, Estimate]
     gain: Estimate  # in worst-group accuracy over ERM

@@ -25,11 +25,15 @@ LEGEND = (
 
 
 class Cell(NamedTuple):
+    """A table's cell as it is shown."""
+
     text: str
     value: float | None = None  # what the page sorts by
 
 
 class ReportTable(NamedTuple):
+    """A table that can be set as text, Markdown, LaTeX or HTML."""
+
     title: str
     subtitle: str
     header: list[str]
@@ -55,13 +59,13 @@ def _interval(estimate: Estimate, sign: str = "") -> str:
 
 
 def _gain(gain: Estimate) -> Cell:
-    text = f"{gain.mean:+.3f}{'*' * gain.excludes_zero} {_interval(gain, '+')}".strip()
+    text = f"{gain.mean:+.3f}{'*' if gain.excludes_zero else ''} {_interval(gain, '+')}".strip()
     return Cell("-") if np.isnan(gain.mean) else Cell(text, gain.mean)
 
 
 def leaderboard_table(board: Board, standings: list[Standing]) -> ReportTable:
     columns: dict[str, Callable[[Standing], Cell]] = {
-        "Method": lambda s: Cell(s.method.name + " (constant!)" * s.method.is_constant),
+        "Method": lambda s: Cell(f"{s.method.name} (constant!)" if s.method.is_constant else s.method.name),
         "Seeds": lambda s: Cell(str(len(s.method.picks)), len(s.method.picks)),
         "Average": partial(_metric_cell, "acc_avg"),
         **{f"WILDS's {name}": partial(_metric_cell, name) for name in OFFICIAL_FIGURES},

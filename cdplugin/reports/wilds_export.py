@@ -59,14 +59,14 @@ def _advice(method: Method, files: list[EpochFile], target: Path) -> list[str]:
         return [
             f"evaluate.py will refuse {dataset}: it scores only WILDS's official benchmarks, such as civilcomments."
         ]
-    root_dir = str(method.first.results["config"]["root_dir"])
+    root_dir = method.first.config.root_dir
     command = ["cdplugin", "wilds_evaluate", "WILDS_DIR", str(target), str(target), "--dataset", dataset]
     lines = [f"evaluate.py will refuse {target}: {reason}." for reason in _objections(method, files, dataset)]
     return [*lines, f"To run evaluate.py on current libraries: {shlex.join([*command, '--root_dir', root_dir])}"]
 
 
 def _objections(method: Method, files: list[EpochFile], dataset: str) -> Iterator[str]:
-    config, seeds = method.first.results["config"], range(_N_SEEDS[dataset])
+    config, seeds = method.first.config, range(_N_SEEDS[dataset])
     if lacking := [seed for seed in seeds if seed not in method.picks]:
         yield f"it needs the seeds 0 to {seeds[-1]}, and there is no run for {listing(lacking)}"
     if confusable := [seed for seed in method.picks if seed >= 10 and int(str(seed)[0]) in seeds]:
@@ -74,7 +74,7 @@ def _objections(method: Method, files: list[EpochFile], dataset: str) -> Iterato
     splits = [split for split in method.first.results["data"]["rows"] if split != "train" and "flipped" not in split]
     if lacking_splits := [split for split in splits if split not in {file.split for file in files}]:
         yield f"it needs every split, and there are no predictions for {listing(lacking_splits)}"
-    if config["frac"] != 1:
-        yield f"it needs every row, and these runs have --frac {config['frac']}"
-    if config["split_scheme"] not in ("official", "user"):
-        yield f"it knows only the official split, and these runs have --split_scheme {config['split_scheme']}"
+    if config.frac != 1:
+        yield f"it needs every row, and these runs have --frac {config.frac}"
+    if config.split_scheme not in ("official", "user"):
+        yield f"it knows only the official split, and these runs have --split_scheme {config.split_scheme}"

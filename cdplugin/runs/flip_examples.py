@@ -1,22 +1,21 @@
 """The examples that a report shows of a model changing its mind."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
 
 from cdplugin.datasets.base import FLIPPED
+from cdplugin.datasets.flipped import FlippedTest
+from cdplugin.datasets.interface import input_kind
 from cdplugin.runs.scoring import Logits, Scorer
 
 N_FLIPPED_PAIRS = 8
-_LONGEST_EXCERPT = 2000
 
 
 def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]:
     """The flipped pairs in which the less confident member is most confident, at most one for each id."""
     pairs = scorer.pairs("test" + FLIPPED, logits)
-    assert pairs is not None and pairs.log_probabilities is not None
+    assert isinstance(scorer.dataset, FlippedTest) and pairs is not None and pairs.log_probabilities is not None
     rows, n_test = np.r_[scorer.splits["test"], scorer.splits["test" + FLIPPED]], len(scorer.splits["test"])
     confidence = np.exp(pairs.log_probabilities.max(axis=1))
     original_of = {int(row): i for i, row in enumerate(rows[:n_test])}
@@ -31,19 +30,10 @@ def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]
             "context": pairs.rows.z.values[pairs.z[i]],
             "pred": pairs.rows.classes[pairs.pred[i]],
             "confidence": float(confidence[i]),
-            **_shown(scorer.dataset.get_input(int(rows[i]))),
+            **input_kind(scorer.dataset).preview(scorer.dataset.get_input(int(rows[i]))),
         }
 
     return [
         {"id": id, "label": pairs.rows.classes[pairs.y[a]], "original": member(a), "edited": member(b)}
         for id, (a, b) in list(best_of_each.items())[:N_FLIPPED_PAIRS]
     ]
-
-
-def _shown(x: Any) -> dict[str, str]:
-    if isinstance(x, str):
-        return {"text": x[:_LONGEST_EXCERPT]}
-    thumbnail, buffer = x.convert("RGB"), io.BytesIO()
-    thumbnail.thumbnail((96, 96))
-    thumbnail.save(buffer, "PNG")
-    return {"png": base64.b64encode(buffer.getvalue()).decode()}

@@ -5,9 +5,9 @@ import logging
 import os
 import re
 import uuid
-from argparse import Namespace
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,10 @@ from cdplugin.files.stored import (
     read_versioned_json,
 )
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
-from cdplugin.runs.ownership import files_of_run, is_in_a_sweep
+from cdplugin.runs.comparing import changes, result_settings
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.ownership import delete_stages, files_of_run, is_in_a_sweep
 from cdplugin.runs.run_log import RunLog
-from cdplugin.runs.settings import input_rules_of, result_settings
 
 _SHAPE_AN_EVALUATION = [
     *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
@@ -44,7 +45,9 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, config: Namespace) -> None:
+    """The --log_dir of one command. `config` is that command's, once `follow_record` has completed it."""
+
+    def __init__(self, config: RunConfig) -> None:
         self.config, self.path = config, Path(config.log_dir)
         self.allows_colons = True
         self.recorded: dict[str, Any] = {}  # run.json, for a command that continues or evaluates a run
@@ -62,7 +65,9 @@ class RunFolder:
         return plain if not self.allows_colons or os.path.exists(plain) else self.path / wilds_name
 
     def write_pred(self, logits: Mapping[str, Any], epoch: int | str) -> None:
-        for split, values in logits.items() if self.config.save_pred else ():
+        if not self.config.save_pred:
+            return
+        for split, values in logits.items():
             write_text(self.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
 
     def run_files(self) -> list[Path]:
@@ -86,37 +91,37 @@ class RunFolder:
                 )
             yield
 
-    def follow_record(self, typed: Collection[str]) -> None:
+    def follow_record(self, also_kept: Collection[str] = ()) -> RunConfig:
         """Gives the settings what a stored run began with, where the command leaves it open."""
         if self.config.overwrite or self.path / SETTINGS not in self.run_files():
-            return
+            return self.config
         self.recorded = read_versioned_json(self.path / SETTINGS)
-        before = self.recorded["config"]
         self.wandb_id = self.recorded.get("wandb_id") or self.wandb_id
-        if "input_rules" not in typed:
-            self.config.input_rules = input_rules_of(before)
+        before, names = RunConfig.from_stored(self.recorded["config"]), ["input_rules", *also_kept]
+        if before.input_rules == 1:
+            names += [name for name in _KEPT_FROM_THE_RECORD if name in self.recorded["config"]]
+        kept = {name: getattr(before, name) for name in names if name not in self.config.typed}
+        self.config = replace(self.config, **kept)
         if self.config.input_rules < INPUT_RULES:
             log.info("This run keeps the splits and preprocessing that it began with (--input_rules 1).")
-        for name in _KEPT_FROM_THE_RECORD:
-            if name not in typed and name in before and input_rules_of(before) == 1:
-                setattr(self.config, name, before[name])
+        return self.config
 
-    def check_same_run(self, settings: dict[str, Any], data: DataIdentity) -> None:
+    def check_same_run(self, data: DataIdentity) -> None:
         if not self.recorded:
             return
         before, now = (
-            result_settings(json.loads(strict_json(config))) | {"input_rules": input_rules_of(config)}
-            for config in (self.recorded["config"], settings)
+            result_settings(json.loads(strict_json(config.as_stored()))) | {"input_rules": config.input_rules}
+            for config in (RunConfig.from_stored(self.recorded["config"]), self.config)
         )
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
             before["n_epochs"] = now["n_epochs"]
         keys = [*_SHAPE_AN_EVALUATION, "input_rules"] if self.config.eval_only else before
-        if changes := [change for key in keys for change in _changes(f"--{key}", before[key], now.get(key))]:
+        if changed := [change for key in keys for change in changes(f"--{key}", before[key], now.get(key))]:
             is_longer = not self.config.eval_only and now["n_epochs"] > before["n_epochs"]
             why = f"Its schedule, {before['scheduler']}, spans the old number of epochs. " if is_longer else ""
             raise UserError(
-                f"The run in {self.path} has other settings: {'; '.join(changes)}. "
+                f"The run in {self.path} has other settings: {'; '.join(changed)}. "
                 f"{why}Restore them, or use another --log_dir."
             )
         if not data.matches(self.recorded):
@@ -133,22 +138,25 @@ class RunFolder:
                 f"This run would replace {listing([path.relative_to(self.path) for path in in_the_way], 5)} in "
                 f"{self.path}, and no run of this folder wrote that. Move it away, or choose another --log_dir."
             )
-        for name in (self.config.dataset_kwargs.get("path"), getattr(self.config, "pretrained_model_path", None)):
+        for name in (self.config.dataset_kwargs.get("path"), self.config.checkout_flags.get("pretrained_model_path")):
             if name and Path(name).expanduser().resolve() in [path.resolve() for path in own]:
                 raise UserError(f"This run would replace its own input, {name}. Choose another --log_dir.")
 
-    def begin(self, settings: dict[str, Any], data: DataIdentity, revision: str | None, run_log: RunLog) -> None:
+    def begin(self, data: DataIdentity, revision: str | None, run_log: RunLog) -> None:
         """The first write. Everything that can refuse the command has run by now."""
-        for file in self.run_files() if self.config.overwrite else ():
-            file.unlink()
+        if not self.recorded and not self.config.eval_only:  # what is left of an earlier run's stages is not ours
+            delete_stages(self.path)
+        if self.config.overwrite:
+            for file in self.run_files():
+                file.unlink()
         for folder in (self.path, self.path / PREDICTIONS):
             for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
                 if re.fullmatch(rf"\..+\.(csv|json|pt|pth|txt)\.\d+{PARTIAL_SUFFIX}", partial.name):
                     partial.unlink()
         if not self.config.eval_only:
             (self.path / FAILURE).unlink(missing_ok=True)
-            record = {"format": FORMAT, "config": settings, **data._asdict(), "model_revision": revision}
-            if getattr(self.config, "use_wandb", False) or "wandb_id" in self.recorded:
+            record = {"format": FORMAT, "config": self.config.as_stored(), **data._asdict(), "model_revision": revision}
+            if self.config.use_wandb or "wandb_id" in self.recorded:
                 record["wandb_id"] = self.wandb_id
             write_json(self.path / SETTINGS, record)
         run_log.path = self.path / LOG
@@ -202,13 +210,5 @@ class RunFolder:
             return file.split is not None
         if not file.epoch.isdigit():
             return True
-        step, epoch = getattr(config, "save_step", None), int(file.epoch)
+        step, epoch = config.save_step, int(file.epoch)
         return step is not None and epoch < config.n_epochs and (epoch + 1) % step == 0
-
-
-def _changes(name: str, before: Any, now: Any) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for key in before | now:
-            yield from _changes(f"{name} {key}", before.get(key, "the default"), now.get(key, "the default"))
-    elif before != now:
-        yield f"{name} was {before}, now {now}"

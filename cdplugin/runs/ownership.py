@@ -17,6 +17,8 @@ from cdplugin.files.stored import (
     RESULTS,
     SCHEMA,
     SETTINGS,
+    STAGE_OUTPUTS,
+    STAGES,
     is_our_json,
     read_versioned_json,
     start_of,
@@ -64,6 +66,32 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
     if has_settings:
         files += [folder / CHECKPOINT, folder / FAILURE, folder / SETTINGS]
     return [path for path in files if path.is_file()]
+
+
+def is_stage(folder: Path) -> bool:
+    """Whether the folder holds an earlier stage of the run two folders up, and not a run of the user's."""
+    if folder.parent.name != STAGES or not is_our_json(folder / SETTINGS):
+        return False
+    with suppress(UserError):
+        return bool(read_versioned_json(folder / SETTINGS)["config"].get("is_stage"))
+    return False
+
+
+def stage_folders(folder: Path) -> list[Path]:
+    """A run's stages, each after any stages of its own."""
+    stages = filter(is_stage, sorted((folder / STAGES).glob("*")))
+    return [found for stage in stages for found in (*stage_folders(stage), stage)]
+
+
+def files_of_stage(stage: Path) -> list[Path]:
+    return files_of_run(stage, dataset="", seed=0)  # its own record says whose models are meant
+
+
+def delete_stages(folder: Path) -> None:
+    for stage in stage_folders(folder):
+        (stage / STAGE_OUTPUTS).unlink(missing_ok=True)
+        for file in files_of_stage(stage):
+            file.unlink()
 
 
 def is_in_a_sweep(folder: Path) -> bool:

@@ -21,7 +21,8 @@ from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, S
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.flip_examples import most_confident_flips
-from cdplugin.runs.scoring import History, Logits, Scorer
+from cdplugin.runs.history import History
+from cdplugin.runs.scoring import Logits, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Results:
     """Writes a run's outcome. results.json comes last, so its presence marks a finished run."""
 
     scorer: Scorer
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # as they are stored
     data: DataIdentity
     spec: ModelSpec | None
     needs: Sequence[str]
@@ -68,13 +69,13 @@ class Results:
             "hardware": self.hardware,
             "train_seconds": history.train_seconds,
             "needs": list(self.needs),
-            "fits_on_validation": bool(len(scorer.refit_rows)),
+            "fits_on_validation": scorer.fits_on_validation,
             "classes": scorer.dataset.rows.classes,
-            "model": self.spec and asdict(self.spec),
+            "model": None if self.spec is None else asdict(self.spec),
             "data": {
                 **{name: digest for name, digest in self.data._asdict().items() if digest},
                 "rows": {split: len(rows) for split, rows in scorer.splits.items()},
-                **getattr(scorer.dataset, "notes", {}),
+                **scorer.dataset.notes,
             },
             "temperature": temperature,
             "warnings": self.warnings,
@@ -121,6 +122,8 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
 def hardware_of(device: torch.device, n_processes: int = 1) -> str:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
+    elif device.type == "mps":
+        name = "Apple GPU (MPS)"
     else:
-        name = "Apple GPU (MPS)" if device.type == "mps" else f"CPU, {torch.get_num_threads()} thread(s)"
+        name = f"CPU, {torch.get_num_threads()} thread(s)"
     return name if n_processes == 1 else f"{n_processes} processes, each on {name}"

@@ -45,14 +45,14 @@ class RunLog(logging.Handler):
 
     @contextmanager
     def listening(self) -> Iterator["RunLog"]:
+        """A stage's log stands in for its run's while the stage trains."""
         logger = logging.getLogger("cdplugin")
-        level, propagate = logger.level, logger.propagate
-        logger.addHandler(self)
+        level, propagate, handlers = logger.level, logger.propagate, logger.handlers
+        logger.handlers = [*(handler for handler in handlers if not isinstance(handler, RunLog)), self]
         logger.setLevel(logging.DEBUG)  # debug lines go to log.txt alone
         logger.propagate = False
         try:
             yield self
         finally:
-            logger.removeHandler(self)
+            logger.handlers, logger.propagate = handlers, propagate
             logger.setLevel(level)
-            logger.propagate = propagate

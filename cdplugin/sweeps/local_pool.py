@@ -6,13 +6,13 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from cdplugin.files.stored import OUTPUT
-from cdplugin.sweeps.sweep_file import Job
+from cdplugin.sweeps.jobs import Job
 
 Runner = Callable[[Sequence[str]], int]
 # Imported once and forked for each run, since importing takes longer than a small run. Not wilds: a run
@@ -29,12 +29,15 @@ _PRELOADED = [
 _SECONDS_TO_SAVE = 120
 
 
-def run_locally(jobs: Sequence[Job], folder: Path, runner: Runner, n_parallel: int | None) -> Iterator[tuple[Job, int]]:
+def run_locally(
+    jobs: Sequence[Job], folder: Path, runner: Runner, n_parallel: int | None
+) -> Generator[tuple[Job, int], None, None]:
     """Yields each job with its exit status as it ends."""
     import torch
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [str(i) for i in range(64)])[: torch.cuda.device_count()]
+    n_gpus = torch.cuda.device_count()
+    gpus = visible.split(",")[:n_gpus] if visible else [str(number) for number in range(n_gpus)]
     n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     n_slots = n_parallel or len(gpus) or max(min(n_cores, 2), n_cores // 4)
     # The share depends on the pool and not on the runs left, so a restarted sweep rounds as before.
@@ -68,8 +71,12 @@ def _work(runner: Runner, job: Job, folder: Path, gpu: str | None, n_threads: in
     import torch
     from threadpoolctl import threadpool_limits
 
+    from cdplugin.core.devices import keep_freed_memory
+
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    else:
+        keep_freed_memory()
     os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(n_threads)
     threadpool_limits(n_threads)
     torch.set_num_threads(n_threads)

@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError, import_extra, unknown
 from cdplugin.files.stored import OUTPUT
-from cdplugin.sweeps.sweep_file import Job
+from cdplugin.sweeps.jobs import Job
 
 _DEFAULTS = {"time": 1440, "cpus_per_task": 4, "array_parallelism": 64, "job_name": "cdplugin"}
 _SECONDS_BETWEEN_POLLS = 5
@@ -71,7 +71,9 @@ def executor_for(folder: Path, settings: Mapping[str, Any]) -> Any:
     return executor
 
 
-def run_on_slurm(jobs: Sequence[Job], folder: Path, module: str, executor: Any) -> Iterator[tuple[Job, int | None]]:
+def run_on_slurm(
+    jobs: Sequence[Job], folder: Path, module: str, executor: Any
+) -> Generator[tuple[Job, None], None, None]:
     """Yields each job once it has left the queue. One that an earlier call queued is awaited, not resubmitted."""
     from submitit.core.utils import FailedJobError
 

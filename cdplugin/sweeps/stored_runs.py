@@ -11,10 +11,15 @@ from typing import Any
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.grouping import grouped
+from cdplugin.datasets.entries import DatasetEntry
+from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.interface import Dataset
+from cdplugin.datasets.loading import load_dataset
 from cdplugin.files.stored import SETTINGS, read_versioned_json
+from cdplugin.inputs.kinds import KINDS
+from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import arguments_of, parse_flags
-from cdplugin.runs.settings import input_rules_of
-from cdplugin.sweeps.sweep_file import Job
+from cdplugin.sweeps.jobs import Job
 
 _DATA_FLAGS = ("dataset", "root_dir", "download", "version", "split_scheme", "dataset_kwargs", "input_rules")
 log = logging.getLogger(__name__)
@@ -28,9 +33,7 @@ def by_dataset(jobs: list[Job]) -> list[list[Job]]:
     return list(grouped(jobs, lambda job: repr(_data_arguments(job))).values())
 
 
-def dataset_of(job: Job, *more_arguments: str) -> Any:
-    from cdplugin.datasets.loading import load_dataset
-
+def dataset_of(job: Job, *more_arguments: str) -> Dataset:
     flags = parse_flags([*_data_arguments(job), *more_arguments])
     return load_dataset(flags.pop("dataset"), flags.pop("dataset_kwargs", {}), **flags)
 
@@ -61,13 +64,12 @@ def _has_unhashed_files(job: Job) -> bool:
     options, name = job.flags.get("dataset_kwargs", {}), job.flags["dataset"]
     if name not in registry.datasets:
         return False
-    is_benchmark = getattr(registry.datasets.load(name), "is_wilds_benchmark", False)
-    return is_benchmark or "image" in options or ("path" in options and Path(options["path"]).expanduser().is_dir())
+    lists_files = any(kind.is_in_files and kind.name in options for kind in KINDS.values())
+    is_a_folder = "path" in options and Path(options["path"]).expanduser().is_dir()
+    return DatasetEntry.named(name).is_wilds_benchmark or lists_files or is_a_folder
 
 
-def _identity(job: Job, input_rules: int, val_flipped: bool) -> Any:
-    from cdplugin.datasets.identity import DataIdentity
-
+def _identity(job: Job, input_rules: int, val_flipped: bool) -> DataIdentity | None:
     as_the_run_had_it = [f"--input_rules={input_rules}", "--dataset_kwargs", f"val_flipped={val_flipped}"]
     try:
         return DataIdentity.of(dataset_of(job, "--download=false", *as_the_run_had_it))
@@ -76,11 +78,12 @@ def _identity(job: Job, input_rules: int, val_flipped: bool) -> Any:
         return None
 
 
-def _renamed_if_changed(job: Job, folder: Path, identity: Callable[[int, bool], Any]) -> Job:
+def _renamed_if_changed(job: Job, folder: Path, identity: Callable[[int, bool], DataIdentity | None]) -> Job:
     record = _record(folder, job) if _has_unhashed_files(job) else None
     if record is None:
         return job
-    now = identity(input_rules_of(record["config"]), record["config"]["dataset_kwargs"].get("val_flipped", False))
+    config = RunConfig.from_stored(record["config"])
+    now = identity(config.input_rules, config.dataset_kwargs.get("val_flipped", False))
     if now is None or now.matches(record):
         return job
     return replace(job, name=f"{job.name}_{now.fingerprint[:8]}{(now.images or '')[:8]}")
@@ -92,7 +95,8 @@ def _with_stored_rules(jobs: list[Job], folder: Path) -> list[Job]:
     def model_of(job: Job) -> tuple[Any, ...]:
         return job.flags.get("model"), job.flags.get("preset"), job.flags.get("freeze_featurizer")
 
-    stored = {job.name: input_rules_of(record["config"]) for job in jobs if (record := _record(folder, job))}
+    records = {job.name: _record(folder, job) for job in jobs}
+    stored = {name: RunConfig.from_stored(record["config"]).input_rules for name, record in records.items() if record}
     earlier_models = {model_of(job) for job in jobs if stored.get(job.name) == 1}
     joining = [job.name for job in jobs if job.name not in stored and model_of(job) in earlier_models]
     if joining and "input_rules" not in jobs[0].flags:

@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, for_terminal, printable
+from cdplugin.datasets.interface import input_kind, splits_of
 from cdplugin.files.locking import exclusive
 from cdplugin.files.names import epoch_files
 from cdplugin.files.stored import (
@@ -29,12 +30,16 @@ from cdplugin.files.stored import (
 from cdplugin.files.writing import write_json, write_text
 from cdplugin.runs.flags import arguments_of, parse_flags
 from cdplugin.runs.idle_flags import check_idle_flags
+from cdplugin.runs.ownership import files_of_stage, stage_folders
 from cdplugin.runs.settings import resolve
+from cdplugin.sweeps.jobs import Job
 from cdplugin.sweeps.local_pool import Runner, run_locally
+from cdplugin.sweeps.planning import Sweep
 from cdplugin.sweeps.slurm import executor_for, run_on_slurm
 from cdplugin.sweeps.stored_runs import as_stored, by_dataset, dataset_of
-from cdplugin.sweeps.sweep_file import Job, Sweep
+from cdplugin.training.describing import describe
 
+Ended = Generator[tuple[Job, int | None], None, None]  # each job as it ends, with its exit status if that is known
 _SECONDS_FOR_A_STOPPING_RUN = 120
 log = logging.getLogger(__name__)
 
@@ -58,11 +63,9 @@ def run_sweep(
     sweep = replace(sweep, jobs=as_stored(sweep.jobs, folder))
     if launcher == "local":  # a cluster's login node is no place to load data, unless stored runs must be checked
         _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
-    executor = executor_for(folder, sweep.content.get("slurm", {}) | slurm) if launcher == "slurm" else None
+    executor = executor_for(folder, sweep.file.slurm | slurm) if launcher == "slurm" else None
     with exclusive(folder, "sweep", "--out"):
-        manifest = {"format": FORMAT, "title": sweep.content.get("title", sweep.name), "changes": sweep.changes}
-        manifest |= {"published": sweep.content.get("published"), "runs": {j.name: j.flags for j in sweep.jobs}}
-        write_json(folder / MANIFEST, manifest)
+        write_json(folder / MANIFEST, _manifest(sweep))
         if executor is None:
             _await_stopping_runs(sweep.jobs, folder)
         left = [job for job in sweep.jobs if not _is_finished(folder, job)]
@@ -73,12 +76,10 @@ def run_sweep(
         for job in left:
             _recover(folder, job)
             (folder / job.name / FAILURE).unlink(missing_ok=True)
-        ended: Iterator[tuple[Job, int | None]]
-        ended = (
-            run_on_slurm(left, folder, runner.__module__, executor)
-            if executor
-            else run_locally(left, folder, runner, n_parallel)
-        )
+        if executor is None:
+            ended: Ended = run_locally(left, folder, runner, n_parallel)
+        else:
+            ended = run_on_slurm(left, folder, runner.__module__, executor)
         failed = _follow(ended, len(left), folder, keep)
         for job in sweep.jobs:  # also those that ended while no sweep was watching
             _prune(folder, job, keep)
@@ -88,20 +89,29 @@ def run_sweep(
     return len(failed)
 
 
+def _manifest(sweep: Sweep) -> dict[str, Any]:
+    published = sweep.file.published
+    return {
+        "format": FORMAT,
+        "title": sweep.name if sweep.file.title is None else sweep.file.title,
+        "changes": sweep.changes,
+        "published": None if published is None else published.model_dump(exclude_none=True),
+        "runs": {job.name: job.flags for job in sweep.jobs},
+    }
+
+
 def _check_data(jobs: list[Job]) -> None:
     """Loads each dataset once, so that a mistyped column or a thin group is one message, before any training."""
-    from cdplugin.datasets.base import modality_of
-    from cdplugin.training.training_set import describe
-
     for alike in by_dataset([job for job in jobs if job.flags["dataset"] in registry.datasets]):
         dataset = dataset_of(alike[0])
-        describe(dataset, {split: dataset.get_subset(split).indices for split in dataset.split_dict})
-        for job in (job for job in alike if "wilds_dir" not in job.flags):
-            typed = parse_flags(arguments_of(job.flags))
-            check_idle_flags(typed, resolve(typed), modality_of(dataset), has_gpu=True)  # each run sees to its GPU
+        describe(dataset, splits_of(dataset))
+        for job in alike:
+            if "wilds_dir" not in job.flags:
+                config = resolve(parse_flags(arguments_of(job.flags)))
+                check_idle_flags(config, input_kind(dataset), has_gpu=True)  # each run sees to its GPU
 
 
-def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:
+def _follow(ended: Ended, n_jobs: int, folder: Path, keep: str) -> list[Job]:
     failed = []
     try:
         with tqdm(total=n_jobs, unit="run", disable=None, leave=False, smoothing=0) as bar:
@@ -112,7 +122,7 @@ def _follow(ended: Any, n_jobs: int, folder: Path, keep: str) -> list[Job]:
                 _prune(folder, job, keep)
                 bar.update()
                 if bar.disable:
-                    print(f"[{number}/{n_jobs}] {job.name}{' FAILED' * (job in failed)}", flush=True)
+                    print(f"[{number}/{n_jobs}] {job.name}{' FAILED' if job in failed else ''}", flush=True)
     finally:
         ended.close()  # stops the pool's processes
     return failed
@@ -151,7 +161,9 @@ def _note_failure(run: Path, status: int | None) -> None:
     lines = (run / OUTPUT).read_text(errors="replace").splitlines() if (run / OUTPUT).exists() else []
     message = next((line for line in reversed(lines[-10:]) if line.startswith(("Error: ", "Stopped: "))), None)
     if status is not None and status < 0:
-        message = f"Killed by signal {-status}" + ", perhaps for lack of memory" * (status == -9)
+        message = f"Killed by signal {-status}"
+        if status == -9:
+            message += ", perhaps for lack of memory"
     write_text(run / FAILURE, (message or (lines[-1] if lines else "It ended without any output.")) + "\n")
 
 
@@ -163,3 +175,7 @@ def _prune(folder: Path, job: Job, keep: str) -> None:
             is_model = file.ending == "model.pth" and file.is_of(job.flags["dataset"], job.flags["seed"])
             if is_model and (keep == "none" or file.epoch == "last"):
                 file.path.unlink()
+        for stage in stage_folders(folder / job.name):  # their predictions have served, and their tables stay
+            for path in files_of_stage(stage):
+                if path.name == CHECKPOINT or path.suffix == ".pth":
+                    path.unlink()

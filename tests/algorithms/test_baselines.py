@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
-from cdplugin import get_dataset, load_run
+from cdplugin import HeldOut, get_dataset, load_run
 from cdplugin.algorithms.dfr import DFR
 from cdplugin.algorithms.group_dro import GroupDRO
 from cdplugin.algorithms.reweighted import Reweighted
@@ -36,13 +36,14 @@ def test_group_means():
 def test_dfr_ignores_a_feature_that_only_the_imbalance_favours():
     y, z = from_counts([[900, 100], [100, 900]])
     summary, signal = summary_of(y, z), np.random.default_rng(0).normal(2 * y - 1, 1)
-    weight, _ = DFR(summary, inverse_penalty=10).refit(np.column_stack([signal, z]), summary.rows)
+    held_out = HeldOut(np.column_stack([signal, z]), summary.id, y, z, summary.group, np.zeros((2, 2)), np.zeros(2))
+    weight, _ = DFR(summary, inverse_penalty=10).refit(held_out)
     assert weight[1] - weight[0] == pytest.approx([2, 0], abs=0.45)
 
 
 def test_dfr_is_never_selected_on_the_rows_that_it_fitted(monkeypatch):
     fitted, refit = set(), DFR.refit
-    monkeypatch.setattr(DFR, "refit", lambda self, x, rows: fitted.update(rows.id.tolist()) or refit(self, x, rows))
+    monkeypatch.setattr(DFR, "refit", lambda self, rows: fitted.update(rows.id.tolist()) or refit(self, rows))
     results = train("--algorithm DFR --n_epochs 2")
     scored = set(pd.read_csv("logs/predictions/val.csv").id)
     assert results["fits_on_validation"] and len(fitted) == len(scored) == 90 and not fitted & scored

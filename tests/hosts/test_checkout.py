@@ -80,7 +80,6 @@ def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
         ("", "--overwrite"),
         ("--resume --batch_size 8", "--batch_size was 64"),
         ("--overwrite --val_metric acc_gw", "Did you mean 'acc_wg'"),
-        ("--algorithm DFR", "DFR refits on validation"),
         ("--frac 10", "at most 1"),
         ("--freeze_featurizer", "built-in runner"),
         ("--overwrite --log_dir taken", "predictions/test.csv"),
@@ -270,15 +269,15 @@ def test_another_benchmark_keeps_its_own_columns():
 def test_our_group_dro_weights_follow_wildss_on_the_same_batches():
     record = """
 import torch
-from cdplugin.hosts.wilds.run import CheckoutRun
-capture, seen = CheckoutRun._capture, []
+from cdplugin.hosts.wilds.scores import Scores
+capture, seen = Scores._capture, []
 def recording(self, method, *arguments, **options):
     results = capture(self, method, *arguments, **options)
     if method.__name__ == "update":
         seen.append({key: results[key] for key in ("y_pred", "y_true", "g", "group_weight", "objective")})
         torch.save(seen, "batches.pt")
     return results
-CheckoutRun._capture = recording
+Scores._capture = recording
 """
     inside(REAL, "--algorithm groupDRO --group_dro_step_size 0.5 --n_epochs 1 --batch_size 16", prepare=record)
     summary = support.summary_of([0, 0, 1, 1], [0, 1, 0, 1])

@@ -1,7 +1,5 @@
 """What goes wrong on a GPU, made to happen on a CPU."""
 
-from argparse import Namespace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +12,7 @@ from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.optimizing import Optimization
 from cdplugin.models.building import build_model
 from cdplugin.models.tokens import to_device
+from cdplugin.runs.config import RunConfig
 from tests.support import summary_of, train, whole_batch
 
 
@@ -25,8 +24,8 @@ def test_an_overflowing_first_step_leaves_no_trace(optimizer, options, device, m
     ours, plain, x = torch.nn.Linear(4, 2).to(device), torch.nn.Linear(4, 2).to(device), torch.randn(8, 4).to(device)
     plain.load_state_dict(ours.state_dict())
     settings = {"lr": 0.1, "weight_decay": 0, "max_grad_norm": 0, "scheduler": "none", "scheduler_kwargs": {}}
-    config = Namespace(optimizer=optimizer, optimizer_kwargs=options, precision="fp16", **settings)
-    optimization = Optimization(ours, config, 3, False)
+    config = RunConfig(optimizer=optimizer, optimizer_kwargs=options, precision="fp16", **settings)
+    optimization = Optimization(ours, config, 3)
     reference = getattr(torch.optim, optimizer)(plain.parameters(), lr=0.1, **options)
     for factor in (torch.inf, 1, 1):
         optimization.backward(ours(x).square().mean() * factor)

@@ -1,4 +1,3 @@
-from argparse import Namespace
 from pathlib import Path
 
 import pandas as pd
@@ -7,6 +6,7 @@ import torch
 import transformers
 
 from cdplugin.hosts.builtin.optimizing import Optimization
+from cdplugin.runs.config import RunConfig
 from tests.support import (
     TABLE,
     assert_same_run,
@@ -107,9 +107,8 @@ def test_the_fused_step_equals_clipping_then_stepping(optimizer, scheduler):
     settings = {"lr": 0.1, "weight_decay": 0.1, "max_grad_norm": 5.0, "precision": "fp32", "optimizer_kwargs": {}}
     fused = Optimization(
         ours,
-        Namespace(optimizer=optimizer, scheduler=scheduler, scheduler_kwargs={"num_warmup_steps": 2}, **settings),
+        RunConfig(optimizer=optimizer, scheduler=scheduler, scheduler_kwargs={"num_warmup_steps": 2}, **settings),
         6,
-        False,
     )
     reference = getattr(torch.optim, optimizer)(
         plain.parameters(), lr=0.1, weight_decay=0.1, **({"eps": 1e-6} if optimizer == "AdamW" else {})
@@ -149,9 +148,11 @@ def test_on_a_gpu(precision):
 
 @pytest.mark.cuda
 def test_a_step_never_waits_for_the_gpu(tiny_bert):
+    from cdplugin.datasets.interface import splits_of
     from cdplugin.hosts.builtin.processes import Processes
-    from cdplugin.hosts.builtin.runner import assemble, load_data
+    from cdplugin.hosts.builtin.runner import assemble, dataset_of
     from cdplugin.runs.flags import parse_flags
+    from cdplugin.runs.folder import RunFolder
     from cdplugin.runs.settings import resolve
 
     config = resolve(
@@ -159,8 +160,9 @@ def test_a_step_never_waits_for_the_gpu(tiny_bert):
             f"{QUICK} -d suffix_amazon --model {tiny_bert} --dataset_kwargs path={write_amazon()} n_per_class=50".split()
         )
     )
-    learner = assemble(*load_data(config), config, Processes(config)).learner
-    first, second, *_ = learner.steps(0)
+    dataset = dataset_of(config)
+    learner = assemble(RunFolder(config), dataset, splits_of(dataset), Processes(config)).learner
+    first, second, *_ = learner.batches(0)
     learner.learn(first)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from cdplugin.hosts.builtin import loop
-from cdplugin.runs.scoring import History
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.history import History
 from tests.support import (
     TABLE,
     assert_same_run,
@@ -230,7 +231,7 @@ def test_a_model_that_predicts_one_class_is_flagged(capsys):
 
 
 def test_a_nan_score_does_not_stay_best():
-    history, config = History(), Namespace(val_metric="ece", val_metric_decreasing=True)
+    history, config = History(), RunConfig(val_metric="ece", val_metric_decreasing=True)
     for score in (np.nan, 0.2, np.nan, 0.3):
         history.add({"val": {"acc_avg": 0, "acc_by_group": {}, "ece": score}}, {}, config)
     assert history.best_epoch == 1

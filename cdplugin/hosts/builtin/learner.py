@@ -2,9 +2,9 @@
 
 import logging
 import random
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from math import ceil
 from pathlib import Path
@@ -14,18 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.causal.protocols import outcomes_of
 from cdplugin.core.devices import sent
+from cdplugin.core.global_state import seed_torch
 from cdplugin.datasets.edited_rows import EditedGroups
-from cdplugin.hosts.builtin.batches import EvaluationBatches, Inputs, Loader, Step, TrainingSteps, epoch_batches
+from cdplugin.datasets.interface import Dataset, Splits
+from cdplugin.hosts.builtin.batches import (
+    EvaluationBatches,
+    Inputs,
+    Loader,
+    TrainingBatch,
+    TrainingBatches,
+    epoch_batches,
+)
 from cdplugin.hosts.builtin.optimizing import Optimization
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
-from cdplugin.models.huggingface_text import TextClassifier
 from cdplugin.models.tokens import to_device
+from cdplugin.runs.config import RunConfig
+from cdplugin.training.hooks import edits_inputs, own_hook
+from cdplugin.training.stages import Stages
+from cdplugin.training.step import Step
+from cdplugin.training.visits import Visitor
 
 log = logging.getLogger(__name__)
 
@@ -41,36 +55,40 @@ class Seen(NamedTuple):
 
 
 class Learner:
+    """Learns from each of its `batches`. An algorithm that has a `prepare` must be prepared first."""
+
     def __init__(
         self,
-        dataset: Any,
-        splits: Mapping[str, np.ndarray],
+        dataset: Dataset,
+        splits: Splits,
         train: TrainingSummary,
         algorithm: Algorithm,
         spec: ModelSpec,
-        config: Namespace,
+        config: RunConfig,
         processes: Processes,
         groups: EditedGroups,
     ) -> None:
         self.spec, self.groups = spec, groups
         self.train, self.algorithm, self.config, self.processes = train, algorithm, config, processes
         self.n_batches = len(epoch_batches(train, config, 0))
+        self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
         self.model = self._model(dataset, splits, spec).to(processes.device)
         self.inputs = Inputs(dataset, self.model.preprocess)
         self.loader = Loader(config, self.model.preprocess, processes.on_cuda)
-        self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
-        is_text_encoder = isinstance(self.model, TextClassifier)
-        self.optimization = Optimization(self.model, config, self.n_steps * config.n_epochs, is_text_encoder)
+        self._step = Step(algorithm, self.model, self._count_features)
+        self.optimization = Optimization(
+            self.model, config, self.n_steps * config.n_epochs, self.model.without_decay, self._step.own_parameters
+        )
         self._parallel = processes.parallel(self.model)
-        self._augmenter = algorithm.for_workers()
-        algorithm.to(processes.device)
         if not processes.is_main:  # dropout must differ between processes
-            torch.manual_seed(config.seed + 2**32 * processes.rank + processes.rank)
+            seed_torch(config.seed + 2**32 * processes.rank + processes.rank, processes.device)
+        if own_hook(algorithm, "prepare") is None:
+            self._ready()
 
-    def _model(self, dataset: Any, splits: Mapping[str, np.ndarray], spec: ModelSpec) -> Classifier:
+    def _model(self, dataset: Dataset, splits: Splits, spec: ModelSpec) -> Classifier:
         def inputs() -> Iterator[Any]:
             yield from map(dataset.get_input, chain.from_iterable(rows.tolist() for rows in splits.values()))
-            if self.algorithm.augments and self.train.editor is not None:
+            if edits_inputs(self.algorithm) and self.train.editor is not None:
                 originals = (example.x for example in self.train.examples())
                 yield from outcomes_of(self.train.editor, originals, len(self.train.rows.z.values))
 
@@ -83,31 +101,46 @@ class Learner:
         features.prime(inputs())
         return linear_head(features, torch.stack([features(e.x) for e in self.train.examples()]), spec.n_classes)
 
-    def steps(self, epoch: int, start: int = 0, batches: list[np.ndarray] | None = None) -> Iterator[Step]:
-        batches = epoch_batches(self.train, self.config, epoch) if batches is None else batches
-        self.model.train()
-        steps = TrainingSteps(
-            self.inputs, self.train, self._augmenter, batches, self.config, epoch, self.processes, self.groups
-        )
-        return self.loader(steps, range(start, len(batches)))
+    def _count_features(self) -> int:
+        return self.predict(self.evaluation_batches(self.train.id[:1]), features=True).shape[1]
 
-    def learn(self, step: Step, is_last_of_step: bool = True) -> Seen:
+    def prepare(self, stages: Stages) -> None:
+        if stages.prepare(self.algorithm, self.processes.device):
+            self._ready()
+
+    def _ready(self) -> None:
+        self._visitor = Visitor(self.algorithm, self.train, self.config.seed)
+        self.algorithm.to(self.processes.device)
+
+    def batches(self, epoch: int, start: int = 0, positions: list[np.ndarray] | None = None) -> Iterator[TrainingBatch]:
+        if positions is None:
+            positions = epoch_batches(self.train, self.config, epoch)
+        self.model.train()
+        batches = TrainingBatches(
+            self.inputs, self.train, self._visitor, positions, self.config, epoch, self.processes, self.groups
+        )
+        return self.loader(batches, range(start, len(positions)))
+
+    def learn(self, batch: TrainingBatch, is_last_of_step: bool = True) -> Seen:
         """Every process computes the loss of the whole batch, so any algorithm is right on any number."""
         processes = self.processes
-        labels = processes.summed(sent(step.labels, processes.device))
-        with nullcontext() if is_last_of_step else getattr(self._parallel, "no_sync", nullcontext)():
+        labels = processes.summed(sent(batch.labels, processes.device))
+
+        def forward() -> Tensor:
             with processes.autocast():
-                logits = self._parallel(to_device(step.x, processes.device)).float()
-            if processes.count > 1:
-                mine = torch.arange(labels.shape[1], device=processes.device)[processes.rank :: processes.count]
-                spread = logits.new_zeros(labels.shape[1], logits.shape[1]).index_copy(0, mine, logits[: len(mine)])
-                logits = processes.summed(spread.detach()) + (spread - spread.detach())
-            loss = self.algorithm.loss(logits, Batch(*labels))
+                return self._parallel(to_device(batch.x, processes.device))
+
+        gather = partial(processes.whole_batch, n_rows=labels.shape[1])
+        with nullcontext() if is_last_of_step else processes.without_sync(self._parallel):
+            out = self._step.outputs(forward, self._visitor.n_views, gather)
+            loss = self._step.loss(out, Batch(*labels))
             self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
         if is_last_of_step:
+            processes.agree_on_gradients(self._step.own_parameters)
             self.optimization.step()
         id, y, z = labels[:3].clone()
-        return Seen(id, logits.detach(), loss.detach().expand(len(logits)), y, z)
+        logits = out.logits.detach().contiguous()  # a slice would keep the whole epoch's features alive
+        return Seen(id, logits, loss.detach().expand(len(logits)), y, z)
 
     def evaluation_batches(self, rows: np.ndarray) -> EvaluationBatches:
         return EvaluationBatches(self.inputs, rows, self.config.batch_size, self.processes.device.type != "cpu")
@@ -132,7 +165,9 @@ class Learner:
         return outputs[batches.distinct_of_row]
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([parameter.detach().sum() for parameter in self.model.parameters()]).isfinite().all())
+        return bool(
+            torch.stack([parameter.detach().sum() for parameter in self.optimization.parameters]).isfinite().all()
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """All processes must call this together."""

@@ -1,7 +1,7 @@
 """WILDS's optimisers and schedules, fused where torch allows."""
 
 import math
-from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,7 @@ from torch.optim import lr_scheduler
 from cdplugin.core.choices import PER_STEP_SCHEDULES
 from cdplugin.core.errors import UserError
 from cdplugin.core.patches import ADAMW_DEFAULTS
-
-_NO_DECAY = ("bias", "LayerNorm.weight")  # WILDS's rule, for text encoders
+from cdplugin.runs.config import RunConfig
 
 
 def _linear(step: int, n_steps: int, num_warmup_steps: int = 0) -> float:
@@ -31,22 +30,37 @@ _PER_STEP: dict[str, Any] = dict(zip(PER_STEP_SCHEDULES, (_linear, _cosine), str
 
 
 class Optimization:
-    def __init__(self, model: nn.Module, config: Namespace, n_steps: int, is_text_encoder: bool) -> None:
-        self.config, self.parameters = config, list(model.parameters())
+    """The optimiser, schedule, clipping and loss scale of a model and of its algorithm's `own_parameters`.
+
+    Under AdamW, the model's parameters whose names hold one of `without_decay` do not decay.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: RunConfig,
+        n_steps: int,
+        without_decay: Sequence[str] = (),
+        own_parameters: Sequence[nn.Parameter] = (),
+    ) -> None:
+        self.config, self.parameters = config, [*model.parameters(), *own_parameters]
         self._device = self.parameters[0].device.type
         self.scaler = torch.amp.GradScaler(self._device, enabled=config.precision == "fp16")
         try:
-            self.optimizer = self._optimizer(model, is_text_encoder)
+            self.optimizer = self._optimizer(model, without_decay, own_parameters)
             self.schedule = self._schedule(n_steps)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"--optimizer_kwargs or --scheduler_kwargs do not fit: {error}.") from None
 
-    def _optimizer(self, model: nn.Module, is_text_encoder: bool) -> torch.optim.Optimizer:
+    def _optimizer(
+        self, model: nn.Module, without_decay: Sequence[str], own_parameters: Sequence[nn.Parameter]
+    ) -> torch.optim.Optimizer:
         config, is_adamw = self.config, self.config.optimizer == "AdamW"
         groups: dict[float, list[Tensor]] = {}
         for name, parameter in model.named_parameters():
-            is_exempt = is_adamw and is_text_encoder and any(part in name for part in _NO_DECAY)
+            is_exempt = is_adamw and any(part in name for part in without_decay)
             groups.setdefault(0.0 if is_exempt else config.weight_decay, []).append(parameter)
+        groups.setdefault(config.weight_decay, []).extend(own_parameters)
         options = {"fused": self._device != "mps", **(ADAMW_DEFAULTS if is_adamw else {}), **config.optimizer_kwargs}
         if config.optimizer == "SGD" and self.scaler.is_enabled():
             options["fused"] = False  # when it skips an overflowing first step, its momentum is left uninitialised
@@ -62,7 +76,9 @@ class Optimization:
         if name in _PER_STEP:
             factor = partial(_PER_STEP[name], n_steps=n_steps, **options)
             return lr_scheduler.LambdaLR(self.optimizer, lambda step: factor(step))
-        return getattr(lr_scheduler, name)(self.optimizer, **({"step_size": 1} if name == "StepLR" else {}) | options)
+        if name == "StepLR":
+            options = {"step_size": 1, **options}
+        return getattr(lr_scheduler, name)(self.optimizer, **options)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
@@ -83,12 +99,13 @@ class Optimization:
 
     def end_epoch(self, metrics: dict[str, float]) -> None:
         if self.config.scheduler == "ReduceLROnPlateau":
+            assert self.config.scheduler_metric_name is not None
             self.schedule.step(metrics[self.config.scheduler_metric_name])
         elif self.schedule is not None and self.config.scheduler not in _PER_STEP:
             self.schedule.step()
 
     def state_dict(self) -> dict[str, Any]:
-        schedule = self.schedule and self.schedule.state_dict()
+        schedule = None if self.schedule is None else self.schedule.state_dict()
         return {"optimizer": self.optimizer.state_dict(), "schedule": schedule, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

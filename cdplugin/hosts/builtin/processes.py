@@ -1,11 +1,8 @@
 """The device, and the other processes of a run started by torchrun or accelerate launch."""
 
-import ctypes
 import gc
 import os
-import platform
-from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -15,6 +12,7 @@ from torch import Tensor, nn
 from cdplugin.core.devices import chosen_device
 from cdplugin.core.errors import RunStopped, UserError
 from cdplugin.core.patches import let_process_groups_end
+from cdplugin.runs.config import RunConfig
 
 Result = TypeVar("Result")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,23 +20,19 @@ _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Processes:
-    def __init__(self, config: Namespace) -> None:
+    """The processes that share a run. With one, each of these methods does the plain thing."""
+
+    def __init__(self, config: RunConfig) -> None:
         self.rank, self.count = 0, 1
-        self._accelerator = accelerator = _accelerator_if_launched(config.device == ["cpu"])
+        self._accelerator = accelerator = _accelerator_if_launched(config.device == ("cpu",))
         if accelerator:
             self.rank, self.count = accelerator.process_index, accelerator.num_processes
             self.device = accelerator.device if accelerator.device.type == "cuda" else torch.device("cpu")
         else:
             self.device = chosen_device(config.device[0] if config.device else None)
-            if self.on_cuda:
-                torch.cuda.set_device(self.device)
         if config.precision == "fp16" and not self.on_cuda:
             raise UserError("--precision fp16 needs a GPU with CUDA. Use fp32, which on a CPU is also the fastest.")
         self._dtype = _DTYPES[config.precision]
-        if self.on_cuda:
-            torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False  # as in WILDS
-        elif self.device.type == "cpu":
-            _keep_freed_memory()
 
     @property
     def is_main(self) -> bool:
@@ -57,6 +51,26 @@ class Processes:
     def summed(self, tensor: Tensor) -> Tensor:
         return self._accelerator.reduce(tensor.to(self.device), "sum") if self._accelerator else tensor
 
+    def without_sync(self, parallel: nn.Module) -> AbstractContextManager[Any]:
+        """For a batch whose gradients are only added up, and not yet exchanged."""
+        return parallel.no_sync() if isinstance(parallel, nn.parallel.DistributedDataParallel) else nullcontext()
+
+    def whole_batch(self, share: Tensor, n_rows: int) -> Tensor:
+        """Every process's rows, in the batch's order. Gradients flow to this process's share alone."""
+        if self.count == 1:
+            return share
+        mine = torch.arange(n_rows, device=self.device)[self.rank :: self.count]
+        spread = share.new_zeros(n_rows, *share.shape[1:]).index_copy(0, mine, share[: len(mine)])
+        return self.summed(spread.detach()) + (spread - spread.detach())
+
+    def agree_on_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """For parameters outside the model. Each process has their whole gradient, times the number of processes."""
+        if self.count == 1:
+            return
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad = self.summed(parameter.grad) / self.count**2
+
     def gathered(self, value: Any) -> list[Any]:
         if self._accelerator is None:
             return [value]
@@ -66,7 +80,9 @@ class Processes:
 
     def share_buffers(self, model: nn.Module) -> None:
         """Batch-norm statistics drift apart, and evaluation must see the ones that are saved."""
-        for buffer in model.buffers() if self._accelerator else ():
+        if self._accelerator is None:
+            return
+        for buffer in model.buffers():
             torch.distributed.broadcast(buffer, 0)
 
     def on_main(self, action: Callable[[], Result]) -> Result | None:
@@ -97,12 +113,3 @@ def _accelerator_if_launched(on_cpu: bool) -> Any:
     let_process_groups_end()
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
     return Accelerator(cpu=on_cpu or not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[ddp])
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and every step then pays to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages; torch reads this at its first tensor
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)

@@ -1,129 +1,155 @@
 """One run from start to end. All that can refuse it comes before the first write."""
 
 import logging
-import random
-from argparse import Namespace
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError
-from cdplugin.datasets.base import modality_of
+from cdplugin.core.global_state import seeded, settings_for_training
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.interface import Dataset, Splits, input_kind, splits_of
 from cdplugin.datasets.loading import load_dataset
 from cdplugin.files.names import epoch_files
 from cdplugin.files.stored import CHECKPOINT, RESULTS, read_versioned_json
+from cdplugin.hosts.builtin.checkpoint import read_checkpoint
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignoring_save_requests
 from cdplugin.models.building import with_revision
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.flags import arguments_of, parse_flags
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
+from cdplugin.runs.settings import resolve
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
-from cdplugin.training.training_set import build_algorithm, describe, groupby_fields, model_spec, training_summary
+from cdplugin.training.describing import describe
+from cdplugin.training.model_spec import model_spec
+from cdplugin.training.refitting import rows_to_refit_on
+from cdplugin.training.requirements import build_algorithm, needs_of
+from cdplugin.training.stages import NOT_INHERITED, Stages
+from cdplugin.training.training_set import groupby_fields, training_summary
 
 log = logging.getLogger(__name__)
 
 
-def run(config: Namespace, typed: Mapping[str, Any]) -> None:
-    """`typed` holds the flags that the user gave."""
-    processes, folder = Processes(config), RunFolder(config)
-    with RunLog(quiet=not processes.is_main).listening() as run_log, ExitStack() as stack:
-        stack.enter_context(ignoring_save_requests())
-        stack.callback(processes.close)
-        processes.on_main(lambda: stack.enter_context(folder.claimed()))
-        with folder.noting_failures(processes.is_main):
-            _run_in(folder, typed, processes, run_log)
+def run(config: RunConfig, dataset: Dataset | None = None) -> None:
+    """Trains or evaluates in `config.log_dir`, on `dataset` or else on the one that `config` names.
+
+    The process is left as it was found: its random streams, import path, logging and cuDNN settings.
+    """
+    processes = Processes(config)
+    with (
+        closing(processes),
+        settings_for_training(processes.device),
+        ignoring_save_requests(),
+        _opened(config, processes) as (folder, run_log),
+    ):
+        if dataset is None:
+            dataset = dataset_of(folder.config)
+        _run_in(folder, run_log, dataset, splits_of(dataset, config.frac), processes)
 
 
-def load_data(config: Namespace) -> tuple[Any, dict[str, np.ndarray]]:
-    """Seeds every random stream, then loads the dataset and the row numbers of its splits."""
-    random.seed(config.seed)
-    np.random.seed(config.seed)
-    torch.manual_seed(config.seed)
+def dataset_of(config: RunConfig) -> Dataset:
     location = config.root_dir, config.download, config.version, config.split_scheme
-    dataset = load_dataset(config.dataset, config.dataset_kwargs, *location, config.input_rules)
-    return dataset, {split: dataset.get_subset(split, config.frac).indices for split in dataset.split_dict}
+    return load_dataset(config.dataset, config.dataset_kwargs, *location, config.input_rules)
 
 
-def assemble(
-    dataset: Any,
-    splits: dict[str, np.ndarray],
-    config: Namespace,
-    processes: Processes,
-    folder: RunFolder | None = None,
-) -> Loop:
-    from wilds.common.grouper import CombinatorialGrouper
+def assemble(folder: RunFolder, dataset: Dataset, splits: Splits, processes: Processes) -> Loop:
+    from wilds.common.grouper import CombinatorialGrouper  # only now, since our datasets package patches wilds first
 
-    folder = folder or RunFolder(config)
+    config = folder.config
     describe(dataset, splits)
     grouper = CombinatorialGrouper(dataset, groupby_fields(dataset, config.groupby_fields))
     train = training_summary(dataset, splits["train"], grouper, config)
     algorithm = build_algorithm(train, config)
-    scorer = Scorer(dataset, splits, algorithm, config)
+    refit_rows = rows_to_refit_on(algorithm, dataset, splits["val"], config)
+    scorer = Scorer(dataset, splits, config, algorithm, refit_rows)
     used = {split: splits[split] for split in ("train", *scorer.evaluated)}
     spec = with_revision(model_spec(dataset, config), config.model_kwargs, folder.recorded.get("model_revision"))
     learner = Learner(dataset, used, train, algorithm, spec, config, processes, EditedGroups(dataset, grouper))
-    if algorithm.fits_on_validation:  # a model without features is refused now, not after an epoch
-        learner.predict(learner.evaluation_batches(scorer.refit_rows[: processes.count]), features=True)
-    return Loop(learner, scorer, folder)
+    return Loop(learner, scorer, folder, refit_rows)
 
 
-def _run_in(folder: RunFolder, typed: Mapping[str, Any], processes: Processes, run_log: RunLog) -> None:
-    config, settings = folder.config, vars(folder.config)
-    folder.follow_record(typed)
-    log.debug("".join(f"{name}: {value}\n" for name, value in settings.items()))
-    dataset, splits = load_data(config)
-    check_idle_flags(typed, config, modality_of(dataset), has_gpu=best_device().type != "cpu")
-    data = DataIdentity.of(dataset)
-    folder.check_same_run(settings, data)
+@contextmanager
+def _opened(config: RunConfig, processes: Processes) -> Iterator[tuple[RunFolder, RunLog]]:
+    """Claims the run's folder, listens to the log and seeds every random stream."""
+    folder = RunFolder(config)
+    with RunLog(quiet=not processes.is_main).listening() as run_log, ExitStack() as stack:
+        processes.on_main(lambda: stack.enter_context(folder.claimed()))
+        with folder.noting_failures(processes.is_main), seeded(config.seed, processes.device):
+            settings = folder.follow_record().as_stored()
+            log.debug("".join(f"{name}: {value}\n" for name, value in settings.items()))
+            yield folder, run_log
+
+
+def _run_in(folder: RunFolder, run_log: RunLog, dataset: Dataset, splits: Splits, processes: Processes) -> Loop | None:
+    """None if there was nothing left to do."""
+    config, data = folder.config, DataIdentity.of(dataset)
+    check_idle_flags(config, input_kind(dataset), has_gpu=best_device().type != "cpu")
+    folder.check_same_run(data)
     processes.on_main(lambda: folder.check_room(splits))
+    is_resumed = config.resume and not config.eval_only
     has_checkpoint = (folder.path / CHECKPOINT).exists()
-    if config.resume and not config.eval_only and not has_checkpoint and _report_if_finished(folder):
-        return
-    loop = assemble(dataset, splits, config, processes, folder)
-    hardware = hardware_of(processes.device, processes.count)
+    if is_resumed and not has_checkpoint and _report_if_finished(folder):
+        return None
+    loop = assemble(folder, dataset, splits, processes)
+    learner, hardware = loop.learner, hardware_of(processes.device, processes.count)
     log.info("%s with %s on %s (%s).", config.algorithm, config.model, hardware, config.precision)
+    needs = needs_of(learner.algorithm)
+    results = Results(loop.scorer, config.as_stored(), data, learner.spec, needs, hardware, run_log.warnings)
+    begin = partial(folder.begin, data, learner.spec.revision, run_log)
     if config.eval_only:
-        content = load_tensors(folder.model_file("best" if config.eval_epoch is None else config.eval_epoch))
-        restore_model(loop.learner.model, model_weights(content))
-    elif config.resume and has_checkpoint:
-        loop.restore()
-    elif config.resume:
+        saved = load_tensors(folder.model_file("best" if config.eval_epoch is None else config.eval_epoch))
+        restore_model(learner.model, model_weights(saved))
+        processes.on_main(begin)
+        _evaluate(loop, saved["epoch"], results)
+        return loop
+    if is_resumed and not has_checkpoint and not config.is_stage:
         log.info("There is nothing to resume in %s, so this run starts afresh.", folder.path)
-    spec, needs = loop.learner.spec, loop.learner.algorithm.needs
-    processes.on_main(lambda: folder.begin(settings, data, spec.revision, run_log))
-    results = Results(loop.scorer, settings, data, spec, needs, hardware, run_log.warnings)
-    if config.eval_only:
-        logits = loop.evaluate()
-        for name in (content["epoch"], "best") if config.eval_epoch is None else (config.eval_epoch,):
-            processes.on_main(partial(folder.write_pred, logits, name))
-        processes.on_main(lambda: results.write_evaluation(logits, content["epoch"]))
-    else:
-        _train(loop, folder)
-        processes.on_main(lambda: results.write_training(loop.history))
+    checkpoint = read_checkpoint(folder) if is_resumed and has_checkpoint else None
+    processes.on_main(begin)
+    stages = Stages(config, learner.train, partial(_train_stage, loop), processes.on_main)
+    learner.prepare(stages)
+    loop.history.train_seconds = stages.train_seconds
+    if checkpoint is not None:
+        loop.restore(checkpoint)
+        del checkpoint  # a second copy of the weights and of the optimiser
+    if len(loop.history.epochs) < config.n_epochs:
+        processes.on_main(lambda: (folder.path / RESULTS).unlink(missing_ok=True))
+    loop.train()
+    processes.on_main(lambda: results.write_training(loop.history))
+    return loop
 
 
-def _train(loop: Loop, folder: RunFolder) -> None:
-    if len(loop.history.epochs) < loop.config.n_epochs:
-        loop.processes.on_main(lambda: (folder.path / RESULTS).unlink(missing_ok=True))
-    if loop.wandb:
-        loop.wandb.start()
-    try:
-        loop.train()
-    finally:
-        if loop.wandb:
-            loop.wandb.finish()
+def _evaluate(loop: Loop, epoch: int, results: Results) -> None:
+    logits, asked = loop.evaluate(), loop.config.eval_epoch
+    names: list[int | str] = [epoch, "best"] if asked is None else [asked]
+    for name in names:
+        loop.processes.on_main(partial(loop.folder.write_pred, logits, name))
+    loop.processes.on_main(lambda: results.write_evaluation(logits, epoch))
+
+
+def _train_stage(parent: Loop, flags: Mapping[str, Any], path: Path, rows: np.ndarray) -> np.ndarray:
+    typed = {name: value for name, value in parent.config.typed.items() if name not in NOT_INHERITED}
+    typed |= parse_flags(arguments_of(flags))
+    config = resolve(typed | {"log_dir": str(path), "resume": True, "input_rules": parent.config.input_rules})
+    with _opened(replace(config, is_stage=True), parent.processes) as (folder, run_log):
+        loop = _run_in(folder, run_log, parent.scorer.dataset, parent.scorer.splits, parent.processes)
+        if loop is None:
+            raise UserError(f"The stage in {path} has lost its {CHECKPOINT}. Start again with --overwrite.")
+        return loop.logits_of(rows)
 
 
 def _report_if_finished(folder: RunFolder) -> bool:

@@ -11,6 +11,8 @@ _WATCHED = [number for number in (signal.SIGINT, signal.SIGTERM, SAVE_AND_CONTIN
 
 
 class Signals:
+    """`received` is the number of the signal to obey, or 0."""
+
     def __init__(self) -> None:
         self.received = 0
 
@@ -28,7 +30,7 @@ class Signals:
 
 def ignoring_save_requests() -> AbstractContextManager[None]:
     """Outside the loop there is nothing new to save, and by default SIGUSR1 would kill the run."""
-    return _handled(_WATCHED[2:], signal.SIG_IGN)
+    return _handled([SAVE_AND_CONTINUE] if SAVE_AND_CONTINUE else [], signal.SIG_IGN)
 
 
 @contextmanager

@@ -11,10 +11,12 @@ import torch
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, import_extra
 from cdplugin.core.options import checked_options, convert, literal
+from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.models.building import checked_model_options
+from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues
-from cdplugin.runs.settings import check_checkout_flags, check_folder_flags, implied_flags, preset_of, settle_selection
+from cdplugin.runs.settings import check_checkout_flags, check_folder_flags, implied_flags, preset_of, selection_flags
 
 _CLASSIFICATION = {
     "split_scheme": "official",
@@ -30,14 +32,19 @@ _LEFT_TO_A_BENCHMARK = ("val_metric", "groupby_fields", "no_group_logging", "n_g
 class TypedKeyValues(KeyValues):
     """WILDS's ParseKwargs leaves 1e-3 a string and fails on a value that holds `=`."""
 
-    def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
+    def __call__(self, parser: Any, namespace: object, values: Any, option_string: Any = None) -> None:
         super().__call__(parser, namespace, values, option_string)
-        if self.dest != "dataset_kwargs":  # a dataset's options have types of their own
-            setattr(
-                namespace,
-                self.dest,
-                {key: v if key == "revision" else literal(v) for key, v in getattr(namespace, self.dest).items()},
-            )
+        if self.dest == "dataset_kwargs":  # a dataset's options have types of their own
+            return
+        options = getattr(namespace, self.dest)
+        for key, value in options.items():
+            if key != "revision":  # a commit may look like a number
+                options[key] = literal(value)
+
+
+def config_of(settings: Namespace) -> RunConfig:
+    """The script's settings as they are now. It goes on changing them."""
+    return RunConfig.from_stored(vars(settings))
 
 
 def is_our_model(config: Namespace, their_models: list[str]) -> bool:
@@ -67,15 +74,19 @@ def configure(
         kind: getattr(import_module(f"configs.{module}"), f"{kind}_defaults")
         for kind, module in (("dataset", "datasets"), ("algorithm", "algorithm"), ("model", "model"))
     }
+    algorithm_defaults = {}
     if config.algorithm not in their_algorithms:
         algorithm = registry.algorithms.load(config.algorithm)
         config.algorithm_kwargs = checked_options(algorithm, config.algorithm_kwargs, config.algorithm)
-        tables["algorithm"][config.algorithm] = tables["algorithm"]["ERM"] | algorithm.defaults
+        algorithm_defaults = algorithm.defaults
+        tables["algorithm"][config.algorithm] = tables["algorithm"]["ERM"] | algorithm_defaults
     implied: dict[str, Any] = {}
     if config.dataset in registry.datasets:
-        implied = _fill_for_dataset(config, tables["dataset"])
+        implied = _fill_for_dataset(config, tables["dataset"], algorithm_defaults)
     else:
         preset_of(config.dataset, config.preset)
+        unset = {name: value for name, value in algorithm_defaults.items() if getattr(config, name, None) is None}
+        vars(config).update(unset)  # or WILDS would let the dataset's defaults win
     typed_direction, model_kwargs = config.val_metric_decreasing, dict(config.model_kwargs)
     if config.model is not None:
         tables["model"].setdefault(config.model, {})
@@ -87,27 +98,33 @@ def configure(
         config.optimizer_kwargs = implied.get("optimizer_kwargs", {})
     if config.val_metric.partition(":")[0] in registry.metrics:
         config.val_metric_decreasing = typed_direction
-        settle_selection(config)
+        vars(config).update(selection_flags(vars(config)))
     if is_our_model(config, their_models):
         checked_model_options(config.model, model_kwargs)
         config.model_kwargs = model_kwargs
     return config
 
 
-def _fill_for_dataset(config: Namespace, dataset_defaults: dict[str, Any]) -> dict[str, Any]:
+def _fill_for_dataset(
+    config: Namespace, dataset_defaults: dict[str, Any], algorithm_defaults: dict[str, Any]
+) -> dict[str, Any]:
     """Sets, and returns, what the built-in runner would choose."""
     config.dataset_kwargs = checked_dataset_options(config.dataset, config.dataset_kwargs)
-    implied = implied_flags({key: value for key, value in vars(config).items() if value is not None})
-    is_benchmark = getattr(registry.datasets.load(config.dataset), "is_wilds_benchmark", False)
+    implied = implied_flags(
+        {key: value for key, value in vars(config).items() if value is not None}, algorithm_defaults
+    )
+    is_benchmark = DatasetEntry.named(config.dataset).is_wilds_benchmark
     if not is_benchmark:
-        workers = {"num_workers": 4 * torch.cuda.is_available(), "pin_memory": torch.cuda.is_available()}
+        has_gpu = torch.cuda.is_available()
+        workers = {"num_workers": 4 if has_gpu else 0, "pin_memory": has_gpu}
         dataset_defaults[config.dataset] = {**_CLASSIFICATION, "loader_kwargs": workers}
     for key, value in implied.items():
-        is_theirs = (is_benchmark and key in _LEFT_TO_A_BENCHMARK) or (key, config.algorithm) == ("lr", "DANN")
+        is_left = is_benchmark and key in _LEFT_TO_A_BENCHMARK and key not in algorithm_defaults
+        is_theirs = is_left or (key, config.algorithm) == ("lr", "DANN")
         if not is_theirs and value != "none":
             setattr(config, key, dict(value) if isinstance(value, dict) else value)
     if not is_benchmark:
-        settle_selection(config)
+        vars(config).update(selection_flags(vars(config)))
         rates = dict.fromkeys(
             ("lr", "dann_classifier_lr", "dann_featurizer_lr", "dann_discriminator_lr"), implied["lr"]
         )
@@ -117,13 +134,13 @@ def _fill_for_dataset(config: Namespace, dataset_defaults: dict[str, Any]) -> di
 
 def _check(config: Namespace, their_algorithms: list[str]) -> None:
     for name, flag in FLAGS.items():
-        if get_origin(flag.kind) is Annotated and getattr(config, name, None) is not None:
+        if get_origin(flag.kind) is Annotated and not flag.is_list and getattr(config, name, None) is not None:
             try:
                 convert(getattr(config, name), flag.kind)
             except ValueError as error:
                 raise UserError(f"--{name} {error}.") from None
     check_checkout_flags(vars(config), their_algorithms)
-    check_folder_flags(config)
+    check_folder_flags(config_of(config))
     if getattr(config, "use_wandb", False):
         import_extra("wandb", "wandb", "--use_wandb")
     if config.algorithm in ("groupDRO", "IRM", "deepCORAL") and config.uniform_over_groups is False:

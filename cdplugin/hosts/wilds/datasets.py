@@ -10,6 +10,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.options import literal
 from cdplugin.core.patches import object_strings
 from cdplugin.datasets.benchmarks import with_attribute
+from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.loading import with_counterfactuals
 
 _OUR_OPTIONS = ("attribute", "min_group_size", "editor", "val_flipped")
@@ -25,7 +26,7 @@ def their_dataset(load: Callable[..., Any], name: str, version: Any, unlabeled: 
         raise UserError(str(error)) from None
 
 
-def with_our_rows(dataset: Any, options: dict[str, Any], config: Namespace, is_required: bool) -> Any:
+def with_our_rows(dataset: Any, options: dict[str, Any], config: Namespace, is_required: bool) -> Dataset | None:
     """None for a dataset that our metrics do not fit, which must still run as it does without us."""
     try:
         if config.process_outputs_function != "multiclass_logits_to_pred":

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
+from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.files.tables import split_names
 
 _ALIGNING_ALGORITHMS = ("deepCORAL", "IRM", "DANN")
@@ -18,8 +19,7 @@ def choose_domains(config: Namespace, typed: Collection[str]) -> None:
     fields = config.groupby_fields or []
     if config.algorithm not in _ALIGNING_ALGORITHMS or "groupby_fields" in typed or not {"y", "group"} & set(fields):
         return
-    builder = registry.datasets.load(config.dataset) if config.dataset in registry.datasets else None
-    if builder is not None and not getattr(builder, "is_wilds_benchmark", False):
+    if config.dataset in registry.datasets and not DatasetEntry.named(config.dataset).is_wilds_benchmark:
         config.groupby_fields = ["z"]
     else:
         named = split_names(config.dataset_kwargs.get("attribute"))

@@ -4,18 +4,28 @@ import atexit
 import importlib.util
 import os
 import sys
-from functools import cache
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cdplugin.core.errors import RunStopped, UserError, print_failure
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, examples_folder, peek
+
+if TYPE_CHECKING:  # it imports wilds, which must be the checkout's
+    from cdplugin.hosts.wilds.script_runs import ScriptRuns
+
+_installed: dict[Path, "ScriptRuns"] = {}
 
 
 def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
     """Call at the top of a copy of WILDS's run_expt.py, before its other imports.
 
-    `wilds_dir` defaults to the checkout that the calling script lies in.
+    Args:
+        wilds_dir: The checkout. By default it is the one that the calling script lies in.
+
+    Example:
+        import cdplugin; cdplugin.register()
     """
     previous_hook = sys.excepthook
 
@@ -25,8 +35,9 @@ def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
         previous_hook(kind, error, trace)
 
     sys.excepthook = one_message
-    script = Path(sys._getframe(1).f_globals.get("__file__", "script.py")).resolve()
-    atexit.register(_install(examples_folder(wilds_dir or script.parent)).close)
+    script_names = sys._getframe(1).f_globals
+    examples = examples_folder(wilds_dir or Path(script_names.get("__file__", "script.py")).resolve().parent)
+    atexit.register(_install(examples, script_names).close)
 
 
 def run_checkout(arguments: list[str]) -> None:
@@ -36,17 +47,19 @@ def run_checkout(arguments: list[str]) -> None:
     sys.argv = [str(examples / "run_expt.py"), *implied, *arguments]
     # No __pycache__ in the user's checkout, from this process or from spawned workers.
     sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
-    with _install(examples):
-        # By path, because the installed run_expt.py command can hide the checkout's.
-        spec = importlib.util.spec_from_file_location("run_expt", examples / "run_expt.py")
-        assert spec is not None and spec.loader is not None
-        script = importlib.util.module_from_spec(spec)
+    # By path, because the installed run_expt.py command can hide the checkout's.
+    spec = importlib.util.spec_from_file_location("run_expt", examples / "run_expt.py")
+    assert spec is not None and spec.loader is not None
+    script = importlib.util.module_from_spec(spec)
+    with closing(_install(examples, vars(script))):
         spec.loader.exec_module(script)
         script.main()
 
 
-@cache
-def _install(examples: Path) -> Any:
+def _install(examples: Path, script_names: dict[str, Any]) -> "ScriptRuns":
+    """Only once, since a fork that registers us may also be started with --wilds_dir."""
+    if examples in _installed:
+        return _installed[examples]
     ours, sys.argv[1:] = peek(sys.argv[1:], *OUR_FLAGS)  # WILDS builds its parser inside main(), out of reach
     sys.path[:0] = [str(examples), str(examples.parent)]
     if "algorithms" not in sys.modules:  # a namespace package, which any installed `algorithms` would hide
@@ -56,4 +69,11 @@ def _install(examples: Path) -> Any:
         sys.modules["algorithms"] = importlib.util.module_from_spec(spec)
     from cdplugin.hosts.wilds.wrapped_functions import install
 
-    return install(examples, {**ours, "wilds_dir": str(examples.parent)})
+    _installed[examples] = install(examples, {**ours, "wilds_dir": str(examples.parent)}, partial(_main, script_names))
+    return _installed[examples]
+
+
+def _main(script_names: dict[str, Any]) -> None:
+    if "main" not in script_names:
+        raise UserError("This algorithm trains in stages, for which the script needs a main(), as WILDS's has.")
+    script_names["main"]()

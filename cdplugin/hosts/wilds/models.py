@@ -11,17 +11,18 @@ from torchvision.transforms import Normalize
 from cdplugin.causal.protocols import outcomes_of
 from cdplugin.core.errors import UserError
 from cdplugin.core.patches import PaddedTokens
-from cdplugin.hosts.wilds.configuring import is_our_model
+from cdplugin.hosts.wilds.configuring import config_of, is_our_model
 from cdplugin.models.base import Classifier
 from cdplugin.models.building import build_model, with_revision
 from cdplugin.models.hub import commit_of, model_folder
 from cdplugin.models.pixels import ImagePreprocess, fitted_scale
-from cdplugin.models.tokens import TextPreprocess
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
-from cdplugin.training.training_set import model_spec
+from cdplugin.training.model_spec import model_spec
 
 
 class Models:
+    """Builds one run's model and transforms. Each public method wraps the WILDS function of the same name."""
+
     def __init__(self, their_models: list[str]) -> None:
         self._their_models = their_models
         self._unused: Classifier | None = None
@@ -39,12 +40,14 @@ class Models:
     ) -> Any:
         arguments = dataset, is_training, additional_transform_name
         if is_our_model(config, self._their_models):
-            self._spec = with_revision(model_spec(dataset, config), config.model_kwargs, self.recorded_revision)
+            self._spec = with_revision(
+                model_spec(dataset, config_of(config)), config.model_kwargs, self.recorded_revision
+            )
             self.revision = self._spec.revision
             self._unused = self._unused or build_model(self._spec, config.model_kwargs)
             preprocess = self._unused.preprocess
             if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
-                return preprocess.padded if isinstance(preprocess, TextPreprocess) else preprocess
+                return preprocess.padded
             # Only WILDS has its augmentations, but their size and scale must be our model's.
             sizes = {"target_resolution": preprocess.resolution, "resize_scale": preprocess.resize_scale}
             transform = original(transform_name or "image_base", Namespace(**vars(config) | sizes), *arguments)
@@ -58,7 +61,7 @@ class Models:
             self.revision = commit_of(folder)
             return _bert_transform(folder, config, dataset)
         if transform_name == "image_resize_and_center_crop" and config.target_resolution and config.resize_scale:
-            scale = fitted_scale(model_spec(dataset, config), config.target_resolution)
+            scale = fitted_scale(model_spec(dataset, config_of(config)), config.target_resolution)
             config = Namespace(**vars(config) | {"resize_scale": scale})
         return original(transform_name, config, *arguments)
 

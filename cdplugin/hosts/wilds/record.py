@@ -4,9 +4,9 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from cdplugin.algorithms.base import Algorithm
 from cdplugin.files.stored import FORMAT, check_format
-from cdplugin.runs.scoring import History
+from cdplugin.hosts.wilds.our_algorithm import OurAlgorithm
+from cdplugin.runs.history import History
 from cdplugin.runs.weights import load_tensors, save_tensors
 
 _STATE_OF_THEIRS = ("group_weights", "update_count")  # groupDRO's and IRM's, which are plain attributes
@@ -15,7 +15,7 @@ _STATE_OF_THEIRS = ("group_weights", "update_count")  # groupDRO's and IRM's, wh
 class Record:
     """Every epoch's scores, and the state of the algorithm: `ours`, or else WILDS's own, `theirs`."""
 
-    def __init__(self, path: Path, theirs: Any, ours: Algorithm | None) -> None:
+    def __init__(self, path: Path, theirs: Any, ours: OurAlgorithm | None) -> None:
         self.history = History()
         self._path, self._theirs, self._ours = path, theirs, ours
         self._states: dict[int, dict[str, Any]] = {}  # by epoch

@@ -1,7 +1,6 @@
 """The files that WILDS's script saves and loads by itself."""
 
 import os
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,10 @@ def save_model(algorithm: Any, epoch: int, best_val_metric: float, path: str) ->
     save_tensors(Path(path), content)
 
 
-def check_models_to_load(config: Namespace, folder: RunFolder) -> None:
+def check_models_to_load(folder: RunFolder) -> None:
     """WILDS would load a damaged file without a word."""
-    paths = [getattr(config, name, None) for name in ("pretrained_model_path", "teacher_model_path")]
+    config = folder.config
+    paths = [config.checkout_flags.get(name) for name in ("pretrained_model_path", "teacher_model_path")]
     if config.eval_only:
         paths.append(folder.model_file("best" if config.eval_epoch is None else config.eval_epoch))
     elif config.resume:

@@ -1,9 +1,10 @@
 """Every point at which we hook into a checkout. Its own files stay as they are."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,16 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.patches import patch_examples, patch_wilds, patched_loggers
 from cdplugin.hosts.wilds.configuring import TypedKeyValues
-from cdplugin.hosts.wilds.run import CheckoutRun
 from cdplugin.hosts.wilds.saved_files import save_model
+from cdplugin.hosts.wilds.script_runs import ScriptRuns
 from cdplugin.runs.flags import peek
+
+
+class _AnyAlgorithm(list[str]):
+    """argparse's choices for --algorithm, which may also be a module:Class."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in registry.algorithms
 
 
 class _AnyModel(list[str]):
@@ -23,8 +31,23 @@ class _AnyModel(list[str]):
         return True
 
 
-def install(examples: Path, our_flags: dict[str, Any]) -> ExitStack:
-    """Returns what must be closed when the script ends."""
+# Each function, with the method of the current `CheckoutRun` that is given it and its arguments.
+_WRAPPED = {
+    "configs.utils.populate_defaults": "populate_defaults",
+    "wilds.get_dataset": "get_dataset",
+    "transforms.initialize_transform": "models.initialize_transform",
+    "wilds.common.data_loaders.get_train_loader": "get_train_loader",
+    "models.initializer.initialize_model": "models.initialize_model",
+    "algorithms.initializer.initialize_algorithm": "initialize_algorithm",
+    "train.train": "train",
+    "train.run_epoch": "run_epoch",
+    "train.evaluate": "evaluate",
+}
+_FILE_PREFIXES = ("get_model_prefix", "get_pred_prefix")
+
+
+def install(examples: Path, our_flags: dict[str, Any], main: Callable[[], object]) -> ScriptRuns:
+    """Returns what must be closed when the script ends. `main` calls the script."""
     patch_wilds()
     try:
         patch_examples()
@@ -33,39 +56,29 @@ def install(examples: Path, our_flags: dict[str, Any]) -> ExitStack:
     except ImportError as error:
         raise UserError(f"The checkout at {examples.parent} cannot be imported: {error}.") from None
     supported, wilds = (vars(import_module(name)) for name in ("configs.supported", "wilds"))
-    stack = ExitStack()
-    run = CheckoutRun(our_flags, list(supported["algorithms"]), list(supported["models"]), stack)
+    runs = ScriptRuns(main, our_flags, list(supported["algorithms"]), list(supported["models"]))
     wilds["supported_datasets"] += [n for n in registry.datasets.targets if n not in wilds["supported_datasets"]]
-    supported["algorithms"] += [n for n in registry.algorithms.targets if n not in supported["algorithms"]]
+    supported["algorithms"] = _AnyAlgorithm(dict.fromkeys([*supported["algorithms"], *registry.algorithms.targets]))
     supported["models"] = _AnyModel([*supported["models"], *registry.models.targets])
     named, _ = peek(sys.argv[1:], "dataset", "algorithm")
     for kind, choices in (("dataset", wilds["supported_datasets"]), ("algorithm", supported["algorithms"])):
         if kind in named and named[kind] not in choices:
             raise unknown(kind, named[kind], choices)
 
-    hooks: dict[str, Any] = {
-        "configs.utils.populate_defaults": run.populate_defaults,
-        "wilds.get_dataset": run.get_dataset,
-        "transforms.initialize_transform": run.models.initialize_transform,
-        "wilds.common.data_loaders.get_train_loader": run.get_train_loader,
-        "models.initializer.initialize_model": run.models.initialize_model,
-        "algorithms.initializer.initialize_algorithm": run.initialize_algorithm,
-        "train.train": run.train,
-        "train.run_epoch": run.run_epoch,
-        "train.evaluate": run.evaluate,
-    }
-    for name in ("get_model_prefix", "get_pred_prefix"):
-        if hasattr(import_module("utils"), name):  # a fork may name its files otherwise
-            hooks[f"utils.{name}"] = run.file_prefix
-    for target, hook in hooks.items():
+    # A fork may name its files otherwise.
+    prefixes = {f"utils.{name}": "file_prefix" for name in _FILE_PREFIXES if hasattr(import_module("utils"), name)}
+    for target, method in (_WRAPPED | prefixes).items():
         module, _, name = target.rpartition(".")
-        original = getattr(import_module(module), name)
-        _rebind(examples, module, name, partial(hook, original))
-    logger, batch_logger = patched_loggers(run.log.add_to_file)
+        _rebind(examples, module, name, partial(_call, runs, method, getattr(import_module(module), name)))
+    logger, batch_logger = patched_loggers(lambda text: runs.current.log.add_to_file(text))
     stand_ins = {"Logger": logger, "BatchLogger": batch_logger, "ParseKwargs": TypedKeyValues, "save_model": save_model}
     for name, stand_in in stand_ins.items():
         _rebind(examples, "utils", name, stand_in)
-    return stack
+    return runs
+
+
+def _call(runs: ScriptRuns, method: str, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    return attrgetter(method)(runs.current)(original, *arguments, **options)
 
 
 def _rebind(examples: Path, home: str, name: str, replacement: Any) -> None:

@@ -1,0 +1,66 @@
+"""What a run changes in its process, and puts back so that a notebook can go on."""
+
+import csv
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@contextmanager
+def restored_import_path() -> Iterator[None]:
+    """Loading a user's module adds its folder to sys.path."""
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+@contextmanager
+def seeded(seed: int, device: "torch.device") -> Iterator[None]:
+    """Seeds Python's, NumPy's and torch's streams for this block. Afterwards they go on where they were."""
+    import numpy as np
+    import torch
+
+    gpus = [] if device.type == "cpu" else [device]
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"))
+        random.seed(seed)
+        np.random.seed(seed)
+        seed_torch(seed, device)
+        yield
+
+
+def seed_torch(seed: int, device: "torch.device") -> None:
+    """torch.manual_seed would also reseed the GPUs that the run does not use."""
+    import torch
+
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def settings_for_training(device: "torch.device") -> Iterator[None]:
+    """Turns gradients on and makes cuDNN deterministic, as WILDS does, for this block alone."""
+    import torch
+
+    with ExitStack() as stack:
+        stack.enter_context(restored_import_path())
+        stack.callback(csv.field_size_limit, csv.field_size_limit())  # reading a table raises it
+        stack.enter_context(torch.enable_grad())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            for name, value in (("deterministic", True), ("benchmark", False)):
+                stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+                setattr(torch.backends.cudnn, name, value)
+        yield

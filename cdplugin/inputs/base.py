@@ -1,0 +1,58 @@
+"""What the rest of the code may ask of a kind of input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cdplugin.core.choices import Modality
+
+
+class InputKind(ABC):
+    """Text or images. An input is what a model's preprocessing takes, and a cell is what stands for it in a table."""
+
+    name: Modality
+    own_flags: tuple[str, ...]  # the flags that do nothing for any other kind
+    transform_prefixes: tuple[str, ...]  # how the values of --transform that fit it begin
+    defaults: Mapping[str, Any]  # the model and transform for a user's own table
+    recipe: Mapping[str, Any]  # the flags that fine-tune a pretrained model
+    is_in_files: bool  # whether a cell names a file, so that the input is large and is read when it is needed
+    has_random_transforms: bool
+    rows_a_shard: int  # of frozen features, which are saved shard by shard
+    length_a_batch: int  # for a frozen encoder on a CPU: the most that its inputs' first dimensions may add up to
+
+    @abstractmethod
+    def holds(self, x: object) -> bool:
+        """Whether `x` is an input of this kind."""
+
+    @abstractmethod
+    def key(self, x: Any) -> bytes:
+        """Sixteen bytes that identify its content. Fingerprints and feature caches store them."""
+
+    @abstractmethod
+    def preview(self, x: Any) -> dict[str, str]:
+        """What a page shows of it, ready for JSON."""
+
+    @abstractmethod
+    def from_user(self, given: Any) -> Any:
+        """What was passed to `predict`, prepared as a table's inputs were for training."""
+
+    @abstractmethod
+    def coarse_features(self, inputs: Iterable[Any]) -> Any:
+        """A sparse matrix that is quick to compute and needs no pretrained model."""
+
+    @abstractmethod
+    def located(self, cell: str, table: Path) -> str:
+        """The cell, made independent of where its table lies."""
+
+    @abstractmethod
+    def load(self, cell: str) -> Any:
+        """The input that a located cell stands for."""
+
+    @abstractmethod
+    def duplicate_key(self, cell: str) -> Hashable:
+        """Equal for cells that must not end up in different splits."""
+
+    @abstractmethod
+    def lookup_key(self, cell_or_input: Any) -> str:
+        """What a table of rewrites files an input under. It is the same for a cell and for its loaded input."""

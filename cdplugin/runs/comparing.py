@@ -1,0 +1,37 @@
+"""Which settings make two runs the same run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cdplugin.runs.flags import FLAGS
+
+_HOW_A_FILE_IS_OPENED = ("path", "encoding")  # what comes out of it counts instead
+
+
+def editor_file(dataset_options: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The kind and the path of an editor that is read from a file."""
+    kind, _, path = str(dataset_options.get("editor")).partition(":")
+    return (kind, path) if kind in ("words", "rewrites") else None
+
+
+def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that shape a result. Where a file or the checkout lies does not: its content does."""
+    settings = {key: value for key, value in flags.items() if key not in FLAGS or FLAGS[key].shapes_result}
+    options = flags.get("dataset_kwargs", {})
+    settings["dataset_kwargs"] = {key: value for key, value in options.items() if key not in _HOW_A_FILE_IS_OPENED}
+    if file_editor := editor_file(options):
+        settings["dataset_kwargs"]["editor"] = file_editor[0]
+    settings["wilds_dir"] = bool(flags.get("wilds_dir"))
+    settings.pop("input_rules", None)  # they show in the data's fingerprint where they matter
+    if flags.get("train_loader") == "standard":
+        settings.pop("n_groups_per_batch", None)
+    return settings
+
+
+def changes(name: str, before: Any, now: Any) -> Iterator[str]:
+    """How a flag differs, in words. A flag of options is compared option by option."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before | now:
+            yield from changes(f"{name} {key}", before.get(key, "the default"), now.get(key, "the default"))
+    elif before != now:
+        yield f"{name} was {before}, now {now}"

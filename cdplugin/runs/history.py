@@ -1,0 +1,67 @@
+"""A run's scores epoch by epoch, and the choice of the best."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdplugin.evaluation.summary import Summary, flat
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.scoring import Logits
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class History:
+    """Every finished epoch's scores, and the logits of the best and the latest."""
+
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    best_epoch: int = -1
+    best_logits: dict[str, torch.Tensor] = field(default_factory=dict)
+    last_logits: dict[str, torch.Tensor] = field(default_factory=dict)
+    train_seconds: float = 0.0
+
+    @property
+    def best_score(self) -> float:
+        return self.epochs[self.best_epoch]["val_score"]
+
+    def would_be_best(self, validation: Summary, config: RunConfig) -> bool:
+        """NaN is worse than any number. Average accuracy breaks a tie, and then the earlier epoch wins."""
+        if not self.epochs:
+            return True
+        best = ranked(self.best_score, config), self.epochs[self.best_epoch]["splits"]["val"]["acc_avg"]
+        return (ranked(flat(validation)[config.val_metric], config), validation["acc_avg"]) > best
+
+    def add(self, summaries: dict[str, Summary], logits: Logits, config: RunConfig) -> bool:
+        """Whether this epoch is the best so far."""
+        is_best, score = self.would_be_best(summaries["val"], config), flat(summaries["val"])[config.val_metric]
+        self.epochs.append({"epoch": len(self.epochs), "val_score": score, "splits": summaries})
+        self.last_logits = {split: torch.from_numpy(values) for split, values in logits.items()}
+        if is_best:
+            self.best_epoch, self.best_logits = len(self.epochs) - 1, self.last_logits
+        return is_best
+
+    def log_tie(self, metric: str) -> None:
+        n_tied = sum(entry["val_score"] == self.best_score for entry in self.epochs)
+        if n_tied == len(self.epochs) > 1:
+            log.warning(
+                "Validation %s is the same in every epoch, as happens when a group is tiny. The tie goes to the "
+                "highest average accuracy, and then to the earliest epoch.",
+                metric,
+            )
+        elif n_tied > 1:
+            log.info(
+                "%d epochs tie on validation %s. The earliest with their highest average accuracy is kept.",
+                n_tied,
+                metric,
+            )
+
+
+def ranked(score: float, config: RunConfig) -> float:
+    """Higher is better."""
+    if np.isnan(score):
+        return -np.inf
+    return -score if config.val_metric_decreasing else score

@@ -1,0 +1,33 @@
+"""Which of its hooks an algorithm overrides. A run pays only for those."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from cdplugin.algorithms.base import Algorithm
+
+log = logging.getLogger(__name__)
+
+
+def own_hook(algorithm: Algorithm, name: str) -> Callable[..., Any] | None:
+    """The algorithm's version of a hook, or None if it keeps the base class's.
+
+    An algorithm that is older than a hook may use that name for an option or a helper, and must keep working.
+    """
+    own, base = inspect.getattr_static(type(algorithm), name), getattr(Algorithm, name)
+    if own is base or not inspect.isfunction(own):
+        return None
+    parameters = list(inspect.signature(base).parameters)
+    try:
+        inspect.signature(own).bind(*parameters)
+    except TypeError:
+        wanted = ", ".join(parameters)
+        log.warning("%s.%s does not take (%s), so it is not used as that hook.", type(algorithm).__name__, name, wanted)
+        return None
+    return MethodType(own, algorithm)
+
+
+def edits_inputs(algorithm: Algorithm) -> bool:
+    return type(algorithm).augment is not Algorithm.augment or own_hook(algorithm, "views") is not None

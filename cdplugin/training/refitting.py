@@ -1,0 +1,82 @@
+"""A last layer that an algorithm fits on half of validation. It is scored and saved, but never trained on."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdplugin.algorithms.arguments import HeldOut
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError, listing
+from cdplugin.datasets.interface import Dataset
+from cdplugin.datasets.splitting import stratified_splits
+from cdplugin.models.base import Classifier
+from cdplugin.runs.config import RunConfig
+from cdplugin.training.hooks import own_hook
+
+Head = dict[str, Tensor]  # the last layer's entries of the model's state dict
+log = logging.getLogger(__name__)
+
+
+def rows_to_refit_on(algorithm: Algorithm, dataset: Dataset, val: np.ndarray, config: RunConfig) -> np.ndarray | None:
+    """Half of the validation rows `val`, or None for an algorithm that does not refit."""
+    if own_hook(algorithm, "refit") is None:
+        return None
+    rows, rng = dataset.rows.take(val), np.random.default_rng(0)
+    is_refit = stratified_splits(rows.group.codes, rng, rows.id, ["val", "refit"], config.input_rules) == "refit"
+    if absent := sorted(set(rows.classes) - set(rows.label.names()[is_refit])):
+        raise UserError(
+            f"{config.algorithm} fits on half of validation, where no row has the label {listing(absent)}. "
+            "Correct that label if it is a typo, or add rows."
+        )
+    log.info(
+        "%d validation rows refit the last layer; the other %d select the epoch.", is_refit.sum(), (~is_refit).sum()
+    )
+    return val[is_refit]
+
+
+def refitted_head(
+    algorithm: Algorithm, model: Classifier, dataset: Dataset, index: np.ndarray, features: np.ndarray
+) -> Head:
+    """`features` are the model's for the dataset's rows at `index`."""
+    rows, name = dataset.rows.take(index), model.last_layer_name()
+    trained = {key: tensor.double().numpy() for key, tensor in head_of(model).items()}
+    weight, bias = trained[f"{name}.weight"], trained.get(f"{name}.bias")
+    held_out = HeldOut(features.astype(np.float64), index, rows.y, rows.z.codes, rows.group.codes, weight, bias)
+    new_weight, new_bias = algorithm.refit(held_out)
+    wanted, found = (_shape(weight), _shape(bias)), (_shape(new_weight), _shape(new_bias))
+    if found != wanted:
+        raise UserError(f"refit must return a weight and a bias with the shapes {wanted}, not {found}.")
+    new = {f"{name}.weight": new_weight, f"{name}.bias": new_bias}
+    return {key: torch.tensor(np.asarray(new[key])).float() for key in trained}
+
+
+def head_of(model: Classifier) -> Head:
+    """A copy, on the CPU."""
+    state = model.last_layer().state_dict(prefix=f"{model.last_layer_name()}.")
+    return {key: tensor.to("cpu", copy=True) for key, tensor in state.items()}
+
+
+def put_head(model: Classifier, head: Mapping[str, Tensor]) -> None:
+    model.load_state_dict(head, strict=False)
+
+
+@contextmanager
+def with_head(model: Classifier, head: Head) -> Iterator[None]:
+    """Afterwards the model has its trained head again. An empty `head` changes nothing."""
+    if not head:
+        yield
+        return
+    trained = head_of(model)
+    put_head(model, head)
+    try:
+        yield
+    finally:
+        put_head(model, trained)
+
+
+def _shape(array: np.ndarray | None) -> tuple[int, ...] | None:
+    return None if array is None else tuple(np.shape(array))
