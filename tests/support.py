@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from PIL import Image
 
@@ -22,6 +23,11 @@ from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
 
 ROOT = Path(__file__).parent.parent
+METHODS = ROOT / "tests/hosts/methods.py"
+REAL, STAND_IN = os.environ.get("WILDS_CHECKOUT"), ROOT / "tests/standin_checkout"
+_CHECKOUTS = [pytest.param(STAND_IN, id="stand-in"), pytest.param(REAL, id="real", marks=pytest.mark.checkout)]
+checkouts = pytest.mark.parametrize("checkout", _CHECKOUTS)
+any_host = pytest.mark.parametrize("host", [pytest.param(None, id="built-in"), *_CHECKOUTS])
 WORDS = {0: ["awful", "broken", "poor", "slow"], 1: ["great", "sturdy", "fine", "quick"]}
 FILLER = ["the", "and", "kettle", "lid", "was", "very", "then", "sand", "he", "she"]
 TABLE = "-d table --model bag_of_words --dataset_kwargs path=reviews.csv text=body label=rating attribute=topic"
@@ -51,6 +57,15 @@ def commands(code):
 
 def train(flags, log_dir="logs"):
     assert shell(f"run_expt.py --log_dir {log_dir} {flags}") == 0
+    return results(log_dir)
+
+
+def train_in(checkout, flags, log_dir="logs", prepare=None):
+    """In a process of its own, since the adapter patches modules for good. None means the built-in runner."""
+    if checkout is None:
+        return train(flags, log_dir)
+    status, output = run_in_subprocess(f"run_expt.py --wilds_dir {checkout} --log_dir {log_dir} {flags}", prepare)
+    assert status == 0, output
     return results(log_dir)
 
 

@@ -61,6 +61,7 @@ class Batch(NamedTuple):
 
     After `augment` has edited a row, the codes are those of the edit.
 
+    Example:
         F.cross_entropy(logits, batch.y)
     """
 

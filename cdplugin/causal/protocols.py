@@ -10,8 +10,9 @@ import numpy as np
 class Example(NamedTuple):
     """A raw training example: its row number `id`, its text or image `x`, and the codes of its label and attribute.
 
-    `y` and `z` are None where the reader may not see them. An edit makes a new one:
+    `y` and `z` are None where the reader may not see them. An edit makes a new one.
 
+    Example:
         Example(example.id, example.x.lower(), example.y, example.z)
     """
 

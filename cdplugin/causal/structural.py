@@ -19,12 +19,15 @@ _TIE_DIGITS = 12  # probabilities that differ only by rounding are a tie
 
 
 class StructuralModel:
-    """`variables` in causal order, each a distribution {value: probability} or a function of earlier ones.
+    """A discrete causal model of how an input comes about, which gives its exact counterfactuals.
 
-    A function's parameters name its parents. It returns a value, or a distribution for a variable
-    with noise of its own. The input is the variable `x`, a label (if any) is `y`, and `context`
-    names one variable or several; with several, a context is a tuple of their values.
+    Args:
+        context: The name of the context variable, or several names. With several, a context is a tuple of values.
+        variables: In causal order, each a distribution {value: probability} or a function whose parameters name
+            its parents. A function returns a value, or a distribution if the variable has noise of its own. The
+            input is the variable `x`, and a label, if there is one, is `y`.
 
+    Example:
         model = StructuralModel("z", z={0: 0.5, 1: 0.5}, u={0: 0.8, 1: 0.2}, x=lambda z, u: z + u)
         model.counterfactual(1, target=0)  # {1: 0.2, 0: 0.8}
     """

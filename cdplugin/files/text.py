@@ -21,6 +21,8 @@ _CHUNK = 2**20
 _SAMPLE_BYTES = 64 * 2**20  # the encoding is told from this much, since review files can outgrow memory
 # Given more to choose from, the library takes small Windows-1252 files for Big5.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Western text thick with accents scores up to about 0.25, over the default limit, and misread Russian about 1.
+_MOST_DISORDER = 0.35
 _BYTE_ORDER_MARK = "\ufeff"
 _REMEDY = "Save it as UTF-8, or name its encoding, such as encoding=cp1251 (in audit and worksheet import, --encoding)."
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 def check_to_the_end(path: Path, file: IO[bytes]) -> None:
     """Reads the rest of an open file, which checks gzip's own checksum and the unpacked size."""
+    check_unpacked_size(path, file.tell())
     while file.read(_CHUNK):
         check_unpacked_size(path, file.tell())
 
@@ -102,7 +105,7 @@ class TextFile:
     def _detected(self, start: bytes) -> str:
         if len(start) == _SAMPLE_BYTES:
             start = start.rstrip(bytes(range(128, 256)))  # the cut may have split a character
-        match = from_bytes(start, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+        match = from_bytes(start, cp_isolation=_ENCODINGS, threshold=_MOST_DISORDER, preemptive_behaviour=False).best()
         if match is None:
             raise UserError(f"{self.path} is not a text table in UTF-8, UTF-16 or Windows-1252. {_REMEDY}")
         if match.encoding == "cp1252":

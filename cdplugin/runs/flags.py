@@ -162,7 +162,7 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
 def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, Any], list[str]]:
     """The named flags, and the arguments without them."""
     parser = Parser(add_help=False)
-    for name in names:
+    for name in dict.fromkeys(names):
         add_flag(parser, name, " ")
     given, rest = parser.parse_known_args(arguments)
     return vars(given), rest

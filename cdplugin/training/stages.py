@@ -58,6 +58,9 @@ class Stages:
         for name in flags:
             if name in _SHARED_WITH_THE_RUN:
                 raise UserError(f"run_stage takes no {name}: a stage shares its run's data, device and folder.")
+        has_same_options = flags.get("algorithm_kwargs", {}) == self._config.algorithm_kwargs
+        if algorithm == self._config.algorithm and has_same_options:
+            raise UserError(f"{algorithm} asks for a stage of itself with the same options, which would never end.")
         folder, flags = Path(self._config.log_dir, STAGES, str(self._count)), {"algorithm": algorithm, **flags}
         arguments, path = arguments_of(flags), folder / STAGE_OUTPUTS
         if not path.exists():

@@ -8,6 +8,8 @@ from cdplugin.algorithms.cda import FullCDA, GuessCDA
 from cdplugin.causal.contexts import ColumnContexts, learned_posteriors, most_likely
 from cdplugin.causal.editors import RewriteTable, SuffixEditor
 from cdplugin.causal.word_swap import GenderSwap
+from cdplugin.runs.config import RunConfig
+from cdplugin.training.requirements import build_algorithm
 from tests.support import from_counts, summary_of, train
 
 
@@ -60,7 +62,7 @@ def test_ties_go_to_the_lowest_index_despite_rounding():
 
 def test_refusals_say_what_to_do():
     with pytest.raises(UserError, match="editor=module:function"):
-        FullCDA(summary_of([0, 1], [0, 1]))
+        build_algorithm(summary_of([0, 1], [0, 1]), RunConfig(algorithm="FullCDA"))
     with pytest.raises(UserError, match="reverse the bias"):
         FullCDA(summary_of([0, 1], [0, 1], ["a", "b"], np.array([0.5, 1.5]), editor=SuffixEditor()))
 

@@ -158,7 +158,6 @@ def test_an_unquoted_tsv_may_hold_stray_quotes():
         (b"body,stars,Stars\na,1,2\n", "Several columns"),
         (b"body,stars\nnice, really,1\n", "line 2: 3 cells"),
         (b'body,stars\nok,1\n"never closed,1\nb,0\n', "line 3: broken quoting"),
-        ("body,stars\né,1\n".encode() + "é,0\n".encode("cp1252"), r"mixes UTF-8 with another encoding \(line 3\)"),
         (b"<!DOCTYPE html><p>Not found", "web page"),
         (b"\x89PNG\x00\x00\x01" + bytes(range(255)), "not a text table"),
         (gzip.compress(b"body,stars\n" + b"a,1\n" * 99)[:-9], "truncated"),

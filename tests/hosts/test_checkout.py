@@ -1,6 +1,5 @@
-"""Each run gets a process of its own, since the adapter patches modules for good."""
+"""Runs under --wilds_dir and in a fork."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -11,34 +10,34 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.special import softmax
 
-from cdplugin import load_run
+from cdplugin import get_dataset, load_run
 from cdplugin.algorithms.group_dro import GroupDRO
 from tests import support
-from tests.support import assert_same_run, results, run_in_subprocess, train, weights, write_amazon
-
-REAL = os.environ.get("WILDS_CHECKOUT")
-STAND_IN = support.ROOT / "tests/standin_checkout"
-either = pytest.mark.parametrize(
-    "checkout", [pytest.param(STAND_IN, id="stand-in"), pytest.param(REAL, id="real", marks=pytest.mark.checkout)]
+from tests.support import (
+    REAL,
+    assert_same_run,
+    checkouts,
+    results,
+    run_in_subprocess,
+    train,
+    train_in,
+    weights,
+    write_amazon,
 )
+
 DIGITS = "--frac 0.3 --n_epochs 2"
-
-
-def inside(checkout, flags, log_dir="logs", prepare=None):
-    status, output = run_in_subprocess(f"run_expt.py --wilds_dir {checkout} --log_dir {log_dir} {flags}", prepare)
-    assert status == 0, output
-    return results(log_dir)
 
 
 def reviews(n=50):
     return f"-d suffix_amazon --n_epochs 1 --dataset_kwargs path={write_amazon()} n_per_class={n}"
 
 
-@either
+@checkouts
 def test_our_algorithm_dataset_and_model_with_eval_only(checkout, tiny_bert):
     flags = f"{reviews()} --model {tiny_bert} --algorithm PriorCorrectedERM --algorithm_kwargs tau=5e-1 --val_metric flip_rate"
-    trained = inside(checkout, flags)
+    trained = train_in(checkout, flags)
     assert trained["config"]["algorithm_kwargs"] == {"tau": 0.5} and trained["config"]["val_metric_decreasing"]
     assert pd.read_csv("logs/test_flipped_eval.csv").flip_rate[0] == trained["splits"]["test_flipped"]["flip_rate"]
     assert pd.read_csv("logs/val_eval.csv").flip_rate[0] == trained["splits"]["val_flipped"]["flip_rate"]
@@ -48,31 +47,31 @@ def test_our_algorithm_dataset_and_model_with_eval_only(checkout, tiny_bert):
     }
     for path in saved:
         path.unlink()
-    assert inside(checkout, f"{flags} --eval_only") == trained
+    assert train_in(checkout, f"{flags} --eval_only") == trained
     assert {path: path.read_bytes() for path in saved} == saved
 
 
-@either
+@checkouts
 def test_both_hosts_compute_the_same_loss_from_the_same_weights_and_batch(checkout):
     flags = "--algorithm PriorCorrectedERM --n_epochs 1 --batch_size 2000"  # one batch; the seed gives the same weights
-    inside(checkout, flags, "theirs"), train(flags, "ours"), train(f"{flags} --algorithm ERM", "erm")
+    train_in(checkout, flags, "theirs"), train(flags, "ours"), train(f"{flags} --algorithm ERM", "erm")
     theirs, ours, erm = (pd.read_csv(f"{name}/train_algo.csv").objective[0] for name in ("theirs", "ours", "erm"))
     assert theirs == pytest.approx(ours, rel=1e-5) and abs(ours - erm) > 0.1
     assert list(weights("theirs")) == list(weights("erm"))
 
 
-@either
+@checkouts
 @pytest.mark.parametrize("flags", ["--algorithm FullCDA --frac 0.2", "--algorithm GuessCDA -d review_tone --frac 0.02"])
 def test_augmentation_does_not_depend_on_workers(checkout, flags):
     for n in (0, 2):
-        inside(checkout, f"{flags} --n_epochs 2 --loader_kwargs num_workers={n}", n)
+        train_in(checkout, f"{flags} --n_epochs 2 --loader_kwargs num_workers={n}", n)
     assert_same_run("0", "2")
-    assert results("0")["splits"] != inside(checkout, f"{flags} --n_epochs 2 --algorithm ERM")["splits"]
+    assert results("0")["splits"] != train_in(checkout, f"{flags} --n_epochs 2 --algorithm ERM")["splits"]
 
 
-@either
+@checkouts
 def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
-    inside(checkout, f"{DIGITS} --algorithm ERM")
+    train_in(checkout, f"{DIGITS} --algorithm ERM")
     Path("taken/predictions").mkdir(parents=True)
     Path("taken/predictions/test.csv").write_text("mine")
     before = {path: path.read_bytes() for path in Path("logs").glob("*.*")}
@@ -89,7 +88,7 @@ def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
     assert {path: path.read_bytes() for path in before} == before
 
 
-@either
+@checkouts
 def test_a_kill_between_wildss_checkpoint_and_its_tests(checkout):
     die_after_the_second_save = """
 import os
@@ -99,14 +98,14 @@ weights.save_tensors = lambda path, content: (save(path, content), content.get("
 """
     flags = "--algorithm FullCDA --n_epochs 2 --val_metric log_loss"
     assert run_in_subprocess(f"run_expt.py --wilds_dir {checkout} {flags}", die_after_the_second_save)[0] == 9
-    resumed = inside(checkout, f"{flags} --resume")
+    resumed = train_in(checkout, f"{flags} --resume")
     best = Path("logs/colored_digits_split:test_seed:0_epoch:best_pred.csv").read_text().split()
     assert resumed["best_epoch"] == 1 and best == pd.read_csv("logs/predictions/test.csv").pred.astype(str).tolist()
 
 
-@either
+@checkouts
 def test_ties_and_edited_groups(checkout):
-    found = inside(checkout, f"{support.write_rare_label()} --algorithm PriorCorrectedERM")
+    found = train_in(checkout, f"{support.write_rare_label()} --algorithm PriorCorrectedERM")
     validation = pd.read_csv("logs/val_eval.csv")
     assert set(validation.acc_wg) == {0} and found["best_epoch"] == validation.acc_avg.idxmax() > 0
     assert torch.load("logs/table_seed:0_epoch:best_model.pth")["epoch"] == found["best_epoch"]
@@ -117,11 +116,11 @@ def loss(self, logits, batch):
     return Algorithm.loss(self, logits, batch)
 FullCDA.loss = loss
 """
-    inside(checkout, "--algorithm FullCDA --n_epochs 1 --frac 0.3", "edited", check)
+    train_in(checkout, "--algorithm FullCDA --n_epochs 1 --frac 0.3", "edited", check)
     assert pd.read_csv("edited/train_eval.csv").filter(like="count_y").min(axis=None) > 70  # 4 before the edits
 
 
-@either
+@checkouts
 def test_a_resume_keeps_buffers_works_without_colons_and_refuses_a_damaged_model(checkout):
     counting = """
 import torch
@@ -166,7 +165,7 @@ weights.save_tensors = lambda path, content: os._exit(9) if content.get("epoch")
 )
 def test_aligning_algorithms_get_the_attribute_as_their_domains(flags, fields, n):
     support.write_waterbirds(), support.write_civilcomments()
-    config = inside(REAL, f"--n_epochs 1 --algorithm {flags}")["config"]
+    config = train_in(REAL, f"--n_epochs 1 --algorithm {flags}")["config"]
     assert (config["groupby_fields"], config["n_groups_per_batch"]) == (fields, n)
     assert len(pd.read_csv("logs/train_algo.csv").filter(like="count_group").columns) == n
 
@@ -188,10 +187,10 @@ def checked(self, batch):
 ImageClassifier.forward = checked
 """
     flags = "-d waterbirds --algorithm ERM --model vit --n_epochs 1 --additional_train_transform weak"
-    assert inside(REAL, f"{flags} --loader_kwargs num_workers=0", prepare=check)["splits"]["test"]["n"] == 8
+    assert train_in(REAL, f"{flags} --loader_kwargs num_workers=0", prepare=check)["splits"]["test"]["n"] == 8
 
 
-@either
+@checkouts
 def test_a_fork_needs_two_lines(checkout):
     shutil.copytree(checkout, "fork", ignore=shutil.ignore_patterns(".git"))
     script = Path("fork/examples/run_expt.py")
@@ -210,27 +209,36 @@ def test_a_fork_needs_two_lines(checkout):
 )
 def test_wildss_own_distilbert_on_real_reviews(flags, real_data):
     data = f"path={real_data}/amazon2018_video_games.json.gz n_per_class=30 max_words=6"
-    found = inside(REAL, f"-d suffix_amazon --n_epochs 1 --save_last false {flags} --dataset_kwargs {data}")
-    assert found["splits"]["test_flipped"]["n_pairs"] == 12 and 0 <= found["splits"]["test_flipped"]["flip_rate"] <= 1
-    assert load_run("logs").predict_proba(["fine"]).shape == (1, 2)
+    found = train_in(REAL, f"-d suffix_amazon --n_epochs 1 --save_last false {flags} --dataset_kwargs {data}")
+    dataset, model = get_dataset("suffix_amazon", **found["config"]["dataset_kwargs"]), load_run("logs")
+    by_split = {}
+    for split in ("test", "test_flipped"):
+        by_split[split] = model.predict_proba([text for text, _, _ in dataset.get_subset(split)])
+        logits = pd.read_csv(f"logs/predictions/{split}.csv")[["logit_0", "logit_1"]].to_numpy()
+        assert softmax(logits, axis=1) == pytest.approx(by_split[split], abs=1e-4)
+    flips = by_split["test"].argmax(1) != by_split["test_flipped"].argmax(1)
+    assert (found["splits"]["test_flipped"]["n_pairs"], found["splits"]["test_flipped"]["flip_rate"]) == (
+        12,
+        flips.mean(),
+    )
     assert not subprocess.check_output(["git", "-C", REAL, "status", "--porcelain", "--ignored"])
 
 
 @pytest.mark.checkout
 @pytest.mark.parametrize("flags", ["deepCORAL", "deepCORAL -d review_tone --frac 0.05", "groupDRO", "IRM"])
 def test_wildss_algorithms_get_our_metrics(flags):
-    assert inside(REAL, f"{DIGITS} --algorithm {flags}")["splits"]["test_flipped"]["n_pairs"] >= 108
+    assert train_in(REAL, f"{DIGITS} --algorithm {flags}")["splits"]["test_flipped"]["n_pairs"] >= 108
 
 
 @pytest.mark.checkout
 def test_ours_on_waterbirds(real_data):
     support.write_waterbirds(pd.read_csv(real_data / "waterbirds_metadata.csv.gz"))
     small = "--n_epochs 1 --target_resolution 16 16 --resize_scale 0.1 --model_kwargs pretrained=false --loader_kwargs num_workers=0"
-    found = inside(
+    found = train_in(
         REAL, f"-d waterbirds --algorithm PriorCorrectedERM --model resnet18 --groupby_fields y --frac 0.1 {small}"
     )
     assert found["splits"]["test"]["n"] == 579 and "adj_acc_avg" in found["splits"]["test"]
-    inside(REAL, f"-d waterbirds --algorithm PriorCorrectedERM --preset paper --frac 0.01 {small}", "preset")
+    train_in(REAL, f"-d waterbirds --algorithm PriorCorrectedERM --preset paper --frac 0.01 {small}", "preset")
     assert not weights("preset")["model.bn1.running_mean"].any()
 
 
@@ -239,7 +247,7 @@ def test_ours_on_civilcomments_and_the_export_for_evaluate_py(capsys):
     support.write_civilcomments()
     flags = "-d civilcomments --algorithm PriorCorrectedERM --model bag_of_words --n_epochs 1"
     runs = [
-        inside(REAL, f"{flags} --loader_kwargs num_workers=0", "runs/0"),
+        train_in(REAL, f"{flags} --loader_kwargs num_workers=0", "runs/0"),
         *(train(f"{flags} --seed {s}", f"ours/{s}") for s in range(5)),
     ]
     assert support.shell("cdplugin report ours --export wilds") == 0
@@ -258,7 +266,7 @@ def test_another_benchmark_keeps_its_own_columns():
     Image.new("RGB", (96, 96)).save(folder / "patches/patient_000_node_0/patch_patient_000_node_0_x_0_y_0.png")
     rows = [{"tumor": i % 2, "center": i // 2 % 5, "slide": i % 7, "split": i // 30} for i in range(40)]
     pd.DataFrame(rows).assign(patient="000", node=0, x_coord=0, y_coord=0).to_csv(folder / "metadata.csv")
-    found = inside(
+    found = train_in(
         REAL, "-d camelyon17 --algorithm PriorCorrectedERM --model small_cnn --n_epochs 1 --loader_kwargs num_workers=0"
     )
     assert found["config"]["val_metric"] == "acc_avg" and "wilds_acc_wg" in found["splits"]["test"]
@@ -279,7 +287,7 @@ def recording(self, method, *arguments, **options):
     return results
 Scores._capture = recording
 """
-    inside(REAL, "--algorithm groupDRO --group_dro_step_size 0.5 --n_epochs 1 --batch_size 16", prepare=record)
+    train_in(REAL, "--algorithm groupDRO --group_dro_step_size 0.5 --n_epochs 1 --batch_size 16", prepare=record)
     summary = support.summary_of([0, 0, 1, 1], [0, 1, 0, 1])
     ours, batches = GroupDRO(summary, step_size=0.5), torch.load("batches.pt")
     for batch in batches:
@@ -292,14 +300,14 @@ Scores._capture = recording
 @pytest.mark.cuda
 @pytest.mark.checkout
 def test_on_a_gpu():
-    found = inside(REAL, "--algorithm PriorCorrectedERM")
+    found = train_in(REAL, "--algorithm PriorCorrectedERM")
     assert found["hardware"] == torch.cuda.get_device_name(0) and found["splits"]["test"]["acc_wg"] > 0.5
 
 
 @pytest.mark.checkout
 def test_wildss_group_weights_outlive_a_resume():
     flags = "--algorithm groupDRO --frac 0.2 --scheduler StepLR --resume --group_dro_step_size"
-    inside(REAL, f"{flags} 0.5 --n_epochs 1")
+    train_in(REAL, f"{flags} 0.5 --n_epochs 1")
     saved = torch.load("logs/resume.pt")["algorithm_by_epoch"][0]["group_weights"]
     note = """
 import torch
@@ -311,5 +319,5 @@ def noting(self, original, algorithm, *arguments, train, **options):
     return run_epoch(self, original, algorithm, *arguments, train=train, **options)
 CheckoutRun.run_epoch = noting
 """
-    inside(REAL, f"{flags} 0.5 --n_epochs 2", prepare=note)
+    train_in(REAL, f"{flags} 0.5 --n_epochs 2", prepare=note)
     assert torch.equal(torch.load("at_the_start.pt"), saved) and saved.std() > 0

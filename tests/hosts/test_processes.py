@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.support import ROOT, TABLE, blocks, commands, results, review_rows, train, weights, write_csv
+from tests.support import METHODS, ROOT, TABLE, blocks, commands, results, review_rows, train, weights, write_csv
 
 # 211 training rows, so the last batch of 15 holds a single row
-FLAGS = f"{TABLE} --algorithm groupDRO --batch_size 15 --n_epochs 2 --optimizer SGD --lr 0.5 --gradient_accumulation_steps 2"
+FLAGS = f"{TABLE} --batch_size 15 --n_epochs 2 --optimizer SGD --lr 0.5 --gradient_accumulation_steps 2"
 NOTE_THREADS_AT_EXIT = """
 import atexit, os, pathlib
 
@@ -34,13 +34,14 @@ def port():
         return probe.getsockname()[1]
 
 
-def launch(*launchers):
+def launch(algorithm, *launchers):
+    flags = f"{FLAGS} --algorithm {algorithm}"
     write_csv(review_rows(301))
-    one = train(FLAGS, "one")
+    one = train(flags, "one")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.getcwd()}
     Path("sitecustomize.py").write_text(NOTE_THREADS_AT_EXIT)
-    started = [subprocess.Popen(f"{launcher} {FLAGS} --log_dir=two".split(), env=environment) for launcher in launchers]
+    started = [subprocess.Popen(f"{launcher} {flags} --log_dir=two".split(), env=environment) for launcher in launchers]
     try:
         assert [process.wait(300) for process in started] == [0] * len(started)
     finally:
@@ -48,6 +49,7 @@ def launch(*launchers):
             process.terminate()
     assert one["data"]["rows"]["train"] == 211 and results("two")["hardware"].startswith("2 processes")
     torch.testing.assert_close(weights("one"), weights("two"))
+    torch.testing.assert_close(*(torch.load(f"{name}/resume.pt")["algorithm"] for name in ("one", "two")))
     for name in ("predictions/test.csv", "val_eval.csv", "train_algo.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(f"one/{name}"), pd.read_csv(f"two/{name}"), atol=1e-4)
     for rank in (0, 1):  # a gloo thread that outlives the run can abort Python as it exits
@@ -56,8 +58,11 @@ def launch(*launchers):
 
 def test_two_nodes_give_the_result_of_one_process(port):
     nodes = (f"--nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port}" for n in (0, 1))
-    launch(*(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))
+    launch("groupDRO", *(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))
 
 
-def test_accelerate_launch_gives_the_result_of_one_process(port):
-    launch(documented("accelerate").replace(" 4 ", f" 2 --main_process_ip 127.0.0.1 --main_process_port {port} "))
+def test_every_hook_under_accelerate_launch_gives_the_result_of_one_process(port):
+    launch(
+        f"{METHODS}:Everything",
+        documented("accelerate").replace(" 4 ", f" 2 --main_process_ip 127.0.0.1 --main_process_port {port} "),
+    )

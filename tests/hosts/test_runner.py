@@ -82,7 +82,7 @@ def test_loader_workers_do_not_change_the_result():
     [
         "--algorithm groupDRO --train_loader group --n_groups_per_batch 2 --group_dro_step_size 0.1",
         "--algorithm Reweighted --optimizer SGD --optimizer_kwargs momentum=0.9 --scheduler StepLR --max_grad_norm 1",
-        "--algorithm ERM --scheduler ReduceLROnPlateau --scheduler_metric_name acc_avg --gradient_accumulation_steps 3",
+        "--algorithm ERM --gradient_accumulation_steps 3",
         "--algorithm ERM --precision bf16",
     ],
 )
@@ -92,6 +92,17 @@ def test_wildss_training_flags_learn(flags):
     assert results["splits"]["test"]["acc_avg"] > 0.7 and results["config"]["precision"] == (
         "bf16" if "bf16" in flags else "fp32"
     )
+
+
+@pytest.mark.parametrize("split", ["val", "train"])
+def test_a_plateau_lowers_the_rate_once_for_each_epoch_that_is_no_better(split):
+    write_csv(review_rows())
+    plateau = f"--scheduler_metric_split {split} --scheduler_metric_name acc_avg --scheduler_kwargs mode=max patience=0 factor=0.5"
+    train(f"{TABLE} --algorithm ERM --lr 0.01 --n_epochs 8 --scheduler ReduceLROnPlateau {plateau}")
+    scores = pd.read_csv(f"logs/{split}_eval.csv").acc_avg
+    n_stalls = (scores <= scores.cummax().shift()).sum()
+    rate = torch.load("logs/resume.pt")["optimizer"]["param_groups"][0]["lr"]
+    assert n_stalls > 0 and rate == pytest.approx(0.01 * 0.5**n_stalls)
 
 
 @pytest.mark.parametrize("scheduler", ["linear_schedule_with_warmup", "cosine_schedule_with_warmup"])

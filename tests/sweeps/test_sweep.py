@@ -106,7 +106,7 @@ def test_one_failure_stops_nothing_and_both_hosts_run(capsys):
     assert sorted(path.name[-14:] for path in Path("runs/s").glob("*/*.pt*")) == ["best_model.pth"] * 2
 
 
-def test_after_a_mend_of_the_data_only_its_runs_are_reported_and_one_can_be_loaded(capsys):
+def test_after_a_correction_of_the_data_only_its_runs_are_reported_and_one_can_be_loaded(capsys):
     rows, command = review_rows(), "cdplugin sweep s.toml --seeds 0 --algorithms ERM"
     write_csv([{**rows[0], "topic": "N/A"}, {**rows[1], "rating": "godo"}, *rows[2:]])
     assert shell(f"{command} DFR") == 1

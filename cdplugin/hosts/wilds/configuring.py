@@ -74,7 +74,7 @@ def configure(
         kind: getattr(import_module(f"configs.{module}"), f"{kind}_defaults")
         for kind, module in (("dataset", "datasets"), ("algorithm", "algorithm"), ("model", "model"))
     }
-    algorithm_defaults = {}
+    algorithm_defaults, is_schedule_typed = {}, config.scheduler is not None
     if config.algorithm not in their_algorithms:
         algorithm = registry.algorithms.load(config.algorithm)
         config.algorithm_kwargs = checked_options(algorithm, config.algorithm_kwargs, config.algorithm)
@@ -90,10 +90,15 @@ def configure(
     typed_direction, model_kwargs = config.val_metric_decreasing, dict(config.model_kwargs)
     if config.model is not None:
         tables["model"].setdefault(config.model, {})
+    has_no_schedule = algorithm_defaults.get("scheduler") == "none" and not is_schedule_typed
+    if has_no_schedule:  # WILDS has no word for that, and takes None for "not chosen"
+        config.scheduler = tables["algorithm"][config.algorithm]["scheduler"] = None
     try:
         config = populate_defaults(config)
     except (AssertionError, ValueError) as error:
         raise UserError(f"WILDS refuses these settings: {error}") from None
+    if has_no_schedule:
+        config.scheduler, config.scheduler_kwargs = None, {}
     if implied:  # WILDS would hand its own optimiser's options to any other
         config.optimizer_kwargs = implied.get("optimizer_kwargs", {})
     if config.val_metric.partition(":")[0] in registry.metrics:

@@ -12,7 +12,7 @@ from utils import BatchLogger, Logger, ParseKwargs, file_for
 from wilds.common.data_loaders import get_eval_loader, get_train_loader
 from wilds.common.grouper import CombinatorialGrouper
 
-UNSET = """val_metric_decreasing eval_epoch eval_splits scheduler scheduler_metric_name max_token_length target_resolution
+UNSET = """val_metric_decreasing eval_epoch eval_splits scheduler_metric_name max_token_length target_resolution
 resize_scale additional_train_transform transform use_data_parallel load_featurizer_only pretrained_model_path"""
 
 
@@ -25,6 +25,8 @@ def parse():
         "root_dir": str,
         "log_dir": str,
         "val_metric": str,
+        "scheduler": str,
+        "weight_decay": float,
         "n_epochs": int,
         "batch_size": int,
         "frac": float,

@@ -33,7 +33,7 @@ def train(algorithm, datasets, general_logger, config, epoch_offset, best_val_me
             if split == "val":
                 is_best = best_val_metric is None or sign * results[config.val_metric] > sign * best_val_metric
                 best_val_metric = results[config.val_metric] if is_best else best_val_metric
-            for name in ["last", "best"][: 1 + is_best]:
+            for name in ["last", "best"] if is_best else ["last"]:
                 if split == "val":
                     save_model(algorithm, epoch, best_val_metric, file_for(config, f"seed:0_epoch:{name}_model.pth"))
                 write_pred(config, split, name, pred)
@@ -42,5 +42,7 @@ def train(algorithm, datasets, general_logger, config, epoch_offset, best_val_me
 def evaluate(algorithm, datasets, epoch, general_logger, config, is_best):
     for split, part in datasets.items():
         pred = one_pass(algorithm, part, epoch, False)[1]
-        for name in [epoch, "best"][: 1 + is_best] if split != "train" else []:
+        if split == "train":
+            continue
+        for name in [epoch, "best"] if is_best else [epoch]:
             write_pred(config, split, name, pred)
