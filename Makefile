@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu-check
+.PHONY: install demo test test-fast gpu-check
 
 install: .venv/installed
 
@@ -24,6 +24,11 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-fast: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py

@@ -1,4 +1,6 @@
+import hashlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run two at a time
 
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from tests import support
@@ -14,8 +17,11 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("checkout") or "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("checkout") and not os.environ.get("WILDS_CHECKOUT"):
@@ -37,6 +43,30 @@ def real_data():
 @pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     return support.save_tiny_encoder(tmp_path_factory.mktemp("tiny_bert"))
+
+
+@pytest.fixture(scope="session")
+def shared_run(tmp_path_factory):
+    """As `support.train`, but each run is trained once for all tests and workers. A test gets a copy of its own.
+
+    The flags may name no file but reviews.csv.
+    """
+    store = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        store = store.parent
+
+    def copy_of(flags, log_dir="logs"):
+        data = Path("reviews.csv").read_text() if "reviews.csv" in flags else ""
+        kept = store / hashlib.sha256(f"{flags} {log_dir} {data}".encode()).hexdigest()
+        with FileLock(f"{kept}.lock"):
+            if kept.exists():
+                shutil.copytree(kept, log_dir)
+            else:
+                support.train(flags, log_dir)
+                shutil.copytree(log_dir, kept)
+        return support.results(log_dir)
+
+    return copy_of
 
 
 @pytest.fixture

@@ -25,7 +25,10 @@ from cdplugin.evaluation.predictions import Predictions
 ROOT = Path(__file__).parent.parent
 METHODS = ROOT / "tests/hosts/methods.py"
 REAL, STAND_IN = os.environ.get("WILDS_CHECKOUT"), ROOT / "tests/standin_checkout"
-_CHECKOUTS = [pytest.param(STAND_IN, id="stand-in"), pytest.param(REAL, id="real", marks=pytest.mark.checkout)]
+_CHECKOUTS = [
+    pytest.param(STAND_IN, id="stand-in", marks=pytest.mark.slow),
+    pytest.param(REAL, id="real", marks=pytest.mark.checkout),
+]
 checkouts = pytest.mark.parametrize("checkout", _CHECKOUTS)
 any_host = pytest.mark.parametrize("host", [pytest.param(None, id="built-in"), *_CHECKOUTS])
 WORDS = {0: ["awful", "broken", "poor", "slow"], 1: ["great", "sturdy", "fine", "quick"]}

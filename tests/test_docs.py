@@ -1,5 +1,6 @@
 """Runs the commands and snippets of the README and docs, at a reduced size."""
 
+import math
 import os
 import re
 import shlex
@@ -7,16 +8,18 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from tests import support
 from tests.support import ROOT, blocks, commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RESULTS = ROOT / "docs/results.md"
+RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
 # This suite itself, a test below, and tests/hosts/test_processes.py.
 RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
 WITH_BENCHMARKS = bool(os.environ.get("CDPLUGIN_BENCHMARKS"))  # their many processes take minutes to start
@@ -29,17 +32,24 @@ def reduced(command, tiny_bert):
     if not command.startswith(("run_expt.py", "cdplugin sweep")):
         return command
     command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{ROOT}/tests/standin_checkout")
-    command += " --n_epochs 1" + " --seeds 0" * ("sweep" in command)
+    command = command.replace(" examples/", f" {ROOT}/examples/") + " --n_epochs 1"
+    if "sweep" in command:
+        command += " --seeds 0"
     if re.search("suffix_amazon|table1", command):
         return f"{command} --model {tiny_bert} --dataset_kwargs n_per_class=50"
     if "reviews.csv" in command and "--model" not in command:
         return f"{command} --model {tiny_bert}"
     if "waterbirds" in command:
         return f"{command} --model small_cnn"
-    return command + " --frac 0.05" * bool(re.search("review_tone|guess_vs|demo", command))
+    if re.search("review_tone|guess_vs|demo", command):
+        return f"{command} --frac 0.05"
+    return command
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p != RESULTS], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p) and p not in (RESULTS, EXTENDING)], ids=lambda page: page.name
+)
+@pytest.mark.slow
 def test_a_page_in_order_on_generated_data(page, tiny_bert):
     rows = support.review_rows()
     support.write_csv(rows)
@@ -66,7 +76,43 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
                 assert status == 0, output
 
 
+def install_entry_points(pyproject):
+    """What pip would write for a package in the working directory."""
+    Path("mine-1.dist-info").mkdir()
+    Path("mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    with open("mine-1.dist-info/entry_points.txt", "w") as file:
+        for group, targets in tomllib.loads(pyproject)["project"]["entry-points"].items():
+            print(f"[{group}]", *(f"{name} = {target}" for name, target in targets.items()), sep="\n", file=file)
+
+
+@pytest.mark.slow
+def test_every_class_and_function_of_the_extending_page_trains():
+    for language, code in blocks(EXTENDING):
+        if language == "python":
+            Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
+        elif language == "toml":
+            install_entry_points(code)
+        else:
+            for command in commands(code):
+                status, output = support.run_in_subprocess(
+                    f"{command} --n_epochs 3", "import sys; sys.path.append('.')"
+                )
+                assert status == 0, output
+    erm = support.train("--algorithm ERM --n_epochs 3", "erm")["splits"]
+    paired, notes, pixels = (support.results(f"logs/{name}") for name in ("paired", "notes", "pixels"))
+    assert paired["splits"]["test_flipped"]["flip_rate"] < erm["test_flipped"]["flip_rate"] / 2
+    assert len(support.results("logs/twice/stages/0")["history"]) == 1
+    assert {1, 20} <= set(torch.load("logs/twice/resume.pt")["algorithm"]["weight"].tolist())
+    least_smoothed_loss = -(0.9 * math.log(0.9) + 0.1 * math.log(0.1))
+    smoothed, plain = (pd.read_csv(f"{name}/train_algo.csv").objective.min() for name in ("logs/smoothed", "erm"))
+    assert plain < least_smoothed_loss < smoothed
+    assert notes["classes"] == ["fine", "poor"] and notes["splits"]["test"]["acc_wg"] == 1
+    assert pixels["splits"]["test"]["error_rate"] == pytest.approx(1 - pixels["splits"]["test"]["acc_avg"])
+    assert support.weights("logs/pixels")["model.0.weight"].shape == (2, 192)
+
+
 @pytest.mark.skipif(not WITH_BENCHMARKS, reason="set CDPLUGIN_BENCHMARKS=1")
+@pytest.mark.slow
 def test_the_gpu_check_on_a_tiny_model():
     script = ROOT / reduced("make gpu-check", None).split()[1]
     assert subprocess.check_output([sys.executable, script, "--tiny"], text=True).count("\nours  ") == 1
@@ -93,7 +139,9 @@ def results_data(real_data, tiny_bert):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(line, id="-".join(line.split()[1:3]), marks=[pytest.mark.checkout] * ("--wilds_dir" in line))
+        pytest.param(
+            line, id="-".join(line.split()[1:3]), marks=[pytest.mark.checkout] if "--wilds_dir" in line else []
+        )
         for _, code in blocks(RESULTS)
         for line in commands(code)
     ],
@@ -112,7 +160,7 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
         assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
     elif "benchmarks/" in command:
         assert support.shell(f"{command} --dry_run") == 0
-        smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' * ('frozen' in command)}"
+        smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' if 'frozen' in command else ''}"
         assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (5 if "frozen" in command else 4)
     else:

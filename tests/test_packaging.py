@@ -19,6 +19,7 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps"], check=True)
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_plugin_run_outside_the_checkout():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "logs", "data", "build", "*.egg-info", "tests"))
     pip("wheel", "./source", "-w", "wheels")

@@ -113,6 +113,7 @@ def test_learned_contexts_approach_the_exact_ones(with_label):
     assert np.abs(learned_posteriors(texts, rows, with_label) - exact).mean() < 0.025
 
 
+@pytest.mark.slow
 def test_full_beats_guess_on_review_tone_and_they_agree_without_sarcasm():
     def run(algorithm, options):
         return train(f"-d review_tone --algorithm {algorithm} --n_epochs 2 --overwrite --dataset_kwargs {options}")[

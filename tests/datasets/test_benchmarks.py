@@ -115,4 +115,4 @@ def test_waterbirds_as_its_archive_unpacks_shows_its_official_figure(root_dir, c
 )
 def test_groups_follow_the_split_scheme(dataset, scheme, fields, n):
     config = resolve({"dataset": dataset, "split_scheme": scheme, "algorithm": "groupDRO", "train_loader": "group"})
-    assert (config.groupby_fields, config.n_groups_per_batch) == (fields, n)
+    assert (list(config.groupby_fields), config.n_groups_per_batch) == (fields, n)

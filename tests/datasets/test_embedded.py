@@ -40,6 +40,7 @@ def test_review_tone():
         assert content == _parts(dataset.get_input(dataset.rows.id[i]))[0]
 
 
+@pytest.mark.slow
 def test_the_main_job_beats_erm():
     ours, erm = (train(f"--algorithm {name}", name)["splits"]["test_flipped"] for name in ("PriorCorrectedERM", "ERM"))
     assert ours["acc_wg"] > erm["acc_wg"] + 0.15 and ours["flip_rate"] < erm["flip_rate"]

@@ -56,6 +56,7 @@ def test_splits_are_seeded_stratified_and_keep_copies_together():
     assert (copied[:1000] == copied[1000:]).all()
 
 
+@pytest.mark.slow
 def test_pairs_give_flip_rate_and_augmentation():
     dataset = table(paired_rows(), pair="pair", correlation=0.9)
     assert not set(part(dataset, "train").id) & set(part(dataset, "test").id)

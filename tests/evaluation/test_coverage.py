@@ -15,6 +15,7 @@ SIMULATION = runpy.run_path(ROOT / "benchmarks/intervals.py")
 
 
 @pytest.mark.parametrize("design", SIMULATION["DESIGNS"])
+@pytest.mark.slow
 def test_each_interval_holds_the_truth(design):
     found = SIMULATION["coverage"](*SIMULATION["DESIGNS"][design], n_samples=300)
     width = found.pop("width of the worst group's")

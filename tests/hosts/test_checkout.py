@@ -52,9 +52,9 @@ def test_our_algorithm_dataset_and_model_with_eval_only(checkout, tiny_bert):
 
 
 @checkouts
-def test_both_hosts_compute_the_same_loss_from_the_same_weights_and_batch(checkout):
+def test_both_hosts_compute_the_same_loss_from_the_same_weights_and_batch(checkout, shared_run):
     flags = "--algorithm PriorCorrectedERM --n_epochs 1 --batch_size 2000"  # one batch; the seed gives the same weights
-    train_in(checkout, flags, "theirs"), train(flags, "ours"), train(f"{flags} --algorithm ERM", "erm")
+    train_in(checkout, flags, "theirs"), shared_run(flags, "ours"), shared_run(f"{flags} --algorithm ERM", "erm")
     theirs, ours, erm = (pd.read_csv(f"{name}/train_algo.csv").objective[0] for name in ("theirs", "ours", "erm"))
     assert theirs == pytest.approx(ours, rel=1e-5) and abs(ours - erm) > 0.1
     assert list(weights("theirs")) == list(weights("erm"))

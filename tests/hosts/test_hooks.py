@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from cdplugin import load_run
+from cdplugin.hosts.builtin.learner import Learner
 from tests import support
 from tests.support import METHODS, ROOT, TABLE, any_host, assert_same_run, checkouts, results, train, train_in
 
@@ -71,10 +72,10 @@ def test_pairing_two_views_lowers_the_flip_rate(host):
 
 @checkouts
 @pytest.mark.parametrize("algorithm", [f"{METHODS}:Paired", f"{METHODS}:Twice"], ids=["views", "a stage"])
-def test_both_hosts_compute_the_same_objective(checkout, algorithm):
+def test_both_hosts_compute_the_same_objective(checkout, algorithm, shared_run):
     flags = "--n_epochs 1 --batch_size 2000"  # one batch; the seed gives the same weights
     train_in(checkout, f"{flags} --algorithm {algorithm}", "theirs")
-    train(f"{flags} --algorithm {algorithm}", "ours"), train(f"{flags} --algorithm ERM", "erm")
+    shared_run(f"{flags} --algorithm {algorithm}", "ours"), shared_run(f"{flags} --algorithm ERM", "erm")
     theirs, ours, erm = (pd.read_csv(f"{name}/train_algo.csv").objective[0] for name in ("theirs", "ours", "erm"))
     assert theirs == pytest.approx(ours, rel=1e-4) and ours > erm * 1.001
 
@@ -149,11 +150,9 @@ def test_dfr_refits_a_head_that_has_no_bias():
 
 # The stage has 28 steps, and the run 42 more.
 @pytest.mark.parametrize("step", [17, 28, 29, 47], ids=["in the stage", "at its end", "just after", "after a refit"])
-def test_every_hook_resumes_exactly(step, monkeypatch):
-    from cdplugin.hosts.builtin.learner import Learner
-
+def test_every_hook_resumes_exactly(step, monkeypatch, shared_run):
     flags = f"{EVERYTHING} --checkpoint_every 4 --resume"
-    train(flags, "unbroken")
+    shared_run(flags, "unbroken")
     learn, steps = Learner.learn, []
 
     def interrupted(*arguments):
@@ -188,7 +187,6 @@ OurAlgorithm.before_training_an_epoch = noting
     assert support.snapshot("logs/stages") == stage
 
 
-@pytest.mark.slow
 @checkouts
 def test_every_hook_in_a_fork(checkout):
     shutil.copytree(checkout, "fork", ignore=shutil.ignore_patterns(".git"))

@@ -56,11 +56,13 @@ def launch(algorithm, *launchers):
         assert "gloo" not in Path(f"threads_{rank}").read_text()
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_result_of_one_process(port):
     nodes = (f"--nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port}" for n in (0, 1))
     launch("groupDRO", *(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))
 
 
+@pytest.mark.slow
 def test_every_hook_under_accelerate_launch_gives_the_result_of_one_process(port):
     launch(
         f"{METHODS}:Everything",

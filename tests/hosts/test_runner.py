@@ -68,6 +68,7 @@ def test_any_metric_selects_in_its_own_direction(metric, best):
     assert results["best_epoch"] == getattr(pd.read_csv("logs/val_eval.csv")[metric], best)()
 
 
+@pytest.mark.slow
 def test_loader_workers_do_not_change_the_result():
     for n in (0, 2):
         train(
@@ -134,6 +135,7 @@ def test_the_fused_step_equals_clipping_then_stepping(optimizer, scheduler):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_wandb_offline_and_a_resumed_run_continues_it():
     for n_epochs in (1, 2):
         status, output = run_in_subprocess(
@@ -145,6 +147,7 @@ def test_wandb_offline_and_a_resumed_run_continues_it():
     assert first.name == second.name and b"test_flipped_eval/flip_rate" in first.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_never_opens_a_connection():
     forbid = "import sys, os\nsys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9))"
     assert run_in_subprocess(f"run_expt.py {QUICK} --frac 0.2", forbid)[0] == 0

@@ -44,6 +44,7 @@ def stamp():
 
 
 @pytest.mark.parametrize("algorithm", ["PriorCorrectedERM", "FullCDA"])
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
     flags = f"-d suffix_amazon --algorithm {algorithm} --model {tiny_bert} --lr 0.01 --n_epochs {3 + 3 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
     train(flags, "unbroken")
@@ -72,6 +73,7 @@ def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
         (signal.SIGUSR1, "--algorithm ERM"),
     ],
 )
+@pytest.mark.slow
 def test_signals_save_mid_epoch(number, flags):
     flags = f"{TABLE} {flags} --n_epochs 2 --batch_size 16"
     train(flags, "unbroken")
@@ -90,8 +92,8 @@ Learner.learn = lambda *a: (next(count) == 17 and os.kill(os.getpid(), {int(numb
     assert_same_run("unbroken", "logs")
 
 
-def test_a_kill_between_the_checkpoint_and_its_files(monkeypatch):
-    train(QUICK, "unbroken")
+def test_a_kill_between_the_checkpoint_and_its_files(monkeypatch, shared_run):
+    shared_run(QUICK, "unbroken")
     write_epoch = loop.write_epoch
 
     def die_in_the_last_epoch(folder, history, weights):
@@ -106,6 +108,7 @@ def test_a_kill_between_the_checkpoint_and_its_files(monkeypatch):
     assert_same_run("unbroken", "logs")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole():
     train(f"{QUICK} --scheduler none")
     before = Path("logs/resume.pt").read_bytes()
@@ -120,8 +123,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole():
     assert_same_run("unbroken", "logs")
 
 
-def test_a_used_folder_is_never_damaged(refused):
-    train(QUICK)
+def test_a_used_folder_is_never_damaged(refused, shared_run):
+    shared_run(QUICK)
     Path("logs/notes.txt").write_text("mine")
     before, command = snapshot(), f"run_expt.py {QUICK}"
     refused(command, "--resume", "--overwrite")
@@ -136,6 +139,7 @@ def test_a_used_folder_is_never_damaged(refused):
     assert Path("logs/notes.txt").exists() and not list(Path("logs").glob("*seed:0*"))
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_a_folder(refused):
     process = start(f"run_expt.py {QUICK} --n_epochs 9999")
     try:
@@ -161,9 +165,9 @@ def test_eval_only_reproduces_the_run_and_another_epoch_leaves_it_alone():
         }
 
 
-def test_eval_only_adds_a_split_that_training_skipped():
+def test_eval_only_adds_a_split_that_training_skipped(shared_run):
     assert list(train(f"{QUICK} --evaluate_all_splits false")["splits"]) == ["val"]
-    assert train(f"{QUICK} --eval_only")["splits"]["test"] == train(QUICK, "whole")["splits"]["test"]
+    assert train(f"{QUICK} --eval_only")["splits"]["test"] == shared_run(QUICK, "unbroken")["splits"]["test"]
 
 
 def test_an_empty_group_is_null_with_a_warning():
@@ -237,12 +241,13 @@ def test_a_nan_score_does_not_stay_best():
     assert history.best_epoch == 1
 
 
-def test_a_checkpoint_that_holds_code_is_not_loaded(refused):
-    train(QUICK)
+def test_a_checkpoint_that_holds_code_is_not_loaded(refused, shared_run):
+    shared_run(QUICK)
     torch.save({"format": 1, "progress": Namespace()}, "logs/resume.pt")
     refused(f"run_expt.py {QUICK} --resume", "more than tensors")
 
 
+@pytest.mark.slow
 def test_an_error_in_a_loader_worker_does_not_hang_the_run():
     Path("faulty.py").write_text(
         "import torch\ndef edit(x, **_):\n    assert not torch.utils.data.get_worker_info()\n    return x\n"

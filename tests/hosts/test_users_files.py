@@ -65,8 +65,8 @@ def test_a_users_file_in_the_way_is_named_before_training(name, flag, refused):
     assert snapshot() == before
 
 
-def test_a_runs_file_that_the_user_replaced_is_theirs(refused):
-    train(QUICK)
+def test_a_runs_file_that_the_user_replaced_is_theirs(refused, shared_run):
+    shared_run(QUICK)
     refused(
         f"run_expt.py {QUICK} --overwrite --dataset_kwargs path=logs/predictions/test.csv text=id label=y attribute=z",
         "its own input",
@@ -98,8 +98,8 @@ def test_a_folder_of_wilds_alone_and_a_run_with_damaged_records_can_be_overwritt
 
 
 @pytest.mark.parametrize("damage", ["zeroed", "zeroed start", "one bit", "cut", "empty"])
-def test_damaged_tensors_are_refused_by_name(damage, refused):
-    train(QUICK)
+def test_damaged_tensors_are_refused_by_name(damage, refused, shared_run):
+    shared_run(QUICK)
     for path, flags in (
         (Path("logs/resume.pt"), "--resume"),
         (Path("logs/table_seed:0_epoch:best_model.pth"), "--eval_only"),
@@ -117,6 +117,7 @@ def test_damaged_tensors_are_refused_by_name(damage, refused):
         load_run("logs")
 
 
+@pytest.mark.slow
 def test_a_disk_without_colons_gets_other_names_and_the_same_run():
     train(f"{QUICK} --n_epochs 3", "usual")
     for flags in ("", "--resume --n_epochs 3", "--eval_only"):

@@ -40,6 +40,7 @@ def test_the_key_covers_weights_and_preprocessing_but_not_the_path(flags, tiny_b
     assert n_caches("--model copy") == 3
 
 
+@pytest.mark.slow
 def test_concurrent_runs_share_one_cache_and_a_damaged_shard_is_recomputed(flags):
     processes = [start(f"run_expt.py {flags} --algorithm ERM --log_dir {name}") for name in "ab"]
     assert [process.join() or process.exitcode for process in processes] == [0, 0]

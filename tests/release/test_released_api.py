@@ -19,6 +19,7 @@ def today():
     return surface()
 
 
+@pytest.mark.slow
 def test_a_program_on_the_whole_public_api(tiny_bert):
     command = [sys.executable, HERE / "program.py", ROOT / "tests/standin_checkout", tiny_bert]
     assert subprocess.check_output(command, text=True).endswith("The program ran to its end.\n")

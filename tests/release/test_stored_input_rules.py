@@ -45,6 +45,7 @@ def test_stored_bootstrap_intervals_are_not_shown_again(capsys):
     assert f"{test['acc_wg']:.3f} [{row.acc_wg_low:.3f}, {row.acc_wg_high:.3f}]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_method_in_a_stored_sweep_joins_its_board(capsys):
     assert shell("cdplugin sweep copies.toml --out copies_swept --algorithms ERM Reweighted") == 0
     printed, board = capsys.readouterr(), pd.read_csv("copies_swept/leaderboard.csv")

@@ -64,6 +64,7 @@ def test_an_image_run_with_a_refitted_head_resumes_in_the_middle_of_an_epoch():
 
 
 @pytest.mark.parametrize("run", ["in_stand_in", pytest.param("in_wilds", marks=pytest.mark.checkout)])
+@pytest.mark.slow
 def test_a_run_in_a_checkout_evaluates_and_resumes(run):
     before, history = margins(run), results(run)["history"]
     status, output = run_in_subprocess(f"run_expt.py {COMMANDS[run]} --log_dir {run} --eval_only")

@@ -192,6 +192,7 @@ def test_the_export_holds_one_file_a_split_and_seed(add_run, capsys):
     assert names == [f"table_split:{split}_seed:0_epoch:best_pred.csv" for split in ("test_flipped", "test", "val")]
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(add_run):
     from playwright.sync_api import sync_playwright
 

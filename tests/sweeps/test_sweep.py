@@ -88,6 +88,7 @@ def test_the_whole_file_is_checked_first(text, phrase, refused):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_one_failure_stops_nothing_and_both_hosts_run(capsys):
     checkout = os.environ.get("WILDS_CHECKOUT")
     theirs = (
@@ -106,6 +107,7 @@ def test_one_failure_stops_nothing_and_both_hosts_run(capsys):
     assert sorted(path.name[-14:] for path in Path("runs/s").glob("*/*.pt*")) == ["best_model.pth"] * 2
 
 
+@pytest.mark.slow
 def test_after_a_correction_of_the_data_only_its_runs_are_reported_and_one_can_be_loaded(capsys):
     rows, command = review_rows(), "cdplugin sweep s.toml --seeds 0 --algorithms ERM"
     write_csv([{**rows[0], "topic": "N/A"}, {**rows[1], "rating": "godo"}, *rows[2:]])
@@ -127,6 +129,7 @@ def test_after_a_correction_of_the_data_only_its_runs_are_reported_and_one_can_b
     assert [title.endswith("(earlier)") for title in leaderboard("runs/s").board[:3]] == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
     command = "cdplugin sweep s.toml --n_epochs 12 --parallel 1"
     assert shell(f"{command} --out unbroken") == 0
@@ -141,6 +144,7 @@ def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
     pd.testing.assert_frame_equal(leaderboard("runs/s"), leaderboard("unbroken"))
 
 
+@pytest.mark.slow
 def test_damaged_results_are_made_again_and_nothing_else_is_lost(capsys):
     command = "cdplugin sweep s.toml --algorithms ERM --keep all"
     assert shell(command) == 0
@@ -158,6 +162,7 @@ def test_damaged_results_are_made_again_and_nothing_else_is_lost(capsys):
 
 
 @pytest.mark.parametrize("dataset", ["table", "waterbirds"])
+@pytest.mark.slow
 def test_changed_images_make_new_runs_and_keep_the_old(dataset, capsys):
     folder = support.write_waterbirds()
     for i in range(24):
@@ -201,6 +206,7 @@ def test_slurm_jobs_that_ask_for_no_gpu_or_memory_are_questioned(monkeypatch, ca
 
 
 @pytest.mark.parametrize("name", ["table1", "table2", "table3", "guess_vs_full"])
+@pytest.mark.slow
 def test_each_paper_sweep_checks_at_full_size_and_reports_at_a_small_one(name, capsys):
     assert shell(f"cdplugin sweep {name} --dry_run") == 0 and not Path("runs").exists()
     support.write_waterbirds()
@@ -255,6 +261,7 @@ PartitionName=main Nodes=ALL Default=YES State=UP
         yield
 
 
+@pytest.mark.slow
 def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', "") + "[slurm]\ncpus_per_task = 1\ntime = 10")
     sweep, stopped = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 100 --keep all"), []
