@@ -30,7 +30,9 @@ def print_failure(error: UserError | RunStopped) -> int:
     if isinstance(error, RunStopped):
         print(for_terminal(f"Stopped: {error}"), file=sys.stderr)
         return error.exit_status
-    print(for_terminal(f"Error: {error}"), file=sys.stderr)
+    # From a loader worker, torch passes an error on with the worker's whole traceback before its message.
+    message = str(error).rpartition(f"\n{__name__}.UserError: ")[2].rstrip()
+    print(for_terminal(f"Error: {message}"), file=sys.stderr)
     return 2
 
 

@@ -24,7 +24,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Western text thick with accents scores up to about 0.25, over the default limit, and misread Russian about 1.
 _MOST_DISORDER = 0.35
 _BYTE_ORDER_MARK = "\ufeff"
-_REMEDY = "Save it as UTF-8, or name its encoding, such as encoding=cp1251 (in audit and worksheet import, --encoding)."
+_REMEDY = (
+    "Save it as UTF-8. For the data of `table` you can instead name its encoding, such as encoding=cp1251, "
+    "and audit and worksheet import take --encoding."
+)
 log = logging.getLogger(__name__)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cdplugin.core.user_code import loose_file
+from cdplugin.files.text import file_digest
 from cdplugin.runs.flags import FLAGS
 
 _HOW_A_FILE_IS_OPENED = ("path", "encoding")  # what comes out of it counts instead
@@ -12,6 +14,12 @@ def editor_file(dataset_options: Mapping[str, Any]) -> tuple[str, str] | None:
     """The kind and the path of an editor that is read from a file."""
     kind, _, path = str(dataset_options.get("editor")).partition(":")
     return (kind, path) if kind in ("words", "rewrites") else None
+
+
+def algorithm_code(algorithm: str) -> str | None:
+    """A loose file has no version, so its content says whether it is still the same method."""
+    file = loose_file(algorithm) if ":" in algorithm else None
+    return None if file is None else file_digest(file)[:8]
 
 
 def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -117,6 +117,7 @@ class RunConfig:
 
     checkout_flags: Options = field(default_factory=dict)  # those that only a WILDS checkout has
     is_stage: bool = False  # whether another run's algorithm trains this one as an earlier stage
+    algorithm_code: str | None = None  # a digest of the algorithm's file, if that is a loose one
     typed: Options = field(default_factory=dict, compare=False)  # the flags that were given; never stored
 
     def __post_init__(self) -> None:
@@ -138,8 +139,9 @@ class RunConfig:
     def as_stored(self) -> dict[str, Any]:
         """Plain values for JSON, with the checkout's flags among ours."""
         stored = {name: _plain(getattr(self, name)) for name in _TYPES if name not in ("checkout_flags", "typed")}
-        if not self.is_stage:
-            del stored["is_stage"]
+        for name in ("is_stage", "algorithm_code"):
+            if not stored[name]:
+                del stored[name]
         return stored | dict(self.checkout_flags)
 
 

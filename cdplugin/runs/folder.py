@@ -113,6 +113,14 @@ class RunFolder:
             result_settings(json.loads(strict_json(config.as_stored()))) | {"input_rules": config.input_rules}
             for config in (RunConfig.from_stored(self.recorded["config"]), self.config)
         )
+        is_edited = before["algorithm"] == now["algorithm"] and before.get("algorithm_code") != now.get(
+            "algorithm_code"
+        )
+        if is_edited and not self.config.eval_only:
+            raise UserError(
+                f"The file of {now['algorithm']} has changed since the run in {self.path} began. Restore it, "
+                "or start again with --overwrite or in another --log_dir."
+            )
         # More epochs continue the same run, unless the schedule was laid out over the old number.
         if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
             before["n_epochs"] = now["n_epochs"]

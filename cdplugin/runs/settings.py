@@ -12,6 +12,7 @@ from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.evaluation.summary import is_on_pairs, lower_is_better
 from cdplugin.inputs.kinds import kind_for_transform
 from cdplugin.models.building import checked_model_options
+from cdplugin.runs.comparing import algorithm_code
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, arguments_of, parse_flags
 
@@ -58,6 +59,7 @@ def resolve(typed: Layer) -> RunConfig:
         settings[key] = {option: literal(value) for option, value in settings[key].items()}
     if settings["uniform_over_groups"] is None:
         settings["uniform_over_groups"] = settings["train_loader"] == "group"
+    settings["algorithm_code"] = algorithm_code(name)
     config = RunConfig.from_stored(settings | selection_flags(settings), typed)
     check_folder_flags(config)
     _check_combinations(config)

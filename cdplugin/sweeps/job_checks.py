@@ -13,10 +13,9 @@ from cdplugin.core import registry
 from cdplugin.core.choices import INPUT_RULES
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import checked_options
-from cdplugin.core.user_code import loose_file
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.files.text import existing_file
-from cdplugin.runs.comparing import editor_file, result_settings
+from cdplugin.runs.comparing import algorithm_code, editor_file, result_settings
 from cdplugin.runs.flags import FLAGS, arguments_of, examples_folder, parse_flags
 from cdplugin.runs.settings import check_checkout_flags, resolve
 from cdplugin.sweeps.jobs import Job
@@ -40,8 +39,8 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
         settings["encoding"] = dataset_options["encoding"]
     if file_editor := editor_file(dataset_options):
         settings["edits"] = digest_of(existing_file(file_editor[1]))
-    if ":" in flags["algorithm"] and (code := loose_file(flags["algorithm"])):
-        settings["code"] = digest_of(code)
+    if code := algorithm_code(flags["algorithm"]):
+        settings["code"] = code
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
     return Job(re.sub(r"[^\w-]", "_", "{dataset}_{algorithm}_seed{seed}_".format(**flags)) + digest, flags)
 

@@ -46,7 +46,10 @@ def refitted_head(
     trained = {key: tensor.double().numpy() for key, tensor in head_of(model).items()}
     weight, bias = trained[f"{name}.weight"], trained.get(f"{name}.bias")
     held_out = HeldOut(features.astype(np.float64), index, rows.y, rows.z.codes, rows.group.codes, weight, bias)
-    new_weight, new_bias = algorithm.refit(held_out)
+    refitted = algorithm.refit(held_out)
+    if not isinstance(refitted, tuple | list) or len(refitted) != 2:
+        raise UserError(f"refit must return a weight and a bias, not a {type(refitted).__name__}.")
+    new_weight, new_bias = refitted
     wanted, found = (_shape(weight), _shape(bias)), (_shape(new_weight), _shape(new_bias))
     if found != wanted:
         raise UserError(f"refit must return a weight and a bias with the shapes {wanted}, not {found}.")

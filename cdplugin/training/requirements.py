@@ -1,25 +1,33 @@
-"""What an algorithm declares that it requires: checked before it is built, and worded for leaderboards."""
+"""What an algorithm declares: checked before training, and worded for leaderboards."""
+
+import logging
 
 from cdplugin.algorithms.arguments import TrainingSummary
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
+from cdplugin.training.hooks import HOOKS, own_hook
 
-# Each requirement, with what it costs a user. Features cost nothing; `Step.build` checks the model for them.
+# Each requirement, with what it costs a user. Features cost nothing; `Step` checks the model for them.
 _ON_A_BOARD = {
     "features": (),
     "train_attribute": ("attribute labels",),
     "val_attribute": ("attribute labels", "validation data"),
     "editor": ("an editor",),
 }
+log = logging.getLogger(__name__)
 
 
 def build_algorithm(train: TrainingSummary, config: RunConfig) -> Algorithm:
     algorithm_class = registry.algorithms.load(config.algorithm)
     _check(algorithm_class, config.algorithm, train)
     algorithm = algorithm_class(train, **config.algorithm_kwargs)
+    if "_modules" not in vars(algorithm):
+        raise UserError(f"The __init__ of {config.algorithm} must begin with super().__init__(train).")
     _check(algorithm, config.algorithm, train)  # its options may have changed what it requires
+    _warn_of_what_does_nothing(algorithm, config)
     return algorithm
 
 
@@ -40,3 +48,15 @@ def _check(algorithm: Algorithm | type[Algorithm], name: str, train: TrainingSum
             "editor=words:FILE, editor=rewrites:FILE or editor=module:function; a table can also mark its pairs "
             "with pair=COLUMN."
         )
+
+
+def _warn_of_what_does_nothing(algorithm: Algorithm, config: RunConfig) -> None:
+    name = config.algorithm
+    for key in algorithm.defaults:
+        if key not in FLAGS and key not in CHECKOUT_ONLY:
+            log.warning("The defaults of %s name %r, which is no flag of run_expt.py and does nothing.", name, key)
+    overrides_a_hook = any(getattr(type(algorithm), hook) is not getattr(Algorithm, hook) for hook in HOOKS)
+    if type(algorithm) is not Algorithm and not overrides_a_hook and not algorithm.defaults:
+        log.warning("%s overrides none of the hooks (%s), so it trains as ERM.", name, ", ".join(HOOKS))
+    if config.freeze_featurizer and "features" in algorithm.requires and own_hook(algorithm, "objective"):
+        log.warning("--freeze_featurizer fixes the features, so a penalty of %s on them alone changes nothing.", name)

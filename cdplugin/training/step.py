@@ -11,6 +11,7 @@ from cdplugin.algorithms.arguments import Batch, Outputs
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.errors import UserError
 from cdplugin.models.base import Classifier
+from cdplugin.models.batch_norm import tolerate_single_rows
 from cdplugin.training.hooks import own_hook
 
 log = logging.getLogger(__name__)
@@ -56,16 +57,24 @@ class Step:
         return Outputs(parts[0][0], parts[0][1], tuple(Outputs(logits, features) for logits, features in parts[1:]))
 
     def loss(self, out: Outputs, batch: Batch) -> Tensor:
-        if self._objective:
-            return self._objective(out, batch)
-        return self._algorithm.loss(out.logits, batch)
+        loss = self._objective(out, batch) if self._objective else self._algorithm.loss(out.logits, batch)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise UserError(
+                f"The {'objective' if self._objective else 'loss'} of {type(self._algorithm).__name__} must return one "
+                "tensor that holds a single number and has a gradient. Take the mean over rows, and do not detach it."
+            )
+        return loss
 
     def _built(self, build: Callable[[int | None], object]) -> list[nn.Parameter]:
-        before = set(self._algorithm.parameters())
+        before, names_before = set(self._algorithm.parameters()), set(vars(self._algorithm))
         returned = build(self._n_features)
         own = [parameter for parameter in self._algorithm.parameters() if parameter not in before]
         if returned is not None and not own:
             raise UserError("build must assign its modules to self, so that they are saved with the run.")
+        for name, value in vars(self._algorithm).items():
+            if name not in names_before and _holds_a_module(value):
+                raise UserError(f"build must make {name} an nn.ModuleList or nn.ModuleDict, or it would never train.")
+        tolerate_single_rows(self._algorithm)
         return own
 
     def _warn_of_idle_parameters(self) -> None:
@@ -73,3 +82,8 @@ class Step:
         idle = [name for name, p in self._algorithm.named_parameters() if p.requires_grad and p not in own]
         if idle:
             log.warning("The algorithm's %s is not optimised: only what its build method makes is.", idle[0])
+
+
+def _holds_a_module(value: object) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list | tuple) and any(isinstance(item, nn.Module) for item in items)

@@ -44,7 +44,10 @@ class Visitor:
 
     def _views(self, example: Example, rng: np.random.Generator) -> Sequence[Example]:
         if not self._has_views:
-            return [self._algorithm.augment(example, rng)]
+            augmented = self._algorithm.augment(example, rng)
+            if not isinstance(augmented, tuple):
+                raise UserError("augment must return an Example, such as example._replace(x=new_input).")
+            return [augmented]
         views = self._algorithm.views(example, rng)
         if not views or not all(isinstance(view, Example) and view.x is not None for view in views):
             raise UserError("views must return a list of Examples that each have an input. An editor may give None.")

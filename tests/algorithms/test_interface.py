@@ -85,6 +85,8 @@ def test_the_step_gives_each_view_its_own_logits_and_features():
         ("requires = 'features'", "must be a set"),
         ("def build(self, n): return torch.nn.Linear(n, 2)", "must assign its modules to self"),
         ("def views(self, example, rng): return [example.x]", "list of Examples"),
+        ("def build(self, n): self.heads = [torch.nn.Linear(n, 2)]", "make heads an nn.ModuleList"),
+        ("def __init__(self, train): pass", "must begin with super().__init__(train)"),
         ("def (", "Cannot load"),
     ],
 )
@@ -98,6 +100,11 @@ def test_a_faulty_method_is_refused_before_anything_is_written(body, phrase, ref
     [
         ("def views(self, example, rng): return [example] * (1 + example.y)", "equally many"),
         ("def refit(self, held_out): return held_out.weight.T, held_out.bias", "shapes ((2, 4), (2,))"),
+        ("def refit(self, held_out): pass", "not a NoneType"),
+        ("def augment(self, example, rng): return example.x", "must return an Example"),
+        ("def loss(self, logits, batch): return logits[:, 0]", "The loss of Mine must return one tensor"),
+        ("def loss(self, logits, batch): return logits.mean().detach()", "do not detach"),
+        ("def objective(self, out, batch): return out.logits.mean(), {}", "The objective of Mine must"),
         ("def prepare(self, run_stage): run_stage(frac=0.5)", "run_stage takes no frac"),
         ("def prepare(self, run_stage): run_stage(n_epoch=1)", "n_epochs"),
         ("def prepare(self, run_stage): run_stage('mine:Mine')", "stage of itself"),
@@ -141,9 +148,40 @@ def test_a_sweep_runs_a_loose_method_again_once_its_file_has_changed():
 @pytest.mark.parametrize(
     ("body", "warning"),
     [
+        ("defaults = {'n_epoch': 3}", "name 'n_epoch', which is no flag"),
+        ("def objectives(self, out, batch): pass", "trains as ERM"),
+        ("def loss(self, logits, batch): return logits.mean() + logits[:0].mean()", "mean over no rows"),
         ("def prepare(self): raise AssertionError", "Mine.prepare does not take (self, run_stage)"),
         ("def __init__(self, train): super().__init__(train); self.extra = torch.nn.Linear(1, 1)", "is not optimised"),
     ],
 )
-def test_a_method_that_is_older_than_the_hooks_trains_with_a_warning(body, warning):
+def test_what_does_nothing_gets_a_warning_since_a_released_method_may_do_it(body, warning):
     assert warning in str(train(write_method(body))["warnings"])
+
+
+def test_a_penalty_on_frozen_features_gets_a_warning(tiny_bert):
+    flags = f"{write_method('pass')} --algorithm {ROOT}/examples/coral.py:CORAL --model {tiny_bert}"
+    assert "changes nothing" in str(train(f"{flags} --freeze_featurizer")["warnings"])
+
+
+def test_a_message_from_a_loader_worker_has_no_traceback(refused):
+    flags = write_method("def augment(self, example, rng): return example.x")
+    refused(f"run_expt.py {flags} --loader_kwargs num_workers=1", "Error: augment must")
+
+
+def test_a_methods_own_batch_norm_takes_a_last_batch_of_one_row():
+    flags = write_method("""def build(self, n): self.norm = torch.nn.BatchNorm1d(n)
+    def objective(self, out, batch): return self.norm(out.features).square().mean()""")
+    assert train(f"{flags} --batch_size 209")["data"]["rows"]["train"] == 210
+    assert torch.load("logs/resume.pt")["algorithm"]["norm.num_batches_tracked"] == 1
+
+
+def test_two_versions_of_a_loose_file_are_neither_resumed_into_nor_averaged(refused):
+    flags = write_method("pass")
+    first = train(flags, "runs/0")
+    write_method("needs = ()")
+    refused(f"run_expt.py {flags} --resume --log_dir runs/0", "The file of mine:Mine has changed")
+    assert train(f"{flags} --eval_only", "runs/0")["config"] == first["config"]
+    train(f"{flags} --seed 1", "runs/1")
+    assert support.shell("cdplugin report runs") == 0
+    assert pd.read_csv("runs/leaderboard.csv").seeds.tolist() == [1]

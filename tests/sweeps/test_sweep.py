@@ -284,3 +284,15 @@ def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
         assert "_" in (run / "slurm_job.txt").read_text()  # a task of an array
     train(f"{support.TABLE} --algorithm PriorCorrectedERM --n_epochs 100 --seed {support.results(run)['seed']}")
     assert_same_run(run, "logs")
+
+
+@pytest.mark.slow
+@support.any_host
+def test_a_loose_method_with_a_stage_keeps_only_its_own_model(host, capsys):
+    command = f"cdplugin sweep s.toml --seeds 0 --algorithms {support.METHODS}:Twice"
+    if host:
+        command += f" --wilds_dir {host}"
+    assert shell(command) == 0 and leaderboard("runs/s").seeds.tolist() == [1]
+    (model,) = Path("runs/s").rglob("*.pth")
+    assert (model.parent / "stages/0/results.json").exists()
+    assert shell(command) == 0 and "1 finished, 0 to go" in capsys.readouterr().out

@@ -104,6 +104,8 @@ class Loop:
         learner, scorer, trained = self.learner, self.scorer, TrainedOn.of(self.progress.all_seen())
         self._count_time()  # a GPU has only now caught up
         self._require_finite()
+        if not np.isfinite(trained.mean_objective) and self.config.precision != "fp16":
+            log.warning("The loss was not finite in some batches, though the weights are. Is it a mean over no rows?")
         if self._refit_rows is not None:
             self._refit(self._refit_rows)
         logits = self.evaluate()

@@ -31,6 +31,7 @@ from cdplugin.hosts.wilds.scores import Scores
 from cdplugin.hosts.wilds.selection import Steering
 from cdplugin.hosts.wilds.tagging import TaggedSubset
 from cdplugin.models.batch_norm import tolerate_single_rows
+from cdplugin.runs.comparing import algorithm_code
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import FLAGS
 from cdplugin.runs.folder import RunFolder
@@ -81,7 +82,8 @@ class CheckoutRun:
         typed = typed_flags(config, self.our_flags)
         self.settings = configure(original, config, self.our_flags, self._their_algorithms, self._their_models)
         choose_domains(self.settings, typed)
-        begun = replace(RunConfig.from_stored(copy.deepcopy(vars(self.settings)), typed), is_stage=self._is_stage)
+        begun = RunConfig.from_stored(copy.deepcopy(vars(self.settings)), typed)
+        begun = replace(begun, is_stage=self._is_stage, algorithm_code=algorithm_code(begun.algorithm))
         self._folder = RunFolder(begun)
         for context in (self.log.listening(), self._folder.claimed(), self._folder.noting_failures()):
             self.opened.enter_context(context)
