@@ -113,10 +113,8 @@ class RunFolder:
             result_settings(json.loads(strict_json(config.as_stored()))) | {"input_rules": config.input_rules}
             for config in (RunConfig.from_stored(self.recorded["config"]), self.config)
         )
-        is_edited = before["algorithm"] == now["algorithm"] and before.get("algorithm_code") != now.get(
-            "algorithm_code"
-        )
-        if is_edited and not self.config.eval_only:
+        is_edited = before.get("algorithm_code") != now.get("algorithm_code")
+        if is_edited and before["algorithm"] == now["algorithm"] and not self.config.eval_only:
             raise UserError(
                 f"The file of {now['algorithm']} has changed since the run in {self.path} began. Restore it, "
                 "or start again with --overwrite or in another --log_dir."

@@ -72,7 +72,7 @@ class Step:
         if returned is not None and not own:
             raise UserError("build must assign its modules to self, so that they are saved with the run.")
         for name, value in vars(self._algorithm).items():
-            if name not in names_before and _holds_a_module(value):
+            if name not in names_before and not _parameters_in(value) <= {*before, *own}:
                 raise UserError(f"build must make {name} an nn.ModuleList or nn.ModuleDict, or it would never train.")
         tolerate_single_rows(self._algorithm)
         return own
@@ -84,6 +84,9 @@ class Step:
             log.warning("The algorithm's %s is not optimised: only what its build method makes is.", idle[0])
 
 
-def _holds_a_module(value: object) -> bool:
+def _parameters_in(value: object) -> set[nn.Parameter]:
+    """Of the modules in a plain list or dict."""
     items = list(value.values()) if isinstance(value, dict) else value
-    return isinstance(items, list | tuple) and any(isinstance(item, nn.Module) for item in items)
+    if not isinstance(items, list | tuple):
+        return set()
+    return {parameter for item in items if isinstance(item, nn.Module) for parameter in item.parameters()}

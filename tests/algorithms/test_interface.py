@@ -170,7 +170,7 @@ def test_a_message_from_a_loader_worker_has_no_traceback(refused):
 
 
 def test_a_methods_own_batch_norm_takes_a_last_batch_of_one_row():
-    flags = write_method("""def build(self, n): self.norm = torch.nn.BatchNorm1d(n)
+    flags = write_method("""def build(self, n): self.norm = torch.nn.BatchNorm1d(n); self.listed = [self.norm]
     def objective(self, out, batch): return self.norm(out.features).square().mean()""")
     assert train(f"{flags} --batch_size 209")["data"]["rows"]["train"] == 210
     assert torch.load("logs/resume.pt")["algorithm"]["norm.num_batches_tracked"] == 1
