@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("checkout") and not os.environ.get("WILDS_CHECKOUT"):
             item.add_marker(pytest.mark.skip(reason="set WILDS_CHECKOUT to a clone of p-lambda/wilds"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers have imported
 
 
 @pytest.fixture(autouse=True)

@@ -100,6 +100,7 @@ def test_votes_are_normalised_and_conditioned_on_the_label():
 
 
 @pytest.mark.parametrize("with_label", [False, True])
+@pytest.mark.slow
 def test_learned_contexts_approach_the_exact_ones(with_label):
     dataset = get_dataset("review_tone", n_train=5000)
     index = dataset.get_subset("train").indices

@@ -88,6 +88,7 @@ def test_a_runs_files_give_its_results_again(capsys):
         assert printed(f"{files} --calibrate", capsys) == expected
 
 
+@pytest.mark.slow
 def test_correction_after_training(capsys, refused):
     erm = train("--algorithm ERM --n_epochs 10")["splits"]["test"]
     corrected = printed("logs/predictions/test.csv --correct balanced", capsys)

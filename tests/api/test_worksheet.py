@@ -13,6 +13,7 @@ EXPORT = f"cdplugin worksheet export sheet.csv {TABLE.replace('--model bag_of_wo
 
 
 @pytest.mark.parametrize("contexts", ["likely", "sample"])
+@pytest.mark.slow
 def test_a_sheet_names_the_context_to_assume(contexts):
     assert shell(f"cdplugin worksheet export sheet.csv {TONE} --splits train --contexts {contexts}") == 0
     sheet, dataset = read_csv("sheet.csv"), get_dataset("review_tone", n_train=200)
@@ -41,6 +42,7 @@ def test_import_accounts_for_every_row_and_nothing_is_overwritten(capsys, refuse
 
 
 @pytest.mark.parametrize("program", [None, "soffice"])
+@pytest.mark.slow
 def test_text_stays_text(program):
     write_csv([{**row, "body": RISKY[i]} if i < len(RISKY) else row for i, row in enumerate(review_rows(100))])
     shell(EXPORT)

@@ -26,6 +26,7 @@ def test_the_real_waterbirds_table(real_data):
     assert dataset.rows.take(dataset.get_subset("train").indices).counts().tolist() == [[3498, 184], [56, 1057]]
 
 
+@pytest.mark.slow
 def test_the_paper_preset_leaves_batch_norm_statistics_alone_and_groupby_leaves_z_alone():
     support.write_waterbirds()
     results = train(

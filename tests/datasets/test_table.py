@@ -129,6 +129,7 @@ def test_refusals(change, options, phrase):
         table(rows, **options)
 
 
+@pytest.mark.slow
 def test_paired_images_relative_to_the_file(refused):
     Path("set").mkdir()
     rows = [{"file": f"{i}.png", "label": i // 2 % 2, "colour": i % 2, "pair": i // 2} for i in range(60)]

@@ -24,6 +24,7 @@ def test_each_interval_holds_the_truth(design):
 
 
 @pytest.mark.parametrize("design", SIMULATION["COMPARISONS"])
+@pytest.mark.slow
 def test_a_gain_holds_the_truth_so_equal_methods_seldom_get_a_star(design):
     covered, starred = SIMULATION["gains"](*SIMULATION["COMPARISONS"][design], n_samples=100)
     assert covered >= 0.93

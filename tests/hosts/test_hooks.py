@@ -52,6 +52,7 @@ def test_the_adversarys_weights_move_and_stay_out_of_the_model(host):
 
 
 @any_host
+@pytest.mark.slow
 def test_coral_brings_the_attribute_values_together(host):
     def distance(strength):
         flags = f"--algorithm {EXAMPLES}/coral.py:CORAL --algorithm_kwargs strength={strength} --n_epochs 2 --frac 0.5"
@@ -64,6 +65,7 @@ def test_coral_brings_the_attribute_values_together(host):
 
 
 @any_host
+@pytest.mark.slow
 def test_pairing_two_views_lowers_the_flip_rate(host):
     flags = f"--algorithm {METHODS}:Paired --n_epochs 3 --val_metric acc_avg --algorithm_kwargs strength="
     unpaired, paired = (train_in(host, f"{flags}{s}", s)["splits"]["test_flipped"]["flip_rate"] for s in (0, 10))
@@ -90,6 +92,7 @@ def test_own_parameters_are_zeroed_clipped_and_stepped(host, clip, step):
 
 
 @any_host
+@pytest.mark.slow
 def test_a_stage_is_an_ordinary_run_that_reports_pass_over(host):
     found = train_in(host, f"{TABLE} --algorithm {METHODS}:Twice --n_epochs 2 --batch_size 16")
     train_in(host, f"{TABLE} --algorithm ERM --n_epochs 1 --batch_size 16", "alone")
@@ -134,6 +137,7 @@ def test_a_refitted_head_is_scored_and_saved_but_not_trained_on(host):
 
 
 @any_host
+@pytest.mark.slow
 def test_dfr_beats_erm_on_the_worst_group(host):
     dfr, erm = (train_in(host, f"--algorithm {name} --n_epochs 4", name) for name in ("DFR", "ERM"))
     assert dfr["splits"]["test"]["acc_wg"] > erm["splits"]["test"]["acc_wg"] + 0.1

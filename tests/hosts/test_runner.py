@@ -63,6 +63,7 @@ def test_the_saved_model_is_a_plain_one_that_needs_no_z(tiny_bert):
 @pytest.mark.parametrize(
     ("metric", "best"), [("flip_rate", "idxmin"), ("corr_within_y", "idxmin"), ("acc_avg", "idxmax")]
 )
+@pytest.mark.slow
 def test_any_metric_selects_in_its_own_direction(metric, best):
     results = train(f"--algorithm ERM --n_epochs 3 --val_metric {metric}")
     assert results["best_epoch"] == getattr(pd.read_csv("logs/val_eval.csv")[metric], best)()
@@ -87,6 +88,7 @@ def test_loader_workers_do_not_change_the_result():
         "--algorithm ERM --precision bf16",
     ],
 )
+@pytest.mark.slow
 def test_wildss_training_flags_learn(flags):
     write_csv(review_rows(600))
     results = train(f"{TABLE} {flags} --batch_size 16 --lr 0.1 --n_epochs 3")

@@ -48,6 +48,7 @@ def test_one_step_is_the_papers_gradient_even_with_uneven_accumulation(
     assert outcome.metrics["test_loss"] == pytest.approx(plain.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_trainer_example(tiny_bert, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["with_trainer.py", tiny_bert])
     assert runpy.run_path(ROOT / "examples/with_trainer.py")["trainer"].state.global_step == 16

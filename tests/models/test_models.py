@@ -57,6 +57,7 @@ def test_an_encoder_that_the_fast_path_does_not_know_takes_the_plain_one():
 
 
 @pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1", "test_vit", "timm folder", "transformers folder"])
+@pytest.mark.slow
 def test_image_models_by_name_or_folder(name):
     if name == "timm folder":
         import timm
