@@ -24,13 +24,14 @@ def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]
     best_of_each: dict[int, tuple[int, int]] = {}
     for original, edited in sorted(flips, key=lambda pair: -confidence[list(pair)].min()):
         best_of_each.setdefault(int(pairs.id[original]), (original, edited))
+    kind = input_kind(scorer.dataset)
 
     def member(i: int) -> dict[str, Any]:
         return {
             "context": pairs.rows.z.values[pairs.z[i]],
             "pred": pairs.rows.classes[pairs.pred[i]],
             "confidence": float(confidence[i]),
-            **input_kind(scorer.dataset).preview(scorer.dataset.get_input(int(rows[i]))),
+            **kind.preview(scorer.dataset.get_input(int(rows[i]))),
         }
 
     return [

@@ -17,7 +17,7 @@ from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.files.text import existing_file
 from cdplugin.runs.comparing import algorithm_code, editor_file, result_settings
 from cdplugin.runs.flags import FLAGS, arguments_of, examples_folder, parse_flags
-from cdplugin.runs.settings import check_checkout_flags, resolve
+from cdplugin.runs.settings import check_checkout_flags, config_from
 from cdplugin.sweeps.jobs import Job
 
 
@@ -26,7 +26,7 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
     if "wilds_dir" in flags:
         typed = _checked_for_checkout(flags)
     else:
-        config = resolve(parse_flags(arguments_of(flags)))
+        config = config_from(**flags)
         options = {"dataset_kwargs": dict(config.dataset_kwargs), "algorithm_kwargs": dict(config.algorithm_kwargs)}
         typed = {**config.typed, **options}
     settings = {key: value for key, value in result_settings(typed).items() if value != {}}

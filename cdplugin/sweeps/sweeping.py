@@ -28,10 +28,9 @@ from cdplugin.files.stored import (
     is_our_json,
 )
 from cdplugin.files.writing import write_json, write_text
-from cdplugin.runs.flags import arguments_of, parse_flags
 from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.ownership import files_of_stage, stage_folders
-from cdplugin.runs.settings import resolve
+from cdplugin.runs.settings import config_from
 from cdplugin.sweeps.jobs import Job
 from cdplugin.sweeps.local_pool import Runner, run_locally
 from cdplugin.sweeps.planning import Sweep
@@ -107,7 +106,7 @@ def _check_data(jobs: list[Job]) -> None:
         describe(dataset, splits_of(dataset))
         for job in alike:
             if "wilds_dir" not in job.flags:
-                config = resolve(parse_flags(arguments_of(job.flags)))
+                config = config_from(**job.flags)
                 check_idle_flags(config, input_kind(dataset), has_gpu=True)  # each run sees to its GPU
 
 
