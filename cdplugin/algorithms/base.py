@@ -25,6 +25,9 @@ class Algorithm(nn.Module):
             training, and shown on leaderboards.
         needs: Any further words for leaderboards to show.
         defaults: The flags of run_expt.py that the method trains with, unless others are typed.
+        search_space: The ranges that a sweep's search draws the method's options from, written as in a sweep file.
+        has_convex_loss: Whether `loss` keeps no state and is convex in the logits, so that --solver exact can fit
+            it on all rows at once. A class that overrides `loss` must say so anew.
 
     Example:
         class Smoothed(Algorithm):
@@ -35,6 +38,8 @@ class Algorithm(nn.Module):
     requires: Collection[str] = frozenset()
     needs: tuple[str, ...] = ()
     defaults: ClassVar[dict[str, Any]] = {}
+    search_space: ClassVar[dict[str, Any]] = {}
+    has_convex_loss: ClassVar[bool] = True
 
     def __init__(self, train: TrainingSummary) -> None:
         super().__init__()

@@ -20,6 +20,7 @@ class DFR(Algorithm):
     """
 
     requires = frozenset({"features", "val_attribute"})
+    search_space = {"inverse_penalty": {"loguniform": [1e-4, 1]}}
 
     def __init__(self, train: TrainingSummary, *, inverse_penalty: Positive = 0.01) -> None:
         super().__init__(train)

@@ -16,6 +16,7 @@ class GroupDRO(Algorithm):
 
     requires = frozenset({"train_attribute"})
     defaults = {"uniform_over_groups": True}
+    search_space = {"step_size": {"loguniform": [1e-3, 1e-1]}}
     log_weights: Tensor
 
     def __init__(self, train: TrainingSummary, *, step_size: NonNegative = 0.01) -> None:

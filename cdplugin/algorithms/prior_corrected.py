@@ -29,6 +29,9 @@ class PriorCorrectedERM(Algorithm):
     """Cross-entropy of the logits plus the log prior of the attribute."""
 
     requires = frozenset({"train_attribute"})
+    # Once a network has memorised the few minority rows, a fixed offset stops pushing. A linear head cannot.
+    search_space = {"tau": {"uniform": [1, 2], "only": "fine-tuning"}}
+    has_convex_loss = True
     log_prior: Tensor
 
     def __init__(

@@ -15,6 +15,7 @@ class Reweighted(Algorithm):
     """Each row's loss, weighted by the inverse size of its group or class."""
 
     requires = frozenset({"train_attribute"})
+    has_convex_loss = True
     weight: Tensor
 
     def __init__(self, train: TrainingSummary, *, by: Literal["group", "class"] = "group") -> None:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from cdplugin.cli import run_expt
 from cdplugin.cli.command import add_command
 from cdplugin.core.choices import Keep
-from cdplugin.core.errors import RunStopped, UserError
+from cdplugin.core.errors import RunStopped, UserError, for_terminal
 from cdplugin.core.options import Count, Index, literal
 from cdplugin.runs.flags import KeyValues, parse_flags, typed_as
 
@@ -18,6 +18,12 @@ def add_to(commands: Any) -> None:
     add("--out", type=Path, help="folder for the runs and the report (default: runs/NAME)")
     add("--seeds", type=typed_as(Index), nargs="+", help="in place of the file's")
     add("--algorithms", nargs="+", metavar="NAME", help="in place of the file's; one that it lists keeps its settings")
+    add(
+        "--search",
+        type=typed_as(Count),
+        metavar="N",
+        help="try N settings of each method on the first seed, and run the best on all",
+    )
     add("--launcher", choices=["local", "slurm"], default="local")
     add(
         "--parallel",
@@ -42,6 +48,7 @@ def sweep(
     out: Path | None,
     seeds: list[int] | None,
     algorithms: list[str] | None,
+    search: int | None,
     launcher: str,
     parallel: int | None,
     slurm: dict[str, str],
@@ -49,7 +56,7 @@ def sweep(
     dry_run: bool,
     rest: list[str],
 ) -> int:
-    """Run a grid of experiments, and report on it.
+    """Run a grid or a search of experiments, and report on it.
 
     Flags of run_expt.py after FILE apply to every run. Run it again to resume.
     """
@@ -59,8 +66,10 @@ def sweep(
 
     if slurm and launcher != "slurm":
         raise UserError("--slurm applies only with --launcher slurm.")
-    plan = read_sweep(file, parse_flags(rest), seeds, algorithms)
+    plan = read_sweep(file, parse_flags(rest), seeds, algorithms, search)
     folder = out or Path("runs") / plan.name
+    for note in plan.notes:
+        print(for_terminal(note))
     if dry_run:
         print_plan(plan, folder)
         return 0

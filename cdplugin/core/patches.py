@@ -46,6 +46,12 @@ def patch_examples() -> None:
     torch.serialization.add_safe_globals([scalar, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType])  # type: ignore[list-item]
 
 
+def import_onnxruntime() -> Any:
+    """Its published builds report their use to Microsoft, unless they are told otherwise before they load."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_module("onnxruntime")
+
+
 def let_process_groups_end() -> None:
     """Call before a process group is made.
 

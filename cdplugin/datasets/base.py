@@ -15,6 +15,7 @@ from cdplugin.datasets.interface import split_rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import flat, summarise
+from cdplugin.inputs.stored_images import StoredImages
 
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
 FLIPPED = "_flipped"
@@ -40,7 +41,7 @@ class AttributeDataset(WILDSDataset):
     """
 
     defaults: ClassVar[Any] = {}  # run_expt.py flags, or a function of the dataset's options that returns them
-    image_files: Sequence[str] = ()
+    stored_images: StoredImages | None = None
     input_digest: bytes | None = None  # of all inputs, where the dataset has had to read them anyway
     _version = "1.0"
 

@@ -14,7 +14,9 @@ from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.files.downloads import Remote, fetch_folder
+from cdplugin.files.images import load_as_wilds_does
 from cdplugin.files.tables import split_names
+from cdplugin.inputs.stored_images import StoredImages
 from cdplugin.inputs.text import TEXT_DEFAULTS
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
@@ -62,7 +64,7 @@ def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | 
     is_train = np.isin(np.arange(len(dataset)), split_rows(dataset, "train"))
     columns = [metadata_column(dataset, name) for name in split_names(attribute)]
     dataset.rows = Rows.build(metadata_column(dataset, "y"), columns, min_group_size=min_group_size, is_train=is_train)
-    nothing_more: dict[str, Any] = {"editor": None, "context_model": None, "notes": {}, "image_files": ()}
+    nothing_more: dict[str, Any] = {"editor": None, "context_model": None, "notes": {}, "stored_images": None}
     for name, value in nothing_more.items():
         if not hasattr(dataset, name):
             setattr(dataset, name, value)
@@ -121,7 +123,8 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
             raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None
         dataset._split_array = np.asarray(dataset.split_array, np.int64)
         if name in _IMAGE_FOLDERS:
-            dataset.image_files = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
+            paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
+            dataset.stored_images = StoredImages(paths, load_as_wilds_does, root_dir)
         return with_attribute(dataset, attribute, min_group_size)
 
     load.__doc__ = description

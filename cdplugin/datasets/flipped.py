@@ -43,7 +43,7 @@ class FlippedTest(AttributeDataset):
             raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
         self.original: Dataset = dataset
         self.editor, self.context_model, self.notes = editor, dataset.context_model, dict(dataset.notes)
-        self._kind = input_kind(dataset)
+        self._kind, self.stored_images = input_kind(dataset), dataset.stored_images
         self._split_dict, self._split_names = dict(dataset.split_dict), dict(dataset.split_names)
         for name in ("_dataset_name", "_data_dir", "_split_scheme", "_original_resolution", "_source_domain_splits"):
             if hasattr(dataset, name):

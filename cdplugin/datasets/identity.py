@@ -1,8 +1,7 @@
 """What tells one dataset's content from another's, so that runs on different data are never taken for one."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.flipped import FlippedTest, unflipped
 from cdplugin.datasets.interface import Dataset, find_input_kind, input_kind
-from cdplugin.files.text import file_digest
 
 
 class DataIdentity(NamedTuple):
@@ -21,17 +19,13 @@ class DataIdentity(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset) -> "DataIdentity":
-        files = unflipped(dataset).image_files
-        return cls(fingerprint(dataset), _digest_of_files(files) if files else None)
+        if dataset.stored_images is None or isinstance(unflipped(dataset), AttributeDataset):
+            return cls(fingerprint(dataset))
+        return cls(fingerprint(dataset), dataset.stored_images.digest())
 
     def matches(self, record: Mapping[str, Any]) -> bool:
         """Whether a run's run.json describes this data, as far as it tells."""
         return record["fingerprint"] == self.fingerprint and record.get("images") in (None, self.images)
-
-
-def _digest_of_files(paths: Sequence[str]) -> str:
-    digests = (file_digest(path) if path.is_file() else "absent" for path in map(Path, paths))
-    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
 
 def fingerprint(dataset: Dataset) -> str:

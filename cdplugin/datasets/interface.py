@@ -9,7 +9,9 @@ import torch
 from cdplugin.causal.protocols import ContextModel, Editor
 from cdplugin.core.rows import Rows
 from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.image import IMAGE
 from cdplugin.inputs.kinds import find_kind, kind_of
+from cdplugin.inputs.stored_images import StoredImages
 
 Splits = Mapping[str, np.ndarray]  # the row numbers that a run uses of each split
 
@@ -21,7 +23,7 @@ class Dataset(Protocol):
     editor: Editor | None
     context_model: ContextModel | None
     notes: dict[str, Any]  # facts for results.json
-    image_files: Sequence[str]  # of a WILDS benchmark, whose fingerprint knows them only by name
+    stored_images: StoredImages | None  # the files of its first rows; any further rows are edits of those
 
     # The rest is WILDS's own interface.
     n_classes: int
@@ -51,9 +53,9 @@ def splits_of(dataset: Dataset, frac: float = 1.0) -> Splits:
 
 
 def input_kind(dataset: Dataset) -> InputKind:
-    return kind_of(dataset.get_input(0))
+    return find_input_kind(dataset) or kind_of(dataset.get_input(0))
 
 
 def find_input_kind(dataset: Dataset) -> InputKind | None:
     """For a dataset that may come from a checkout, and hold neither texts nor images."""
-    return find_kind(dataset.get_input(0))
+    return IMAGE if getattr(dataset, "stored_images", None) else find_kind(dataset.get_input(0))

@@ -18,12 +18,13 @@ from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.pairs import pair_editor
 from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
+from cdplugin.files.images import load_image
 from cdplugin.files.records import folded
 from cdplugin.files.suspicions import are_vectors
 from cdplugin.files.tables import Table, code_of, split_names
-from cdplugin.inputs.base import InputKind
 from cdplugin.inputs.image import IMAGE
-from cdplugin.inputs.text import TEXT
+from cdplugin.inputs.stored_images import StoredImages
+from cdplugin.inputs.text import TEXT, text_key
 
 _SPLIT_SPELLINGS = {
     **dict.fromkeys(["train", "training", "0"], "train"),
@@ -43,6 +44,7 @@ class TableDataset(AttributeDataset):
     def __init__(
         self,
         input_rules: int = INPUT_RULES,
+        root_dir: str = "data",
         *,
         path: str,
         label: str,
@@ -84,7 +86,8 @@ class TableDataset(AttributeDataset):
             raise UserError(f"text={text} names a column of vectors, not of texts. Name the column of texts.")
         file = Path(path).expanduser()
         inputs = [self._kind.located(cell, file) for cell in table.texts(source)]
-        keys = _duplicate_keys(self._kind, inputs, table)
+        images = StoredImages(inputs, load_image, root_dir) if image else None
+        keys: list[Any] = _image_keys(images, table) if images else [text_key(cell).casefold() for cell in inputs]
         pairs = _pairs(table, pair, rows) if pair else np.arange(len(table))
         rng = np.random.default_rng(data_seed)
         splits = _splits(table, split, rows, pairs, linked_units(pairs, first_alike(keys)), holdout, rng)
@@ -92,8 +95,10 @@ class TableDataset(AttributeDataset):
             _plant(splits, rows, correlation, rng)
         kept = np.flatnonzero(splits != "")
         used = rows.take(kept)
-        if self._kind.is_in_files:
+        if images:
             self.input_digest = hashlib.sha256(b"".join(keys[row] for row in kept)).digest()
+            images.paths = [inputs[row] for row in kept]
+            self.stored_images = images
         super().__init__(
             [inputs[row] for row in kept],
             used.label,
@@ -111,14 +116,15 @@ class TableDataset(AttributeDataset):
         return self._kind.load(self.inputs[idx])
 
 
-def _duplicate_keys(kind: InputKind, cells: list[str], table: Table) -> list[Any]:
-    """Reads every image now, so that a bad one is named before training."""
+def _image_keys(images: StoredImages, table: Table) -> list[bytes]:
+    """Reads every new image now, so that a bad one is named before training."""
     keys = []
-    for position, cell in enumerate(cells):
+    for position in range(len(table)):
         try:
-            keys.append(kind.duplicate_key(cell))
+            keys.append(images.key(position))
         except UserError as error:
             raise UserError(f"{table.where(position)}: {error}") from None
+    images.save()
     return keys
 
 

@@ -24,8 +24,20 @@ def load_image(path: str | Path) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"The image {path} cannot be read ({cause}). Replace it or remove its row.") from None
+        raise UserError(f"The image {path} cannot be read ({_cause(error)}). Replace it or remove its row.") from None
+
+
+def load_as_wilds_does(path: str) -> Image.Image:
+    """The pixels that a WILDS benchmark's own class gives, which ignores any rotation or transparency."""
+    try:
+        with Image.open(path) as image:
+            return image.convert("RGB")
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UserError(f"The image {path} cannot be read ({_cause(error)}). Restore it, or download again.") from None
+
+
+def _cause(error: Exception) -> object:
+    return getattr(error, "strerror", None) or error
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

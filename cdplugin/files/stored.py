@@ -20,6 +20,7 @@ SCHEMA = "schema.json"
 FLIPPED_PAIRS = "flipped_pairs.json"
 STAGES = "stages"  # a folder of numbered runs, each of which also holds the next
 STAGE_OUTPUTS = "stage.pt"
+FEATURE_CACHE = "feature_cache"  # a folder in --root_dir
 MANIFEST = "sweep.json"
 SET_ASIDE = ".damaged"  # in a sweep's folder, what is left of runs that had to be made again
 # The keys that follow "format" in each, and tell it from another program's file of that name.

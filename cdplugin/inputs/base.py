@@ -1,7 +1,7 @@
 """What the rest of the code may ask of a kind of input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,6 @@ class InputKind(ABC):
     @abstractmethod
     def load(self, cell: str) -> Any:
         """The input that a located cell stands for."""
-
-    @abstractmethod
-    def duplicate_key(self, cell: str) -> Hashable:
-        """Equal for cells that must not end up in different splits."""
 
     @abstractmethod
     def lookup_key(self, cell_or_input: Any) -> str:

@@ -35,7 +35,7 @@ class ImageKind(InputKind):
     is_in_files = True
     has_random_transforms = True
     rows_a_shard = 256
-    length_a_batch = 96  # channels, which makes 32 images
+    length_a_batch = 48  # channels, which makes 16 images
 
     def holds(self, x: object) -> bool:
         return isinstance(x, Image.Image)
@@ -70,9 +70,6 @@ class ImageKind(InputKind):
         image = load_image(cell)
         image.info["path"] = cell  # for lookup_key
         return image
-
-    def duplicate_key(self, cell: str) -> bytes:
-        return self.key(load_image(cell))
 
     def lookup_key(self, cell_or_input: str | Image.Image) -> str:
         return cell_or_input if isinstance(cell_or_input, str) else cell_or_input.info["path"]

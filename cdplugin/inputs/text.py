@@ -66,9 +66,6 @@ class TextKind(InputKind):
     def load(self, cell: str) -> str:
         return cell
 
-    def duplicate_key(self, cell: str) -> str:
-        return text_key(cell).casefold()
-
     def lookup_key(self, cell_or_input: str) -> str:
         return text_key(cell_or_input)
 

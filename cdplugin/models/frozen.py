@@ -1,105 +1,123 @@
 """A linear head on features that are computed once and kept on disk."""
 
-import hashlib
-import logging
-import uuid
-import zipfile
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from cdplugin.files.writing import atomic
+from cdplugin.core.reuse import reused
 from cdplugin.inputs.kinds import KINDS
+from cdplugin.inputs.stored_images import StoredImages
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess
-from cdplugin.models.building import build_model, weights_identity
-from cdplugin.models.tokens import batches_by_length, to_device
-
-_CACHE_FORMAT = 1
-log = logging.getLogger(__name__)
+from cdplugin.models.building import build_model
+from cdplugin.models.encoding import Encoder
+from cdplugin.models.feature_cache import FeatureCache, cache_name
 
 
 class FrozenFeatures(Preprocess):
-    """The cache is a folder of immutable shards, so readers never meet a half-written one."""
+    """Turns an input into an encoder's features. The encoder is loaded only if the cache lacks some."""
 
     runs_in_workers = False  # features are already in memory, and a worker could not run the encoder on a GPU
 
     def __init__(self, spec: ModelSpec, options: Mapping[str, Any], device: torch.device, cache: Path | None) -> None:
         self._spec, self._options, self._device = replace(spec, classes=None), options, device  # its head is unused
         self._kind = KINDS[spec.modality]
-        self._known: dict[bytes, Tensor] = {}
-        self._shards_read: set[Path] = set()
-        self._folder = None
+        self._cache = FeatureCache(None)
         if cache is not None:
-            settings = {**asdict(spec), "name": weights_identity(spec), "n_classes": None, **options}
-            del settings["classes"], settings["revision"]  # the name already stands for the weights
-            if spec.input_rules == 1:  # as such runs have always named their cache
-                del settings["input_rules"]
-            key = hashlib.sha256(repr((_CACHE_FORMAT, sorted(settings.items()))).encode()).hexdigest()
-            self._folder = cache / f"{Path(spec.name).name}-{key[:16]}"
+            folder = cache / cache_name(spec, options)
+            self._cache = reused("features", folder, lambda: FeatureCache(folder))
+            self._cache.read_new_shards()
+        self._unlisted: dict[bytes, Tensor] = {}
 
     def __call__(self, x: Any) -> Tensor:
         key = self._kind.key(x)
-        if key not in self._known:  # an editor that cannot list its outcomes; these stay in memory
-            self._compute({key: x})
-        return self._known[key]
+        if key in self._cache.known:
+            return torch.from_numpy(self._cache.known[key])
+        if key not in self._unlisted:  # an editor that cannot list its outcomes; these last for one run
+            self._unlisted[key] = torch.from_numpy(self._encoder([self._encoder.preprocess(x)])[0])
+        return self._unlisted[key]
 
     def prime(self, inputs: Iterable[Any]) -> None:
-        self._read_new_shards()
-        missing = ((key, x) for x in inputs if (key := self._kind.key(x)) not in self._known)
-        with tqdm(desc="Computing features", unit=" rows", disable=None, delay=1) as progress:
-            while shard := dict(islice(missing, self._kind.rows_a_shard)):
-                self._compute_shard(shard)
-                progress.update(len(shard))
+        self.keys_of_inputs(inputs)
 
-    def _compute_shard(self, inputs: dict[bytes, Any]) -> None:
-        if self._folder is None:
-            return self._compute(inputs)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._folder / "lock"):  # a second run waits, then finds the work done
-            self._read_new_shards()
-            if inputs := {key: x for key, x in inputs.items() if key not in self._known}:
-                self._compute(inputs)
-                path = self._folder / f"{uuid.uuid4().hex}.npz"
-                with atomic(path) as file:
-                    keys = np.frombuffer(b"".join(inputs), np.uint8).reshape(len(inputs), -1)
-                    np.savez(file, keys=keys, features=torch.stack([self._known[key] for key in inputs]).numpy())
-                self._shards_read.add(path)
+    def matrix(self, keys: Sequence[bytes]) -> Tensor:
+        return self._cache.matrix(keys)
 
-    def _read_new_shards(self) -> None:
-        for path in sorted(set(self._folder.glob("*.npz") if self._folder else ()) - self._shards_read):
-            self._shards_read.add(path)
-            try:
-                with np.load(path, allow_pickle=False) as shard:
-                    self._known.update(zip(map(bytes, shard["keys"]), torch.from_numpy(shard["features"]), strict=True))
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-                log.warning("The cache file %s is damaged; its features are computed again. Delete it.", path)
+    def keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
+        """Computes the features that are missing, a shard at a time."""
+        keys: list[bytes] = []
+        stream = iter(inputs)
+        with _progress() as progress:
+            while part := list(islice(stream, self._kind.rows_a_shard)):
+                keyed = [(self._kind.key(x), x) for x in part]
+                if self._missing(keyed):
+                    with self._cache.claim(len(keys) // self._kind.rows_a_shard, wait=True):
+                        self._compute_inputs(self._missing(keyed))
+                keys += [key for key, _ in keyed]
+                progress.update(len(part))
+        return keys
+
+    def keys_of_images(self, images: StoredImages, rows: Sequence[int]) -> list[bytes]:
+        """The same for files. One whose key and features are known is not opened."""
+        keys = {row: key for row in rows if (key := images.known_key(row)) in self._cache.known and key}
+        size = self._kind.rows_a_shard
+        with _progress(total=len(rows), initial=len(keys)) as progress:
+            for wait in (False, True):  # first the parts that no other run is at work on
+                for start in range(0, len(rows), size):
+                    if part := [row for row in rows[start : start + size] if row not in keys]:
+                        with self._cache.claim(start // size, wait) as is_ours:
+                            if is_ours:
+                                keys.update(zip(part, self._compute_images(images, part), strict=True))
+                                progress.update(len(part))
+        images.save()
+        return [keys[row] for row in rows]
 
     @cached_property
-    def _encoder(self) -> Classifier:
+    def _encoder(self) -> Encoder:
         with torch.random.fork_rng(devices=[]):  # a cold cache and a warm one must give the same run
-            return build_model(self._spec, self._options).to(self._device).eval()
+            return Encoder(build_model(self._spec, self._options), self._kind, self._device)
 
-    @torch.no_grad()
-    def _compute(self, inputs: dict[bytes, Any]) -> None:
-        preprocess, keys = self._encoder.preprocess, list(inputs)
-        preprocess.prime(inputs.values())
-        items = [preprocess(x) for x in inputs.values()]
-        budget = self._kind.length_a_batch if self._device.type == "cpu" else 8 * self._kind.length_a_batch
-        for positions in batches_by_length([len(item) for item in items], budget):
-            batch = to_device(preprocess.collate([items[i] for i in positions]), self._device)
-            with torch.autocast(self._device.type, enabled=False):
-                features = self._encoder.pretrained_features(batch).float().cpu()
-            self._known.update(zip([keys[i] for i in positions], features, strict=True))
+    def _missing(self, keyed: Iterable[tuple[bytes, Any]]) -> dict[bytes, Any]:
+        return {key: x for key, x in keyed if key not in self._cache.known}
+
+    def _compute_inputs(self, inputs: dict[bytes, Any]) -> None:
+        if inputs:
+            preprocess = self._encoder.preprocess
+            preprocess.prime(inputs.values())
+            self._compute({key: preprocess(x) for key, x in inputs.items()})
+
+    def _compute_images(self, images: StoredImages, rows: list[int]) -> list[bytes]:
+        preprocess = self._encoder.preprocess
+
+        def prepared(row: int) -> tuple[bytes, Tensor | None]:
+            key, image = images.load(row)
+            return key, None if key in self._cache.known else preprocess(image)
+
+        keyed = _on_every_core(prepared, rows)
+        if items := self._missing(keyed):
+            self._compute(items)
+        return [key for key, _ in keyed]
+
+    def _compute(self, items: dict[bytes, Tensor]) -> None:
+        self._cache.add(list(items), self._encoder(list(items.values())))
+
+
+_progress = partial(tqdm, desc="Computing features", unit=" rows", disable=None, delay=1)
+
+
+def _on_every_core(function: Callable[[int], Any], rows: list[int]) -> list[Any]:
+    # Reading an image changes the warning filters for a moment, and threads would not put them back in order.
+    with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, rows))
 
 
 class _Standardise(nn.Module):

@@ -24,6 +24,7 @@ class Finished:
 
     folder: Path
     results: dict[str, Any]
+    has_lost_a_search: bool = False
 
     @cached_property
     def config(self) -> RunConfig:
@@ -74,7 +75,8 @@ def collect(roots: Sequence[Path]) -> Collection:
     for folder, flags in sorted(expected.items()):
         try:
             if (folder / RESULTS).exists():
-                found.finished.append(Finished(folder, _results(folder / RESULTS)))
+                has_lost = folder.name in found.manifests.get(folder.parent, {}).get("lost_draws", ())
+                found.finished.append(Finished(folder, _results(folder / RESULTS), has_lost))
                 continue
             flags = flags or read_versioned_json(folder / SETTINGS)["config"]
             reason = _reason(folder)

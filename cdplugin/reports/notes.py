@@ -9,6 +9,7 @@ from cdplugin.core.errors import listing
 from cdplugin.core.grouping import grouped
 from cdplugin.evaluation.readable import left_out_note
 from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.runs.flags import SGD_FLAGS
 
 _FEW_ROWS = 50
 _MOST_WARNINGS = 8
@@ -20,13 +21,15 @@ def notes_on(board: Board) -> list[str]:
         *board.notes,
         *_smallest_group(board),
         *_groups_left_out(board),
+        *_exact_heads(board),
         *_unequal_budgets(board),
         *_equal_scores(board),
     ]
     for method in board.methods:
         if method.chosen:
             chosen = chosen_settings(method)
-            notes.append(f"{method.name}: {chosen}, chosen on validation from {method.n_candidates} settings.")
+            how = f", by {method.first.config.val_metric} on one seed" if method.is_searched else ""
+            notes.append(f"{method.name}: {chosen}, chosen on validation from {method.n_candidates} settings{how}.")
         if n_runs := sum(map(_lost_a_tie, method.picks.values())):
             notes.append(
                 f"{method.name}: {n_runs} earlier run(s) kept an epoch that ties with one of higher average accuracy "
@@ -82,10 +85,23 @@ def _lost_a_tie(pick: Pick) -> bool:
     return pick.is_saved_epoch and is_beaten
 
 
+def _exact_heads(board: Board) -> Iterator[str]:
+    exact = [method for method in board.methods if "l2" in method.first.results]
+    for method in exact:
+        l2, metric = method.first.results["l2"], method.first.config.val_metric
+        if len(l2["path"]) > 1 and "weight_decay" not in method.chosen:
+            yield f"{method.name}: weight_decay={l2['chosen']:g}, chosen by validation {metric} from the L2 path."
+    if exact:
+        by_sgd = [method.name for method in board.methods if "l2" not in method.first.results]
+        but = f", except for {listing(by_sgd)}, trained by SGD" if by_sgd else ""
+        yield f"The heads are fitted exactly{but}. An exact fit is the same for every seed."
+
+
 def _unequal_budgets(board: Board) -> Iterator[str]:
     for flag in _BUDGET:
-        by_value = _names_by(board, partial(_setting, flag))
-        if len(by_value) > 1 and not all(flag in method.chosen for method in board.methods):
+        methods = [m for m in board.methods if flag not in SGD_FLAGS or m.first.config.solver != "exact"]
+        by_value = _names_by(methods, partial(_setting, flag))
+        if len(by_value) > 1 and not all(flag in method.chosen for method in methods):
             values = "; ".join(f"{value} for {listing(names, 4)}" for value, names in by_value.items())
             yield f"The methods differ in {flag}: {values}."
 
@@ -98,10 +114,11 @@ def _equal_scores(board: Board) -> Iterator[str]:
     def scores(pick: Pick) -> list[object]:
         return [pick.split("test").get(key) for key in ("acc_by_group", "log_loss")]
 
-    for names in _names_by(board, lambda m: json.dumps({seed: scores(p) for seed, p in m.picks.items()})).values():
+    by_scores = _names_by(board.methods, lambda m: json.dumps({seed: scores(p) for seed, p in m.picks.items()}))
+    for names in by_scores.values():
         if len(names) > 1:
             yield f"{' and '.join(names)} score the same in every seed."
 
 
-def _names_by(board: Board, key: Callable[[Method], str]) -> dict[str, list[str]]:
-    return {value: [method.name for method in methods] for value, methods in grouped(board.methods, key).items()}
+def _names_by(methods: list[Method], key: Callable[[Method], str]) -> dict[str, list[str]]:
+    return {value: [method.name for method in alike] for value, alike in grouped(methods, key).items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from cdplugin.evaluation.summary import flat
 from cdplugin.reports.collecting import Collection
-from cdplugin.reports.selection import Method, boards_of
+from cdplugin.reports.selection import Board, Method, boards_of
 from cdplugin.reports.standings import Estimate
 from cdplugin.reports.tables import Cell, ReportTable, estimate_cell
 from cdplugin.runs.flags import arguments_of
@@ -20,9 +20,15 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
         return []
     runs = [run for run in found.without_superseded().finished if run.folder.parent == folder]
     notes = [published["note"]] if "note" in published else []
-    if changes := manifest["changes"]:
-        notes.insert(0, f"Data, size or settings differ from the paper's: {' '.join(arguments_of(changes))}")
+    title, changes = f"Beside {published['source']}", " ".join(arguments_of(manifest["changes"]))
     tables = []
+    if "others" in published:
+        ours = [f"Our runs had these further flags: {changes}"] if changes else []
+        tables += [_ranking(title, board, published["others"], ours + notes) for board in boards_of(runs, rule)]
+    if "rows" not in published:
+        return tables
+    if changes:
+        notes = [f"Data, size or settings differ from the paper's: {changes}", *notes]
     for selected, last in zip(boards_of(runs, rule), boards_of(runs, "last_epoch"), strict=True):
         header, rows = [""], [[Cell(row["title"])] for row in published["rows"]]
         for method, at_last in zip(selected.methods, last.methods, strict=True):
@@ -35,10 +41,25 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
                 if has_figures:
                     cells.append(estimate_cell(Estimate(row.get(method.name, np.nan))))
                 cells += [_ours(method, row), _ours(at_last, row)]
-        tables.append(
-            ReportTable(f"Beside {published['source']}", f"{selected.title}: {selected.subtitle}", header, rows, notes)
-        )
+        tables.append(ReportTable(title, f"{selected.title}: {selected.subtitle}", header, rows, notes))
     return tables
+
+
+def _ranking(title: str, board: Board, others: list[dict[str, Any]], notes: list[str]) -> ReportTable:
+    """Our methods among published ones, by worst-group accuracy."""
+    rows = []
+    for other in others:
+        how = [Cell(other[key]) for key in ("model", "validation", "source")]
+        rows.append([Cell(other["method"]), estimate_cell(Estimate(other["acc_wg"])), *how])
+    for method in board.methods:
+        config = method.first.config
+        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model}"
+        validation = "half fits the head" if method.first.results.get("fits_on_validation") else "selects"
+        score = _ours(method, {"split": "test", "metric": "acc_wg"})
+        rows.append([Cell(method.name), score, Cell(model), Cell(validation), Cell("this sweep")])
+    rows.sort(key=lambda row: -(row[1].value or 0))
+    header = ["Method", "Worst group", "Model", "Validation", "Source"]
+    return ReportTable(title, f"{board.title}: {board.subtitle}", header, rows, notes)
 
 
 def _ours(method: Method, row: dict[str, Any]) -> Cell:

@@ -45,6 +45,7 @@ class Method:
     picks: dict[int, Pick]  # by seed
     chosen: dict[str, Any]  # the settings that varied, at their chosen values
     n_candidates: int
+    is_searched: bool
 
     @property
     def first(self) -> Pick:
@@ -147,11 +148,15 @@ def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Met
             if picks.setdefault(run.results["seed"], pick(run, rule)).folder != run.folder:
                 notes.append(f"{run.folder.name} repeats the settings and seed of another run, and is left out.")
         candidates[key] = dict(sorted(picks.items()))
+    # A search's other draws never get the further seeds. The winner stands, whatever the rule.
+    lost = {run.folder for run in runs if run.has_lost_a_search}
+    standing = {key: picks for key, picks in candidates.items() if not lost & {p.folder for p in picks.values()}}
+    standing = standing or candidates
     # A setting that lost seeds to failures must not win on its luckiest ones.
-    most_seeds = max(map(len, candidates.values()))
-    complete = [key for key, picks in candidates.items() if len(picks) == most_seeds]
-    if len(complete) < len(candidates):
-        notes.append(f"{name}: {len(candidates) - len(complete)} setting(s) with fewer seeds could not be chosen.")
+    most_seeds = max(map(len, standing.values()))
+    complete = [key for key, picks in standing.items() if len(picks) == most_seeds]
+    if len(complete) < len(standing):
+        notes.append(f"{name}: {len(standing) - len(complete)} setting(s) with fewer seeds could not be chosen.")
 
     def mean_score(key: str) -> list[float]:
         return np.mean([p.val_score for p in candidates[key].values()], axis=0).round(12).tolist()  # equal sums tie
@@ -159,6 +164,8 @@ def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Met
     best = max(complete, key=mean_score)
     tried = [json.loads(key) for key in candidates]
     varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
-    return Method(
-        name, candidates[best], {key: json.loads(best).get(key, "default") for key in varied}, len(candidates)
-    )
+    method = Method(name, candidates[best], {}, len(candidates), is_searched=bool(lost))
+    method.chosen = {key: json.loads(best).get(key, "default") for key in varied}
+    if "weight_decay" in varied and "l2" in method.first.results:
+        method.chosen["weight_decay"] = method.first.results["l2"]["chosen"]
+    return method

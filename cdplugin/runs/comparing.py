@@ -5,7 +5,7 @@ from typing import Any
 
 from cdplugin.core.user_code import loose_file
 from cdplugin.files.text import file_digest
-from cdplugin.runs.flags import FLAGS
+from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 
 _HOW_A_FILE_IS_OPENED = ("path", "encoding")  # what comes out of it counts instead
 
@@ -33,6 +33,8 @@ def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     settings.pop("input_rules", None)  # they show in the data's fingerprint where they matter
     if flags.get("train_loader") == "standard":
         settings.pop("n_groups_per_batch", None)
+    if flags.get("solver") == "exact":
+        return {key: value for key, value in settings.items() if key not in SGD_FLAGS}
     return settings
 
 

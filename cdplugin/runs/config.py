@@ -72,11 +72,14 @@ class RunConfig:
     n_groups_per_batch: Count = _batches("for the group loader")
     loader_kwargs: Options = _batches("for DataLoader, such as num_workers=4", shapes_result=False)
 
+    solver: Literal["sgd", "exact"] = _optimisation(
+        "exact fits a frozen run's head to convergence, and validation chooses its L2 strength", default="sgd"
+    )
     n_epochs: Count = _optimisation("passes over the training split")
     optimizer: Optimizer = _optimisation("as in WILDS")
     optimizer_kwargs: Options = _optimisation("such as momentum=0.9")
     lr: Positive = _optimisation("learning rate")
-    weight_decay: NonNegative = _optimisation("as in WILDS")
+    weight_decay: NonNegative | None = _optimisation("as in WILDS; with --solver exact, the one L2 strength to fit")
     max_grad_norm: NonNegative = _optimisation("clip gradients to this norm; 0 does not clip")
     scheduler: Scheduler = _optimisation("learning-rate schedule")
     scheduler_kwargs: Options = _optimisation("such as num_warmup_steps=100")

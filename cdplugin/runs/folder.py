@@ -120,12 +120,16 @@ class RunFolder:
                 "or start again with --overwrite or in another --log_dir."
             )
         # More epochs continue the same run, unless the schedule was laid out over the old number.
-        if now["n_epochs"] > before["n_epochs"] and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
-            before["n_epochs"] = now["n_epochs"]
+        is_longer = before["solver"] == now["solver"] == "sgd" and now["n_epochs"] > before["n_epochs"]
+        if is_longer and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
+            before["n_epochs"], is_longer = now["n_epochs"], False
         keys = [*_SHAPE_AN_EVALUATION, "input_rules"] if self.config.eval_only else before
+        if before["solver"] != now["solver"] and not self.config.eval_only:
+            keys = ["solver"]  # many others follow from it
         if changed := [change for key in keys for change in changes(f"--{key}", before[key], now.get(key))]:
-            is_longer = not self.config.eval_only and now["n_epochs"] > before["n_epochs"]
-            why = f"Its schedule, {before['scheduler']}, spans the old number of epochs. " if is_longer else ""
+            why = ""
+            if is_longer and not self.config.eval_only:
+                why = f"Its schedule, {before['scheduler']}, spans the old number of epochs. "
             raise UserError(
                 f"The run in {self.path} has other settings: {'; '.join(changed)}. "
                 f"{why}Restore them, or use another --log_dir."

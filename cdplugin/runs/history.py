@@ -23,6 +23,7 @@ class History:
     best_logits: dict[str, torch.Tensor] = field(default_factory=dict)
     last_logits: dict[str, torch.Tensor] = field(default_factory=dict)
     train_seconds: float = 0.0
+    l2: dict[str, Any] | None = None  # under --solver exact, the strengths that were tried and the chosen one
 
     @property
     def best_score(self) -> float:

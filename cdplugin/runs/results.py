@@ -82,6 +82,8 @@ class Results:
             "splits": splits,
             "history": history.epochs,
         }
+        if history.l2 is not None:
+            results["l2"] = history.l2
         write_json(folder / RESULTS, results)
         log_results(results, folder)
 
@@ -102,6 +104,7 @@ class Results:
         if not earlier:
             return self._write(history)
         history.epochs, history.train_seconds = earlier["history"], earlier["train_seconds"]
+        history.l2 = earlier.get("l2")
         for entry in history.epochs:
             if entry["epoch"] == epoch:
                 entry["splits"] = summaries
@@ -111,8 +114,9 @@ class Results:
 
 def log_results(results: dict[str, Any], folder: Path) -> None:
     log.info(
-        "\n%s on %s, seed %s: epoch %s, selected by validation %s. Brackets are 95%% intervals.\n%s\nResults: %s",
-        *(results[key] for key in ("algorithm", "dataset", "seed", "best_epoch")),
+        "\n%s on %s, seed %s: %s, selected by validation %s. Brackets are 95%% intervals.\n%s\nResults: %s",
+        *(results[key] for key in ("algorithm", "dataset", "seed")),
+        f"L2 strength {results['l2']['chosen']:g}" if "l2" in results else f"epoch {results['best_epoch']}",
         results["config"]["val_metric"],
         readable(results["splits"]),
         folder / RESULTS,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
@@ -14,7 +15,8 @@ from cdplugin.inputs.kinds import kind_for_transform
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import algorithm_code
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, arguments_of, parse_flags
+from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, arguments_of, parse_flags
+from cdplugin.runs.solvers import obstacle_to_exact
 
 Layer = Mapping[str, Any]
 _FROZEN_RECIPE = {
@@ -59,6 +61,9 @@ def resolve(typed: Layer) -> RunConfig:
         settings[key] = {option: literal(value) for option, value in settings[key].items()}
     if settings["uniform_over_groups"] is None:
         settings["uniform_over_groups"] = settings["train_loader"] == "group"
+    if settings["solver"] == "exact":
+        _check_exact(algorithm, settings, typed)
+        settings |= {"n_epochs": 1, "weight_decay": typed.get("weight_decay")}  # None: each strength of the path
     settings["algorithm_code"] = algorithm_code(name)
     config = RunConfig.from_stored(settings | selection_flags(settings), typed)
     check_folder_flags(config)
@@ -132,7 +137,7 @@ def check_algorithm_flags(algorithm: str, given: Layer) -> None:
 def check_checkout_flags(given: Layer, their_algorithms: list[str]) -> None:
     name = given["algorithm"]
     check_algorithm_flags(name, given)
-    for flag in ("checkpoint_every", "freeze_featurizer", "precision"):
+    for flag in ("checkpoint_every", "solver", "freeze_featurizer", "precision"):
         if given.get(flag, FLAGS[flag].default) != FLAGS[flag].default:
             raise UserError(f"--{flag} belongs to the built-in runner. Drop it, or drop --wilds_dir.")
     if name in their_algorithms and given.get("algorithm_kwargs"):
@@ -144,6 +149,14 @@ def check_folder_flags(config: RunConfig) -> None:
         raise UserError("--overwrite would delete the run that --resume or --eval_only needs. Choose one.")
     if config.eval_epoch is not None and not config.eval_only:
         raise UserError("--eval_epoch applies only with --eval_only.")
+
+
+def _check_exact(algorithm: type[Algorithm], settings: Layer, typed: Layer) -> None:
+    if obstacle := obstacle_to_exact(algorithm, settings):
+        raise UserError(f"--solver exact cannot fit {settings['algorithm']}: {obstacle}. Use --solver sgd.")
+    for name in SGD_FLAGS:
+        if name in typed:
+            raise UserError(f"--{name} does nothing with --solver exact, which takes no steps. Drop one of the two.")
 
 
 def _check_combinations(config: RunConfig) -> None:

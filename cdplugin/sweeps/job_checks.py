@@ -4,7 +4,7 @@ import ast
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
     settings = {key: value for key, value in result_settings(typed).items() if value != {}}
     if typed.get("input_rules", INPUT_RULES) != INPUT_RULES:
         settings["input_rules"] = typed["input_rules"]
+    if settings.get("solver") == "sgd":
+        del settings["solver"]
     dataset_options = typed.get("dataset_kwargs", {})
     if path := dataset_options.get("path"):
         settings["data"] = Path(path).name if Path(path).expanduser().is_dir() else digest_of(existing_file(path))
@@ -43,6 +45,11 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
         settings["code"] = code
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
     return Job(re.sub(r"[^\w-]", "_", "{dataset}_{algorithm}_seed{seed}_".format(**flags)) + digest, flags)
+
+
+def is_of_the_checkout(flags: Mapping[str, Any]) -> bool:
+    """Whether the run's algorithm is WILDS's own."""
+    return "wilds_dir" in flags and flags["algorithm"] in _checkout_algorithms(examples_folder(flags["wilds_dir"]))
 
 
 def _checked_for_checkout(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From a sweep file to its list of runs, all checked before any starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -8,12 +8,16 @@ from typing import Any
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.files.text import file_digest
-from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
+from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, SGD_FLAGS
 from cdplugin.sweeps.job_checks import checked_job
 from cdplugin.sweeps.jobs import Job
+from cdplugin.sweeps.search import draws
+from cdplugin.sweeps.search_space import is_set_of_values, search_space, without_ranges
+from cdplugin.sweeps.solver_choice import with_fitting_solver
 from cdplugin.sweeps.sweep_file import Entry, SweepFile, find_sweep
 
 _SET_BY_THE_SWEEP = ("dataset", "algorithm", "seed", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch")
+Search = list[list[Job]]  # for each draw of one method, a job for each seed
 
 
 @dataclass(frozen=True)
@@ -22,22 +26,39 @@ class Sweep:
 
     name: str
     file: SweepFile
-    jobs: list[Job]
+    jobs: list[Job]  # those that are sure to run: of a search, each draw on the first seed
+    searches: list[Search]
     changes: dict[str, Any]  # flags typed after the file's name that shape the results
+    notes: list[str]
 
 
 def read_sweep(
-    source: str, overrides: Mapping[str, Any], seeds: list[int] | None = None, algorithms: list[str] | None = None
+    source: str,
+    overrides: Mapping[str, Any],
+    seeds: list[int] | None = None,
+    algorithms: list[str] | None = None,
+    n_draws: int | None = None,
 ) -> Sweep:
-    """`overrides` are flags for every run; `seeds` and `algorithms` replace the file's."""
-    path = find_sweep(source)
+    """`overrides` are flags for every run; `seeds`, `algorithms` and `n_draws` replace the file's."""
+    path, digest_of, notes = find_sweep(source), cache(file_digest), list[str]()
     try:
         file = SweepFile.read(path)
-        jobs = _jobs(file, _chosen(file.algorithms, algorithms), overrides, seeds or file.seeds)
+        seeds, n_draws, methods = seeds or file.seeds, n_draws or file.search, []
+        for flags in _entries(file, _chosen(file.algorithms, algorithms), overrides):
+            for settings in _settings(flags, n_draws, notes):
+                methods.append([[checked_job(_with_seed(one, seed), digest_of) for seed in seeds] for one in settings])
+        if not methods:
+            raise UserError("No algorithm applies to any dataset, so there is nothing to run.")
     except UserError as error:
         raise UserError(f"In the sweep {source}: {error}") from None
+    n_seeds_at_first = 1 if n_draws else len(seeds)
+    jobs = {job.name: job for method in methods for on_seeds in method for job in on_seeds[:n_seeds_at_first]}
     changes = {key: value for key, value in overrides.items() if FLAGS[key].shapes_result}
-    return Sweep(path.stem, file, jobs, changes)
+    return Sweep(path.stem, file, list(jobs.values()), methods if n_draws else [], changes, list(dict.fromkeys(notes)))
+
+
+def _with_seed(flags: Mapping[str, Any], seed: Any) -> dict[str, Any]:
+    return {"dataset": flags["dataset"], "algorithm": flags["algorithm"], "seed": seed, **flags}
 
 
 def _chosen(listed: list[Entry], names: list[str] | None) -> list[Entry]:
@@ -50,21 +71,35 @@ def _chosen(listed: list[Entry], names: list[str] | None) -> list[Entry]:
     return chosen
 
 
-def _jobs(file: SweepFile, algorithms: list[Entry], overrides: Mapping[str, Any], seeds: Sequence[Any]) -> list[Job]:
-    jobs, names, digest_of = {}, [dataset.name for dataset in file.datasets], cache(file_digest)
+def _entries(file: SweepFile, algorithms: list[Entry], overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The flags of each algorithm on each dataset, still with their lists and ranges."""
+    names = [dataset.name for dataset in file.datasets]
     for dataset, algorithm in product(file.datasets, algorithms):
         own = algorithm.flags()
         only_on = own.pop("datasets", names)
         if not isinstance(only_on, list) or not set(map(str, only_on)) <= set(names):
             raise UserError(f"The datasets of {algorithm.name} must be a list of some of {', '.join(names)}.")
-        if dataset.name not in only_on:
+        if dataset.name in only_on:
+            flags = _stacked([file.flags, dataset.flags(), own, overrides])
+            yield {"dataset": dataset.name, "algorithm": algorithm.name, **flags}
+
+
+def _settings(entry: Mapping[str, Any], n_draws: int | None, notes: list[str]) -> Iterator[list[dict[str, Any]]]:
+    """For each point of an entry's grid, the settings to try: its own, and in a search the further draws."""
+    fixed, ranges = without_ranges(entry, is_search=n_draws is not None)
+    for point in _grid(fixed):
+        flags = with_fitting_solver(point, ranges, n_draws is not None, notes)
+        if n_draws is None:
+            yield [flags]
             continue
-        for flags, seed in product(_grid(_stacked([file.flags, dataset.flags(), own, overrides])), seeds):
-            job = checked_job({"dataset": dataset.name, "algorithm": algorithm.name, "seed": seed, **flags}, digest_of)
-            jobs[job.name] = job
-    if not jobs:
-        raise UserError("No algorithm applies to any dataset, so there is nothing to run.")
-    return list(jobs.values())
+        checked_job(_with_seed(flags, 0), lambda path: "")  # the ranges build on these flags
+        space = search_space(flags, ranges)
+        if flags.get("solver") == "exact":
+            space = {place: one for place, one in space.items() if place[0] not in SGD_FLAGS}
+        drawn = draws(flags, space, n_draws)
+        if len(drawn) < n_draws:
+            notes.append(f"{flags['algorithm']} gets {len(drawn)} of {n_draws} draws, since it has no more settings.")
+        yield drawn
 
 
 def _stacked(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
@@ -77,22 +112,19 @@ def _stacked(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
             raise unknown("flag", name, [*FLAGS, *CHECKOUT_ONLY])
         if name.endswith("_kwargs") and not isinstance(value, dict):
             raise UserError(f"{name} must be a table of options.")
-        if isinstance(value, dict) and not name.endswith("_kwargs"):
-            raise UserError(f"{name} must not be a table of options.")
-        flags[name] = {**flags.get(name, {}), **value} if isinstance(value, dict) else value
+        flags[name] = {**flags.get(name, {}), **value} if name.endswith("_kwargs") else value
     return flags
 
 
 def _grid(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A list is a set of values to try. A flag that takes a list is tried with a list of lists."""
+    """Every combination of the values that lists give."""
 
     def choices(name: str, value: Any) -> list[Any]:
         if value == []:
             raise UserError(f"{name} is an empty list, which would leave no runs.")
         if isinstance(value, dict):
             return list(_grid(value))
-        takes_list = name in FLAGS and FLAGS[name].is_list
-        return value if isinstance(value, list) and (not takes_list or isinstance(value[0], list)) else [value]
+        return value if is_set_of_values(name, value) else [value]
 
     for values in product(*(choices(name, value) for name, value in flags.items())):
         yield dict(zip(flags, values, strict=True))

@@ -17,11 +17,13 @@ _EXPECTED = {
     "seeds": "seeds must be a list, such as [0, 1, 2].",
     "datasets": 'datasets must list names, or tables with a name: datasets = ["A", {name = "B", lr = 0.1}].',
     "algorithms": 'algorithms must list names, or tables with a name: algorithms = ["A", {name = "B", lr = 0.1}].',
+    "search": "search must be the number of settings to draw for each method, such as 16.",
     "keep": f"keep must be one of {', '.join(get_args(Keep))}.",
     "flags": "flags must be a table, such as [flags].",
     "slurm": "slurm must be a table, such as [slurm].",
-    "published": "[published] needs a source as text. Its note is text too, and its methods are a list.",
+    "published": "[published] needs a source as text, and rows or others. Its note is text, and its methods a list.",
     "published.rows": '[published] needs rows = [{title = "A", split = "test", metric = "acc_wg", ERM = 0.7}].',
+    "published.others": "[published] others must list tables of method, acc_wg, model, validation and source.",
 }
 
 
@@ -50,6 +52,17 @@ class PublishedRow(BaseModel):
     metric: str
 
 
+class OtherResult(BaseModel):
+    """A published worst-group accuracy, with how it was reached. `validation` says what that split was used for."""
+
+    model_config = ConfigDict(strict=True)
+    method: str
+    acc_wg: float
+    model: str
+    validation: str
+    source: str
+
+
 class Published(BaseModel):
     """Only the report reads this table, and by then the runs have been paid for, so it is checked at the start."""
 
@@ -57,7 +70,14 @@ class Published(BaseModel):
     source: str
     note: str | None = None
     methods: list[str] | None = None
-    rows: list[PublishedRow]
+    rows: list[PublishedRow] | None = None
+    others: list[OtherResult] | None = None
+
+    @model_validator(mode="after")
+    def _has_figures(self) -> Self:
+        if self.rows is None and self.others is None:
+            raise ValueError("no figures")
+        return self
 
 
 class SweepFile(BaseModel):
@@ -67,6 +87,7 @@ class SweepFile(BaseModel):
     format: int = FORMAT
     title: Any = None
     seeds: list[Any] = Field([0], min_length=1)
+    search: int | None = Field(None, ge=1)
     datasets: list[Entry] = Field(min_length=1)
     algorithms: list[Entry] = Field(min_length=1)
     flags: dict[str, Any] = {}

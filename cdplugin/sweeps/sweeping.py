@@ -4,8 +4,9 @@ import logging
 import shlex
 import sys
 import tempfile
-from collections.abc import Generator
-from dataclasses import replace
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,15 @@ from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.ownership import files_of_stage, stage_folders
 from cdplugin.runs.settings import config_from
 from cdplugin.sweeps.jobs import Job
-from cdplugin.sweeps.local_pool import Runner, run_locally
+from cdplugin.sweeps.local_pool import LocalPool, Runner
 from cdplugin.sweeps.planning import Sweep
+from cdplugin.sweeps.search import winner_of
 from cdplugin.sweeps.slurm import executor_for, run_on_slurm
 from cdplugin.sweeps.stored_runs import as_stored, by_dataset, dataset_of
 from cdplugin.training.describing import describe
 
 Ended = Generator[tuple[Job, int | None], None, None]  # each job as it ends, with its exit status if that is known
+Launch = Callable[[list[Job]], Ended]
 _SECONDS_FOR_A_STOPPING_RUN = 120
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ def print_plan(sweep: Sweep, folder: Path) -> None:
         state = "finished" if _is_finished(folder, job) else "to run  "
         print(state, printable(shlex.join(["run_expt.py", *job.arguments(folder)])))
     print(f"{len(jobs)} runs; their settings are valid. Nothing was started.")
+    if n_more := sum(len(search[0]) - 1 for search in sweep.searches):
+        print(f"The best draw of each method then runs on the other seeds, which makes {n_more} more.")
 
 
 def run_sweep(
@@ -59,43 +64,66 @@ def run_sweep(
         raise UserError(
             f"{folder / MANIFEST} is not from a sweep, and would be replaced. Move it, or choose another --out."
         )
-    sweep = replace(sweep, jobs=as_stored(sweep.jobs, folder))
+    jobs = as_stored(sweep.jobs, folder)
     if launcher == "local":  # a cluster's login node is no place to load data, unless stored runs must be checked
-        _check_data([job for job in sweep.jobs if not _is_finished(folder, job)])
+        _check_data([job for job in jobs if not _is_finished(folder, job)])
     executor = executor_for(folder, sweep.file.slurm | slurm) if launcher == "slurm" else None
-    with exclusive(folder, "sweep", "--out"):
-        write_json(folder / MANIFEST, _manifest(sweep))
-        if executor is None:
-            _await_stopping_runs(sweep.jobs, folder)
-        left = [job for job in sweep.jobs if not _is_finished(folder, job)]
-        print(
-            f"{len(sweep.jobs)} runs in {folder}: {len(sweep.jobs) - len(left)} finished, {len(left)} to go.",
-            flush=True,
-        )
-        for job in left:
-            _recover(folder, job)
-            (folder / job.name / FAILURE).unlink(missing_ok=True)
-        if executor is None:
-            ended: Ended = run_locally(left, folder, runner, n_parallel)
+    with exclusive(folder, "sweep", "--out"), ExitStack() as stack:
+        if executor is not None:
+            launch: Launch = partial(run_on_slurm, folder=folder, module=runner.__module__, executor=executor)
         else:
-            ended = run_on_slurm(left, folder, runner.__module__, executor)
-        failed = _follow(ended, len(left), folder, keep)
-        for job in sweep.jobs:  # also those that ended while no sweep was watching
-            _prune(folder, job, keep)
+            launch = stack.enter_context(closing(LocalPool(folder, runner, n_parallel))).run
+        write_json(folder / MANIFEST, _manifest(sweep, jobs, lost=[]))
+        failed = _complete(jobs, folder, launch, keep, is_local=launcher == "local")
+        if sweep.searches:
+            repeats, lost = _after_the_draws(sweep, jobs, folder)
+            write_json(folder / MANIFEST, _manifest(sweep, jobs + repeats, lost))
+            if repeats:
+                print("The best draw of each method now runs on the other seeds.")
+                failed += _complete(repeats, folder, launch, keep, is_local=launcher == "local")
     for job in failed:
         reason = (folder / job.name / FAILURE).read_text().strip()
         print(for_terminal(f"Failed: {job.name}: {reason}\n  Log: {folder / job.name / OUTPUT}"), file=sys.stderr)
     return len(failed)
 
 
-def _manifest(sweep: Sweep) -> dict[str, Any]:
+def _complete(jobs: list[Job], folder: Path, launch: Launch, keep: str, is_local: bool) -> list[Job]:
+    """Runs the jobs that are not finished, and returns those that failed."""
+    if is_local:
+        _await_stopping_runs(jobs, folder)
+    left = [job for job in jobs if not _is_finished(folder, job)]
+    print(f"{len(jobs)} runs in {folder}: {len(jobs) - len(left)} finished, {len(left)} to go.", flush=True)
+    for job in left:
+        _recover(folder, job)
+        (folder / job.name / FAILURE).unlink(missing_ok=True)
+    failed = _follow(launch(left), len(left), folder, keep)
+    for job in jobs:  # also those that ended while no sweep was watching
+        _prune(folder, job, keep)
+    return failed
+
+
+def _after_the_draws(sweep: Sweep, stored: list[Job], folder: Path) -> tuple[list[Job], list[str]]:
+    """The winners' jobs on the other seeds, and the names of the draws that lost. `stored` parallels `sweep.jobs`."""
+    as_run = dict(zip((job.name for job in sweep.jobs), stored, strict=True))
+    repeats, winners = dict[str, Job](), set[str]()
+    for search in sweep.searches:
+        if finished := [on_seeds for on_seeds in search if _is_finished(folder, as_run[on_seeds[0].name])]:
+            first, *others = finished[winner_of([as_run[on_seeds[0].name] for on_seeds in finished], folder)]
+            winners.add(as_run[first.name].name)
+            repeats |= {job.name: job for job in others if job.name not in as_run}
+    fitted = as_stored([*sweep.jobs, *repeats.values()], folder)[len(sweep.jobs) :]
+    return fitted, [job.name for job in stored if job.name not in winners]
+
+
+def _manifest(sweep: Sweep, jobs: list[Job], lost: list[str]) -> dict[str, Any]:
     published = sweep.file.published
     return {
         "format": FORMAT,
         "title": sweep.name if sweep.file.title is None else sweep.file.title,
         "changes": sweep.changes,
         "published": None if published is None else published.model_dump(exclude_none=True),
-        "runs": {job.name: job.flags for job in sweep.jobs},
+        "runs": {job.name: job.flags for job in jobs},
+        "lost_draws": lost,
     }
 
 
@@ -123,7 +151,7 @@ def _follow(ended: Ended, n_jobs: int, folder: Path, keep: str) -> list[Job]:
                 if bar.disable:
                     print(f"[{number}/{n_jobs}] {job.name}{' FAILED' if job in failed else ''}", flush=True)
     finally:
-        ended.close()  # stops the pool's processes
+        ended.close()
     return failed
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from cdplugin import get_dataset, load_run
-from cdplugin.models.frozen import FrozenFeatures
+from cdplugin.models.encoding import Encoder
 from tests.support import assert_same_run, start, train, write_amazon
 
 
@@ -21,7 +21,7 @@ def test_a_warm_cache_serves_other_seeds_algorithms_and_counterfactuals(flags, m
         get_dataset("suffix_amazon", path="amazon.json.gz", n_per_class=100),
     )
     assert load_run("cold").predict([dataset.get_input(i) for i in test.id]) == test.pred.astype(str).tolist()
-    monkeypatch.setattr(FrozenFeatures, "_compute", lambda *_: pytest.fail("the encoder ran"))
+    monkeypatch.setattr(Encoder, "__call__", lambda *_: pytest.fail("the encoder ran"))
     train(f"{flags} --algorithm FullCDA", "warm")
     assert_same_run("cold", "warm")
     train(f"{flags} --algorithm GuessCDA --seed 1", "other")

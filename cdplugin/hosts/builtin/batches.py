@@ -17,6 +17,7 @@ from cdplugin.datasets.interface import Dataset
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignore_signals
 from cdplugin.models.base import Preprocess
+from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.tokens import batches_by_length
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.visits import Visitor
@@ -66,8 +67,31 @@ class Inputs:
                 self._known[row] = item
         return item
 
+    def batch(self, rows: np.ndarray) -> Any:
+        return self.preprocess.collate([self[row] for row in rows.tolist()])
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_known": {}}
+
+
+class FeatureInputs(Inputs):
+    """The frozen features of `rows` as one matrix, from which batches are cut."""
+
+    def __init__(self, dataset: Dataset, features: FrozenFeatures, rows: np.ndarray) -> None:
+        super().__init__(dataset, features)
+        images, keys = dataset.stored_images, []
+        is_stored = rows < (len(images.paths) if images else 0)
+        if images:
+            keys += features.keys_of_images(images, rows[is_stored].tolist())
+        keys += features.keys_of_inputs(map(dataset.get_input, rows[~is_stored].tolist()))
+        self._matrix, self._position = features.matrix(keys), np.full(len(dataset), len(rows))
+        self._position[np.r_[rows[is_stored], rows[~is_stored]]] = np.arange(len(rows))
+
+    def __getitem__(self, row: int) -> Tensor:
+        return self._matrix[self._position[row]]
+
+    def batch(self, rows: np.ndarray) -> Tensor:
+        return self._matrix.index_select(0, torch.from_numpy(self._position[rows]))
 
 
 class TrainingBatch(NamedTuple):
@@ -103,7 +127,7 @@ class TrainingBatches(TorchDataset[TrainingBatch]):
         labels = np.zeros((4, len(positions)), np.int64)
         labels[:, mine] = self.labels[:, positions[mine]]
         if not mine:  # a process with no share of the last batch still has to take part in the backward pass
-            items = [self.inputs[int(self.labels[0, positions[0]])]] * self.visitor.n_views
+            x = self.inputs.batch(self.labels[0, positions[:1]].repeat(self.visitor.n_views))
         elif self.visitor.edits_inputs or self.is_random:
             transform, get_input = self.inputs.preprocess.for_training, self.inputs.dataset.get_input
             visits = []
@@ -113,10 +137,10 @@ class TrainingBatches(TorchDataset[TrainingBatch]):
             if self.visitor.edits_inputs:
                 labels[1:3, mine] = np.array([(views[0].y, views[0].z) for views in visits]).T
                 labels[3, mine] = self.groups(*labels[:3, mine])
-            items = [view.x for views in visits for view in views]
+            x = self.inputs.preprocess.collate([view.x for views in visits for view in views])
         else:
-            items = [self.inputs[id] for id in labels[0, mine].tolist()]
-        return TrainingBatch(self.inputs.preprocess.collate(items), torch.from_numpy(labels))
+            x = self.inputs.batch(labels[0, mine])
+        return TrainingBatch(x, torch.from_numpy(labels))
 
 
 class EvaluationBatches(TorchDataset[Any]):
@@ -140,7 +164,7 @@ class EvaluationBatches(TorchDataset[Any]):
             self.batches = np.split(np.arange(len(rows)), range(size, len(rows), size))
 
     def __getitem__(self, index: int) -> Any:
-        return self.inputs.preprocess.collate([self.inputs[row] for row in self.rows[self.batches[index]].tolist()])
+        return self.inputs.batch(self.rows[self.batches[index]])
 
 
 class Loader:

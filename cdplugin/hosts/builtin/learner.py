@@ -21,8 +21,10 @@ from cdplugin.core.devices import sent
 from cdplugin.core.global_state import seed_torch
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.interface import Dataset, Splits
+from cdplugin.files.stored import FEATURE_CACHE
 from cdplugin.hosts.builtin.batches import (
     EvaluationBatches,
+    FeatureInputs,
     Inputs,
     Loader,
     TrainingBatch,
@@ -72,12 +74,12 @@ class Learner:
         self.train, self.algorithm, self.config, self.processes = train, algorithm, config, processes
         self.n_batches = len(epoch_batches(train, config, 0))
         self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
-        self.model = self._model(dataset, splits, spec).to(processes.device)
-        self.inputs = Inputs(dataset, self.model.preprocess)
+        self.model, self.inputs = self._model_and_inputs(dataset, np.concatenate(list(splits.values())))
+        self.model.to(processes.device)
         self.loader = Loader(config, self.model.preprocess, processes.on_cuda)
-        self._step = Step(algorithm, self.model, self._count_features)
+        self.step = Step(algorithm, self.model, self._count_features)
         self.optimization = Optimization(
-            self.model, config, self.n_steps * config.n_epochs, self.model.without_decay, self._step.own_parameters
+            self.model, config, self.n_steps * config.n_epochs, self.model.without_decay, self.step.own_parameters
         )
         self._parallel = processes.parallel(self.model)
         if not processes.is_main:  # dropout must differ between processes
@@ -85,21 +87,23 @@ class Learner:
         if own_hook(algorithm, "prepare") is None:
             self._ready()
 
-    def _model(self, dataset: Dataset, splits: Splits, spec: ModelSpec) -> Classifier:
-        def inputs() -> Iterator[Any]:
-            yield from map(dataset.get_input, chain.from_iterable(rows.tolist() for rows in splits.values()))
-            if edits_inputs(self.algorithm) and self.train.editor is not None:
-                originals = (example.x for example in self.train.examples())
-                yield from outcomes_of(self.train.editor, originals, len(self.train.rows.z.values))
+    def _model_and_inputs(self, dataset: Dataset, rows: np.ndarray) -> tuple[Classifier, Inputs]:
+        config = self.config
+        if not config.freeze_featurizer:
+            model = build_model(self.spec, config.model_kwargs)
+            model.preprocess.prime(chain(map(dataset.get_input, rows.tolist()), self._counterfactuals()))
+            return model, Inputs(dataset, model.preprocess)
+        cache = Path(config.root_dir) / FEATURE_CACHE
+        features = FrozenFeatures(self.spec, config.model_kwargs, self.processes.device, cache)
+        inputs = FeatureInputs(dataset, features, rows)
+        features.prime(self._counterfactuals())
+        return linear_head(features, inputs.batch(self.train.id), self.spec.n_classes), inputs
 
-        if not self.config.freeze_featurizer:
-            model = build_model(spec, self.config.model_kwargs)
-            model.preprocess.prime(inputs())
-            return model
-        cache = Path(self.config.root_dir) / "feature_cache"
-        features = FrozenFeatures(spec, self.config.model_kwargs, self.processes.device, cache)
-        features.prime(inputs())
-        return linear_head(features, torch.stack([features(e.x) for e in self.train.examples()]), spec.n_classes)
+    def _counterfactuals(self) -> Iterator[Any]:
+        """Those that training may meet, where the editor can list them."""
+        if edits_inputs(self.algorithm) and self.train.editor is not None:
+            originals = (example.x for example in self.train.examples())
+            yield from outcomes_of(self.train.editor, originals, len(self.train.rows.z.values))
 
     def _count_features(self) -> int:
         return self.predict(self.evaluation_batches(self.train.id[:1]), features=True).shape[1]
@@ -132,11 +136,11 @@ class Learner:
 
         gather = partial(processes.whole_batch, n_rows=labels.shape[1])
         with nullcontext() if is_last_of_step else processes.without_sync(self._parallel):
-            out = self._step.outputs(forward, self._visitor.n_views, gather)
-            loss = self._step.loss(out, Batch(*labels))
+            out = self.step.outputs(forward, self._visitor.n_views, gather)
+            loss = self.step.loss(out, Batch(*labels))
             self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
         if is_last_of_step:
-            processes.agree_on_gradients(self._step.own_parameters)
+            processes.agree_on_gradients(self.step.own_parameters)
             self.optimization.step()
         id, y, z = labels[:3].clone()
         logits = out.logits.detach().contiguous()  # a slice would keep the whole epoch's features alive

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cdplugin.core.errors import RunStopped
+from cdplugin.datasets.base import FLIPPED
 from cdplugin.evaluation.summary import flat
 from cdplugin.files.stored import CHECKPOINT
 from cdplugin.hosts.builtin.checkpoint import Progress, restored_progress, save_checkpoint
 from cdplugin.hosts.builtin.epoch_tables import TrainedOn, held_out_rows, training_rows
+from cdplugin.hosts.builtin.exact_epoch import ExactEpoch
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.progress_lines import ProgressLines, log_epoch
 from cdplugin.hosts.builtin.signals import SAVE_AND_CONTINUE, Signals
@@ -54,7 +56,10 @@ class Loop:
             with self.signals.watching(), lines.bar:
                 for epoch in range(len(self.history.epochs), self.config.n_epochs):
                     lines.bar.set_description(f"Epoch {epoch}")
-                    self._train_epoch(epoch, lines)
+                    if self.config.solver == "exact":
+                        self._fit_exactly()
+                    else:
+                        self._train_epoch(epoch, lines)
                     self._finish_epoch(epoch)
 
     def evaluate(self) -> dict[str, np.ndarray]:
@@ -99,6 +104,21 @@ class Loop:
             if config.checkpoint_every and (epoch * self.learner.n_steps + step) % config.checkpoint_every == 0:
                 self._checkpoint()
         self._count_time()
+
+    def _fit_exactly(self) -> None:
+        splits = {
+            split: self.scorer.splits[split] for split in ("val", "val" + FLIPPED) if split in self.scorer.evaluated
+        }
+
+        def validation_logits() -> dict[str, np.ndarray]:
+            self._obey_signals()  # a resumed run fits the path again from its start
+            if self._refit_rows is not None:
+                self._refit(self._refit_rows)
+            return {split: self.logits_of(rows) for split, rows in splits.items()}
+
+        self._clock = time.monotonic()
+        seen, self.history.l2 = ExactEpoch(self.learner, self.scorer, validation_logits).run()
+        self.progress.seen = [seen]
 
     def _finish_epoch(self, epoch: int) -> None:
         learner, scorer, trained = self.learner, self.scorer, TrainedOn.of(self.progress.all_seen())

@@ -57,10 +57,11 @@ class Optimization:
     ) -> torch.optim.Optimizer:
         config, is_adamw = self.config, self.config.optimizer == "AdamW"
         groups: dict[float, list[Tensor]] = {}
+        weight_decay = config.weight_decay or 0.0
         for name, parameter in model.named_parameters():
             is_exempt = is_adamw and any(part in name for part in without_decay)
-            groups.setdefault(0.0 if is_exempt else config.weight_decay, []).append(parameter)
-        groups.setdefault(config.weight_decay, []).extend(own_parameters)
+            groups.setdefault(0.0 if is_exempt else weight_decay, []).append(parameter)
+        groups.setdefault(weight_decay, []).extend(own_parameters)
         options = {"fused": self._device != "mps", **(ADAMW_DEFAULTS if is_adamw else {}), **config.optimizer_kwargs}
         if config.optimizer == "SGD" and self.scaler.is_enabled():
             options["fused"] = False  # when it skips an overflowing first step, its momentum is left uninitialised

@@ -24,6 +24,8 @@ class Processes:
 
     def __init__(self, config: RunConfig) -> None:
         self.rank, self.count = 0, 1
+        if config.solver == "exact" and _is_launched():
+            raise UserError("--solver exact runs in one process. Start it without torchrun or accelerate launch.")
         self._accelerator = accelerator = _accelerator_if_launched(config.device == ("cpu",))
         if accelerator:
             self.rank, self.count = accelerator.process_index, accelerator.num_processes
@@ -105,8 +107,12 @@ class Processes:
             gc.collect()  # the group's threads end only once the model that uses it is gone
 
 
+def _is_launched() -> bool:
+    return any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES)
+
+
 def _accelerator_if_launched(on_cpu: bool) -> Any:
-    if all(int(os.environ.get(name, 1)) <= 1 for name in _WORLD_SIZES):
+    if not _is_launched():
         return None
     from accelerate import Accelerator, DistributedDataParallelKwargs
 

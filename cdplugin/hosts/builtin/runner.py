@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from cdplugin.core import registry
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import seeded, settings_for_training
+from cdplugin.core.reuse import reused
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset, Splits, input_kind, splits_of
@@ -26,13 +28,14 @@ from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignoring_save_requests
 from cdplugin.models.building import with_revision
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import arguments_of, parse_flags
+from cdplugin.runs.flags import SGD_FLAGS, arguments_of, parse_flags
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
 from cdplugin.runs.settings import resolve
+from cdplugin.runs.solvers import obstacle_to_exact
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 from cdplugin.training.describing import describe
 from cdplugin.training.model_spec import model_spec
@@ -63,7 +66,8 @@ def run(config: RunConfig, dataset: Dataset | None = None) -> None:
 
 def dataset_of(config: RunConfig) -> Dataset:
     location = config.root_dir, config.download, config.version, config.split_scheme
-    return load_dataset(config.dataset, config.dataset_kwargs, *location, config.input_rules)
+    arguments = config.dataset, config.dataset_kwargs, *location, config.input_rules
+    return reused("dataset", arguments, lambda: load_dataset(*arguments))
 
 
 def assemble(folder: RunFolder, dataset: Dataset, splits: Splits, processes: Processes) -> Loop:
@@ -144,6 +148,9 @@ def _evaluate(loop: Loop, epoch: int, results: Results) -> None:
 def _train_stage(parent: Loop, flags: Mapping[str, Any], path: Path, rows: np.ndarray) -> np.ndarray:
     typed = {name: value for name, value in parent.config.typed.items() if name not in NOT_INHERITED}
     typed |= parse_flags(arguments_of(flags))
+    takes_steps = typed.keys() & SGD_FLAGS or obstacle_to_exact(registry.algorithms.load(typed["algorithm"]), typed)
+    if takes_steps and "solver" not in flags:
+        typed.pop("solver", None)
     config = resolve(typed | {"log_dir": str(path), "resume": True, "input_rules": parent.config.input_rules})
     with _opened(replace(config, is_stage=True), parent.processes) as (folder, run_log):
         loop = _run_in(folder, run_log, parent.scorer.dataset, parent.scorer.splits, parent.processes)

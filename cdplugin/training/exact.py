@@ -1,0 +1,54 @@
+"""A linear head, fitted to convergence on all training rows at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+# From strong to weak, so that each fit starts near its optimum.
+L2_PATH = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
+_LARGEST_GRADIENT = 1e-6
+_MOST_ITERATIONS = 2000
+
+
+class Fit(NamedTuple):
+    """The head at one L2 strength."""
+
+    strength: float
+    weight: Tensor  # classes × features
+    bias: Tensor
+    n_iterations: int
+    is_converged: bool
+
+
+def fit_path(
+    features: Tensor, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float]
+) -> Iterator[Fit]:
+    """For each strength, the head that minimises loss(logits) + strength / 2 · |weight|². The bias is free."""
+    device = features.device
+    features = (features.cpu() if features.is_mps else features).double()  # Apple's GPU has no float64
+    shape = n_classes, features.shape[1] + 1  # the bias is the last column
+
+    def value_and_gradient(flat: np.ndarray, strength: float) -> tuple[float, np.ndarray]:
+        head = torch.from_numpy(flat).view(shape).to(features.device)
+        weight, bias = head[:, :-1], head[:, -1]
+        logits = ((weight @ features.T).T + bias).requires_grad_()  # quicker than features @ weight.T
+        with torch.enable_grad():
+            value = loss(logits.float().to(device) if device.type == "mps" else logits)
+        (by_logit,) = torch.autograd.grad(value, logits)
+        gradient = torch.column_stack([by_logit.T @ features + strength * weight, by_logit.sum(dim=0)])
+        return value.item() + strength / 2 * weight.square().sum().item(), gradient.cpu().numpy().ravel()
+
+    flat = np.zeros(shape).ravel()
+    limits = {"gtol": _LARGEST_GRADIENT, "ftol": 0, "maxiter": _MOST_ITERATIONS, "maxcor": 30}
+    for strength in strengths:
+        with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin on the cores that torch needs
+            found = minimize(value_and_gradient, flat, (strength,), "L-BFGS-B", jac=True, options=limits)
+        flat = found.x
+        head = torch.from_numpy(flat).view(shape).float()
+        is_converged = np.abs(found.jac).max() <= 10 * _LARGEST_GRADIENT  # rounding may end the search just short
+        yield Fit(strength, head[:, :-1], head[:, -1], found.nit, bool(is_converged))
