@@ -51,6 +51,19 @@ def tiny_bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory):
+    import timm
+
+    folder = tmp_path_factory.mktemp("tiny_resnet")
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = timm.create_model("test_resnet", zero_init_last=False)
+        network(torch.randn(8, 3, 32, 32))  # gives batch norm statistics that are worth folding
+    timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def shared_run(tmp_path_factory):
     """As `support.train`, but each run is trained once for all tests and workers. A test gets a copy of its own.
 

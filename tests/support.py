@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import shlex
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -47,6 +48,14 @@ sys.addaudithook(refuse)
 def shell(command):
     name, *arguments = shlex.split(command)
     return {"run_expt.py": run_expt.main, "cdplugin": main.main}[name](arguments)
+
+
+def run_and_remove_the_data(arguments):
+    """For a sweep's worker, whose later runs then have only what it has kept."""
+    status = run_expt.main(arguments)
+    Path("reviews.csv").unlink(missing_ok=True)
+    shutil.rmtree("data", ignore_errors=True)
+    return status
 
 
 def blocks(page):
@@ -200,6 +209,18 @@ def write_waterbirds(metadata=None, root="data"):
     metadata.assign(img_filename=[f"{y}{p}.jpg" for y, p in zip(metadata.y, metadata.place, strict=True)]).to_csv(
         folder / "metadata.csv"
     )
+    return folder
+
+
+def write_distinct_waterbirds(n=48):
+    """Each row has an image of its own, which is a minute old."""
+    rng, rows = np.random.default_rng(0), [{"y": i % 2, "place": i // 2 % 2, "split": i // 4 % 3} for i in range(n)]
+    folder = write_waterbirds()
+    for i, row in enumerate(rows):
+        pixels = rng.integers(100, size=(12, 12, 3)) + np.array([100 * row["y"], 100 * row["place"], 0])
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{i}.bmp")
+        os.utime(folder / f"{i}.bmp", (time.time() - 60,) * 2)
+    pd.DataFrame(rows).assign(img_filename=[f"{i}.bmp" for i in range(n)]).to_csv(folder / "metadata.csv")
     return folder
 
 

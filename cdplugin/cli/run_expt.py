@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from cdplugin.cli.exits import exit_status
+from cdplugin.core.global_state import spare_the_collector
 from cdplugin.runs.flags import parse_flags, peek
 
 
@@ -20,6 +21,8 @@ def _run(arguments: list[str], owns_process: bool) -> None:
 
         return run_checkout(arguments)
     typed = parse_flags(arguments)  # before the slow imports, for --help and for a mistyped flag
+    if owns_process:
+        spare_the_collector()
     from cdplugin.core.devices import best_device, keep_freed_memory
 
     if owns_process and (typed.get("device") == ["cpu"] or best_device().type == "cpu"):

@@ -1,6 +1,8 @@
 """What a run changes in its process, and puts back so that a notebook can go on."""
 
+import atexit
 import csv
+import gc
 import random
 import sys
 from collections.abc import Iterator
@@ -9,6 +11,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+
+def spare_the_collector() -> None:
+    """For a process that exists to do one run, before its slow imports. This is not put back.
+
+    Full collections walk the million objects of torch and transformers, again and again as they load and at exit.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
 
 
 @contextmanager

@@ -287,6 +287,14 @@ def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
 
 
 @pytest.mark.slow
+def test_a_search_on_slurm(slurm):
+    Path("s.toml").write_text(SWEEP + "[slurm]\ncpus_per_task = 1\ntime = 10")
+    assert shell("cdplugin sweep s.toml --launcher slurm --algorithms ERM --search 2") == 0
+    assert [len(list(Path("runs/s").glob(f"*seed{seed}*/slurm_job.txt"))) for seed in (0, 1)] == [2, 1]
+    assert leaderboard("runs/s").seeds.tolist() == [2]
+
+
+@pytest.mark.slow
 @support.any_host
 def test_a_loose_method_with_a_stage_keeps_only_its_own_model(host, capsys):
     command = f"cdplugin sweep s.toml --seeds 0 --algorithms {support.METHODS}:Twice"

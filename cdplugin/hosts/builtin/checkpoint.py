@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cdplugin.core.choices import PER_STEP_SCHEDULES
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
 from cdplugin.files.stored import CHECKPOINT, FORMAT, check_format
@@ -34,7 +35,10 @@ class Progress:
 def save_checkpoint(folder: RunFolder, learner: Learner, history: History, progress: Progress) -> None:
     """All processes must call this together."""
     position = {**vars(progress), "seen": [list(progress.all_seen())] if progress.seen else []}
-    state = {"format": FORMAT, **learner.state_dict(), "history": vars(history), "progress": position}
+    state: dict[str, Any] = {"format": FORMAT, **learner.state_dict(), "history": vars(history), "progress": position}
+    if len(history.epochs) == learner.config.n_epochs and learner.config.scheduler in PER_STEP_SCHEDULES:
+        # No epoch can be added to such a schedule, and Adam's state is twice the size of the model.
+        state["optimizer"] = {**state["optimizer"], "state": {}}
     learner.processes.on_main(lambda: save_tensors(folder.path / CHECKPOINT, state))
 
 
