@@ -25,16 +25,20 @@ RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
 WITH_BENCHMARKS = bool(os.environ.get("CDPLUGIN_BENCHMARKS"))  # their many processes take minutes to start
 
 
-def reduced(command, tiny_bert):
+def reduced(command, tiny_bert, tiny_resnet=None):
     if command.startswith("make"):
         recipe = subprocess.check_output([*command.split(), "--dry-run", "--no-print-directory"], cwd=ROOT, text=True)
         command = recipe.splitlines()[-1].removeprefix(".venv/bin/")
     if not command.startswith(("run_expt.py", "cdplugin sweep")):
         return command
     command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{ROOT}/tests/standin_checkout")
-    command = command.replace(" examples/", f" {ROOT}/examples/") + " --n_epochs 1"
+    command = command.replace(" examples/", f" {ROOT}/examples/")
     if "sweep" in command:
         command += " --seeds 0"
+    if "sweep waterbirds" in command or "--solver exact" in command:
+        command += f" --model {tiny_resnet} --target_resolution 32 32"
+        return f"{command} --search 1" if "sweep" in command else command
+    command += " --n_epochs 1"
     if re.search("suffix_amazon|table1", command):
         return f"{command} --model {tiny_bert} --dataset_kwargs n_per_class=50"
     if "reviews.csv" in command and "--model" not in command:
@@ -50,7 +54,7 @@ def reduced(command, tiny_bert):
     "page", [p for p in PAGES if blocks(p) and p not in (RESULTS, EXTENDING)], ids=lambda page: page.name
 )
 @pytest.mark.slow
-def test_a_page_in_order_on_generated_data(page, tiny_bert):
+def test_a_page_in_order_on_generated_data(page, tiny_bert, tiny_resnet):
     rows = support.review_rows()
     support.write_csv(rows)
     support.write_csv([{**row, "p_good": i / 300} for i, row in enumerate(rows)], "scores.csv")
@@ -63,7 +67,9 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert):
         elif language in ("toml", "csv"):
             Path({"toml": "my.toml", "csv": "words.csv"}[language]).write_text(code)
         else:
-            for command in (reduced(line, tiny_bert) for line in commands(code) if not line.startswith(RUN_ELSEWHERE)):
+            for command in (
+                reduced(line, tiny_bert, tiny_resnet) for line in commands(code) if not line.startswith(RUN_ELSEWHERE)
+            ):
                 if "worksheet import" in command:
                     support.write_csv(
                         [{**row, "rewrite": "fine"} for row in support.read_csv("sheet.csv")], "sheet.csv"
@@ -119,10 +125,8 @@ def test_the_gpu_check_on_a_tiny_model():
 
 
 @pytest.fixture
-def results_data(real_data, tiny_bert):
+def results_data(real_data, tiny_bert, tiny_resnet):
     """The results page's files, and its sweeps with tiny encoders."""
-    import timm
-
     Path("data").mkdir()
     for file in real_data.glob("*.gz"):
         Path("data", file.name).symlink_to(file)
@@ -130,9 +134,9 @@ def results_data(real_data, tiny_bert):
         tar.extractall("data", filter="data")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
-    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), "tiny_resnet", safe_serialization=True)
+    support.write_distinct_waterbirds(96)
     for file in Path("benchmarks").glob("*.toml"):
-        text = re.sub(r'model = "timm/.*"', 'model = "tiny_resnet"', file.read_text()).replace("128, 128", "32, 32")
+        text = re.sub(r'model = "timm/.*"', f'model = "{tiny_resnet}"', file.read_text()).replace("128, 128", "32, 32")
         file.write_text(re.sub(r'model = "(sentence|distilbert).*"', f'model = "{tiny_bert}"', text))
 
 
@@ -140,13 +144,15 @@ def results_data(real_data, tiny_bert):
     "command",
     [
         pytest.param(
-            line, id="-".join(line.split()[1:3]), marks=[pytest.mark.checkout] if "--wilds_dir" in line else []
+            line,
+            id="-".join(line.split()[1:3]),
+            marks=[pytest.mark.checkout] if re.search("--wilds_dir|--release", line) else [],
         )
         for _, code in blocks(RESULTS)
         for line in commands(code)
     ],
 )
-def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
+def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tiny_resnet):
     if "speed.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
         smaller = f"--steps 1 --no-images --model {tiny_bert}"
@@ -158,13 +164,26 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert):
         assert printed.count(b"\n") == n_lines
     elif "intervals.py" in command:
         assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
+    elif "extraction.py" in command:
+        smaller = f"--images 16 --turns 1 --image_models {tiny_resnet} --text_model {tiny_bert}"
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], *smaller.split()], text=True)
+        differences = [float(line.split()[-1]) for line in printed.splitlines()[1:]]
+        assert len(differences) == 2 and max(differences) < 1e-4
+    elif "commands.py" in command:
+        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).replace("../release", str(ROOT))
+        model = tiny_bert if "--reviews" in command else tiny_resnet
+        printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={model}"])
+        assert printed.count(b", against ") == 1
+    elif "tau.toml" in command:
+        assert support.shell(f"{reduced(command, tiny_bert)} --search 2 --frac 0.1") == 0
+        assert "algorithm.tau=" in pd.read_csv("runs/tau/leaderboard.csv").chosen[0]
     elif "benchmarks/" in command:
         assert support.shell(f"{command} --dry_run") == 0
         smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' if 'frozen' in command else ''}"
         assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (5 if "frozen" in command else 4)
     else:
-        assert support.shell(reduced(command, tiny_bert)) == 0 and any(Path().rglob("results.json"))
+        assert support.shell(reduced(command, tiny_bert, tiny_resnet)) == 0 and any(Path().rglob("results.json"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
