@@ -38,12 +38,12 @@ class Encoder:
         if self._may_export and len(items) >= _ROWS_WORTH_AN_EXPORT:
             self._may_export, self._exported = False, _exported(self._network, self.preprocess.collate([*items[:3]]))
         batches = batches_by_length([len(item) for item in items], self._budget)
-        parts = [self._encode(self.preprocess.collate([items[i] for i in positions])) for positions in batches]
+        # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
+        encode = self._exported if self._exported and len(items) > 1 else self._in_torch
+        parts = [encode(self.preprocess.collate([items[i] for i in positions])) for positions in batches]
         return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
-    def _encode(self, batch: Any) -> np.ndarray:
-        if self._exported is not None:
-            return self._exported(batch)
+    def _in_torch(self, batch: Any) -> np.ndarray:
         with torch.autocast(self._device.type, enabled=False):
             return self._network(to_device(batch, self._device)).float().cpu().numpy()
 

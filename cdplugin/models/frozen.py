@@ -55,15 +55,16 @@ class FrozenFeatures(Preprocess):
     def keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
         """Computes the features that are missing, a shard at a time."""
         keys: list[bytes] = []
-        stream = iter(inputs)
+        stream, size, passed_over = iter(inputs), self._kind.rows_a_shard, {}
         with _progress() as progress:
-            while part := list(islice(stream, self._kind.rows_a_shard)):
-                keyed = [(self._kind.key(x), x) for x in part]
-                if self._missing(keyed):
-                    with self._cache.claim(len(keys) // self._kind.rows_a_shard, wait=True):
-                        self._compute_inputs(self._missing(keyed))
-                keys += [key for key, _ in keyed]
+            while part := [(self._kind.key(x), x) for x in islice(stream, size)]:
+                # Another run may be at work on this part. Texts can be kept for later, but images are too large.
+                if not self._compute_inputs(part, len(keys) // size, wait=self._kind.is_in_files):
+                    passed_over[len(keys) // size] = part
+                keys += [key for key, _ in part]
                 progress.update(len(part))
+        for number, part in passed_over.items():
+            self._compute_inputs(part, number, wait=True)
         return keys
 
     def keys_of_images(self, images: StoredImages, rows: Sequence[int]) -> list[bytes]:
@@ -89,11 +90,16 @@ class FrozenFeatures(Preprocess):
     def _missing(self, keyed: Iterable[tuple[bytes, Any]]) -> dict[bytes, Any]:
         return {key: x for key, x in keyed if key not in self._cache.known}
 
-    def _compute_inputs(self, inputs: dict[bytes, Any]) -> None:
-        if inputs:
-            preprocess = self._encoder.preprocess
-            preprocess.prime(inputs.values())
-            self._compute({key: preprocess(x) for key, x in inputs.items()})
+    def _compute_inputs(self, part: list[tuple[bytes, Any]], number: int, wait: bool) -> bool:
+        """Whether the features of this part are now known."""
+        if not self._missing(part):
+            return True
+        with self._cache.claim(number, wait) as is_ours:
+            if is_ours and (inputs := self._missing(part)):
+                preprocess = self._encoder.preprocess
+                preprocess.prime(inputs.values())
+                self._compute({key: preprocess(x) for key, x in inputs.items()})
+            return is_ours
 
     def _compute_images(self, images: StoredImages, rows: list[int]) -> list[bytes]:
         preprocess = self._encoder.preprocess

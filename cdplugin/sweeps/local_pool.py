@@ -85,7 +85,8 @@ class _Worker:
         if in_a_checkout or not (self._is_clean and self._process.is_alive()):
             self._restart()
         self._is_clean = not in_a_checkout and job.flags["algorithm"] in registry.algorithms.own
-        self._pipe.send(job)
+        with suppress(BrokenPipeError):  # it has just died, as its status will say
+            self._pipe.send(job)
 
     @property
     def signs_of_an_end(self) -> list[Any]:

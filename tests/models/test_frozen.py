@@ -3,6 +3,7 @@ import io
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,12 @@ from PIL import Image
 from cdplugin import get_dataset, load_run
 from cdplugin.files.memory import FileMemory, stamp_of
 from cdplugin.inputs.image import IMAGE
+from cdplugin.inputs.text import TEXT
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.encoding import Encoder
-from cdplugin.models.feature_cache import FeatureCache
+from cdplugin.models.feature_cache import FeatureCache, cache_name
+from cdplugin.models.frozen import FrozenFeatures
 from tests.support import assert_same_run, start, train, write_amazon, write_distinct_waterbirds
 
 
@@ -133,6 +136,19 @@ def test_a_part_that_another_run_has_claimed_is_passed_over():
         one.add([b"k" * 16], np.float32([[1, 2]]))
     with other.claim(0, wait=True):
         assert other.matrix([b"k" * 16]).tolist() == [[1, 2]]
+
+
+def test_texts_that_another_run_held_are_computed_afterwards(tiny_bert, monkeypatch):
+    monkeypatch.setattr(TEXT, "rows_a_shard", 2)
+    texts, spec = ["great", "awful", "fine lid", "poor lid"], ModelSpec(tiny_bert, 2, "text")
+    features, compute, order = FrozenFeatures(spec, {}, torch.device("cpu"), Path("cache")), FeatureCache.add, []
+    with ExitStack() as other_run:
+        other_run.enter_context(FeatureCache(Path("cache", cache_name(spec, {}))).claim(0, wait=True))
+        monkeypatch.setattr(FeatureCache, "add", lambda *a: (compute(*a), order.extend(a[1]), other_run.close()))
+        keys = features.keys_of_inputs(texts)
+    alone = FrozenFeatures(spec, {}, torch.device("cpu"), None)
+    assert order == keys[2:] + keys[:2]
+    torch.testing.assert_close(features.matrix(keys), torch.stack([alone(text) for text in texts]))
 
 
 @pytest.mark.parametrize("can_export", [True, False])
