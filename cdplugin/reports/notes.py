@@ -89,7 +89,8 @@ def _exact_heads(board: Board) -> Iterator[str]:
     exact = [method for method in board.methods if "l2" in method.first.results]
     for method in exact:
         l2, metric = method.first.results["l2"], method.first.config.val_metric
-        if len(l2["path"]) > 1 and "weight_decay" not in method.chosen:
+        has_preference = len({(one["val_score"], one["val_acc_avg"]) for one in l2["path"]}) > 1
+        if has_preference and "weight_decay" not in method.chosen:
             yield f"{method.name}: weight_decay={l2['chosen']:g}, chosen by validation {metric} from the L2 path."
     if exact:
         by_sgd = [method.name for method in board.methods if "l2" not in method.first.results]

@@ -31,6 +31,8 @@ def report(
     titles = [manifest["title"] for manifest in found.manifests.values()]
     title = str(titles[0]) if len(titles) == 1 else "Leaderboard"
     intro = [*tables.LEGEND, f"{RULES[rule]} (Selection rule: {rule}.)"]
+    if rule != "val_metric" and any(run.has_lost_a_search or "l2" in run.results for run in found.finished):
+        intro.append("A search's winner and an exact head's L2 strength stay as the run's own metric chose them.")
     if n_left_out := len(everything.finished) - len(found.finished):
         intro.append(
             f"Left out: {n_left_out} earlier run(s) in this folder with other data, settings or seeds. "

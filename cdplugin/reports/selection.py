@@ -14,6 +14,7 @@ from cdplugin.core.grouping import grouped
 from cdplugin.reports.collecting import Finished
 from cdplugin.runs.comparing import result_settings
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.flags import CHECKOUT_ONLY
 
 
 class Pick(NamedTuple):
@@ -132,7 +133,7 @@ def _settings(run: Finished) -> dict[str, Any]:
     for key, value in result_settings(run.config.as_stored()).items():
         if isinstance(value, dict):
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
-        elif key != "seed":
+        elif key != "seed" and CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm):  # not another method's flag
             flat[key] = value
     spec = run.results.get("model") or {}
     if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):
@@ -165,7 +166,8 @@ def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Met
     tried = [json.loads(key) for key in candidates]
     varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
     method = Method(name, candidates[best], {}, len(candidates), is_searched=bool(lost))
-    method.chosen = {key: json.loads(best).get(key, "default") for key in varied}
+    defaults = {f"algorithm.{key}": value for key, value in method.first.results.get("algorithm_defaults", {}).items()}
+    method.chosen = {key: (defaults | json.loads(best)).get(key, "default") for key in varied}
     if "weight_decay" in varied and "l2" in method.first.results:
         method.chosen["weight_decay"] = method.first.results["l2"]["chosen"]
     return method

@@ -136,7 +136,7 @@ class RunFolder:
             )
         if not data.matches(self.recorded):
             raise UserError(
-                f"The data has changed since the run in {self.path} began. Restore the file and "
+                f"The data has changed since the run in {self.path} began. Restore the file, any images and "
                 "--dataset_kwargs, or start again in another --log_dir."
             )
 

@@ -68,6 +68,7 @@ class Results:
             "versions": {"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
             "hardware": self.hardware,
             "train_seconds": history.train_seconds,
+            "algorithm_defaults": scorer.algorithm_defaults,
             "needs": list(self.needs),
             "fits_on_validation": scorer.fits_on_validation,
             "classes": scorer.dataset.rows.classes,
@@ -113,11 +114,15 @@ class Results:
 
 
 def log_results(results: dict[str, Any], folder: Path) -> None:
+    chosen, how = f"epoch {results['best_epoch']}", f", selected by validation {results['config']['val_metric']}"
+    if "l2" in results:
+        chosen = f"L2 strength {results['l2']['chosen']:g}"
+        if len(results["l2"]["path"]) == 1:
+            how = ""
     log.info(
-        "\n%s on %s, seed %s: %s, selected by validation %s. Brackets are 95%% intervals.\n%s\nResults: %s",
+        "\n%s on %s, seed %s: %s. Brackets are 95%% intervals.\n%s\nResults: %s",
         *(results[key] for key in ("algorithm", "dataset", "seed")),
-        f"L2 strength {results['l2']['chosen']:g}" if "l2" in results else f"epoch {results['best_epoch']}",
-        results["config"]["val_metric"],
+        chosen + how,
         readable(results["splits"]),
         folder / RESULTS,
     )

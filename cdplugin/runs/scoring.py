@@ -8,6 +8,7 @@ import torch
 
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.options import options_of
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.flipped import unflipped
@@ -34,6 +35,8 @@ class Scorer:
         self.dataset, self.splits, self.config = dataset, splits, config
         self.edited_metadata = EditedMetadata(dataset)
         self.evaluated = _evaluated_splits(list(splits), config)
+        options = options_of(type(algorithm)).values() if algorithm is not None else ()
+        self.algorithm_defaults = {one.name: one.default for one in options if isinstance(one.default, int | float)}
         self.fits_on_validation = refit_rows is not None
         self.scored = {split: np.arange(len(splits[split])) for split in self.evaluated}  # positions in each split
         if refit_rows is not None:

@@ -152,6 +152,8 @@ def check_folder_flags(config: RunConfig) -> None:
 
 
 def _check_exact(algorithm: type[Algorithm], settings: Layer, typed: Layer) -> None:
+    if not settings["freeze_featurizer"]:
+        raise UserError("--solver exact fits a linear head on a pretrained encoder. Add --freeze_featurizer.")
     if obstacle := obstacle_to_exact(algorithm, settings):
         raise UserError(f"--solver exact cannot fit {settings['algorithm']}: {obstacle}. Use --solver sgd.")
     for name in SGD_FLAGS:

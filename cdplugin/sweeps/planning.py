@@ -87,6 +87,7 @@ def _entries(file: SweepFile, algorithms: list[Entry], overrides: Mapping[str, A
 def _settings(entry: Mapping[str, Any], n_draws: int | None, notes: list[str]) -> Iterator[list[dict[str, Any]]]:
     """For each point of an entry's grid, the settings to try: its own, and in a search the further draws."""
     fixed, ranges = without_ranges(entry, is_search=n_draws is not None)
+    notes += [f"The first draw keeps the default {place[-1]}, even if that is outside its range." for place in ranges]
     for point in _grid(fixed):
         flags = with_fitting_solver(point, ranges, n_draws is not None, notes)
         if n_draws is None:
@@ -108,6 +109,8 @@ def _stacked(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
     for name, value in (item for layer in layers for item in layer.items()):
         if name in _SET_BY_THE_SWEEP:
             raise UserError(f"{name} is set by the sweep itself. See its datasets, --algorithms, --seeds and --out.")
+        if name in SweepFile.model_fields:
+            raise UserError(f"{name} is no flag of a run. Move it to the top of the file, above any [table].")
         if name not in FLAGS and name not in CHECKOUT_ONLY:
             raise unknown("flag", name, [*FLAGS, *CHECKOUT_ONLY])
         if name.endswith("_kwargs") and not isinstance(value, dict):

@@ -27,7 +27,9 @@ class Range:
         """From {"uniform": [1, 2]} and the like. A plain list gives choices."""
         table = dict(written) if isinstance(written, dict) else {"choices": written}
         only = table.pop("only", None)
-        if len(table) != 1 or not is_range(table) or only not in (None, "fine-tuning"):
+        if only not in (None, "fine-tuning"):
+            raise UserError(f'The range of {name} can be only = "fine-tuning", but not {only!r}.')
+        if len(table) != 1 or not is_range(table):
             raise UserError(
                 f"The range of {name} must be one of {{loguniform = [LOW, HIGH]}}, {{uniform = [LOW, HIGH]}} and "
                 f"{{choices = [A, B]}}, not {written!r}."

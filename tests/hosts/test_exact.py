@@ -177,3 +177,25 @@ def test_the_real_waterbirds_features_agree_with_scikit_learn(real_data):
     (fit,) = fitted(Algorithm(summary), summary, features, [0.1])
     expected = scikit_learns(features, y, 0.1).predict_proba(features)
     assert probabilities(fit, features) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_loss_with_class_weights_is_fitted_or_told_what_to_change(frozen, refused):
+    Path("weighted.py").write_text("""
+import torch
+from cdplugin import Algorithm
+class InAModule(Algorithm):
+    has_convex_loss = True
+    def __init__(self, train):
+        super().__init__(train)
+        self.criterion = torch.nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]))
+    def loss(self, logits, batch):
+        return self.criterion(logits, batch.y)
+class Inline(Algorithm):
+    has_convex_loss = True
+    def loss(self, logits, batch):
+        return torch.nn.functional.cross_entropy(logits, batch.y, torch.tensor([1.0, 3.0]))
+""")
+    flags = f"{frozen} --solver exact --weight_decay 1e6"  # which leaves only the bias, on equally large classes
+    train(f"{flags} --algorithm weighted:InAModule")
+    assert load_run("logs").predict_proba(["any"])[0] == pytest.approx([0.25, 0.75], abs=0.01)
+    refused(f"run_expt.py {flags} --algorithm weighted:Inline --overwrite", ".to(logits)")

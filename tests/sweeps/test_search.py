@@ -88,7 +88,10 @@ def test_a_file_gives_its_own_ranges_and_what_it_sets_is_not_searched():
 def test_no_setting_is_drawn_twice_and_a_shortfall_is_told():
     sweep = planned(SWEEP + "lr = [0.01, 0.1]\nweight_decay = 0")  # 0.01 is the default
     assert values(sweep, "lr", "ERM") == [None, 0.1] and len(values(sweep, "lr")) == 4
-    assert sweep.notes == ["ERM gets 2 of 4 draws, since it has no more settings."]
+    assert sweep.notes == [
+        "The first draw keeps the default lr, even if that is outside its range.",
+        "ERM gets 2 of 4 draws, since it has no more settings.",
+    ]
 
 
 def test_a_method_of_ones_own_declares_its_ranges():
@@ -128,6 +131,8 @@ def test_a_search_of_frozen_heads_is_exact_where_it_can_be(tiny_bert):
         (SWEEP + "lr = {choices = []}", "not empty"),
         (SWEEP + "lr = {loguniform = [0, 1]}", "above 0"),
         (SWEEP + "lr = {uniform = [-2, -1]}", "must be above 0"),
+        (SWEEP + "lr = {uniform = [1, 2], only = 'tuning'}", 'only = "fine-tuning"'),
+        (SWEEP + "search = 2", "top of the file"),
         (SWEEP + "lr = 'fast'", "must be a number"),
         (SWEEP + "frac = {uniform = [0.5, 1]}", "cannot be searched"),
         (SWEEP + "algorithm_kwargs = {tua = {uniform = [1, 2]}}", "option 'tua'"),
@@ -192,6 +197,7 @@ def test_the_installed_waterbirds_sweep(tiny_resnet, capsys):
     assert "groupDRO trains by SGD" in capsys.readouterr().out
     page = Path("runs/waterbirds/leaderboard.md").read_text()
     assert "except for groupDRO, trained by SGD" in page and page.count("from 2 settings") == 7
+    assert "=default" not in page and "=None" not in page
     assert "| DPE | 0.941 | fine-tuned ResNet-50 | fits the head |" in page
     ours = [line for line in page.splitlines() if line.endswith("this sweep |")]
     assert len(ours) == 7 and ["half fits the head" in line for line in ours] == ["| DFR" in line for line in ours]

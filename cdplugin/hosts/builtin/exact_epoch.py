@@ -1,12 +1,15 @@
 """The one epoch of a run with --solver exact."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from cdplugin.algorithms.arguments import Batch, Outputs
+from cdplugin.core.errors import UserError
 from cdplugin.evaluation.summary import flat
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.runs.history import ranked
@@ -36,8 +39,8 @@ class ExactEpoch:
         tried = [(fit, self._scores(fit)) for fit in fits]
         # Of equally good ones the first is kept, which is the strongest.
         best, _ = max(tried, key=lambda one: (ranked(one[1]["val_score"], self._config), one[1]["val_acc_avg"]))
-        if len(tried) > 1:
-            log.info("Of %d L2 strengths, validation chose %g.", len(tried), best.strength)
+        if len(tried) > 1 and len({(one["val_score"], one["val_acc_avg"]) for _, one in tried}) == 1:
+            log.info("Every L2 strength scores the same on validation, so the strongest is kept.")
         if not best.is_converged:
             log.warning("The head has not converged at --weight_decay %g. A larger one converges.", best.strength)
         self._use(best)
@@ -48,7 +51,16 @@ class ExactEpoch:
         return seen, {"chosen": best.strength, "path": [scores for _, scores in tried]}
 
     def _loss(self, logits: torch.Tensor) -> torch.Tensor:
-        return self._learner.step.loss(Outputs(logits), self._batch)
+        try:
+            with _buffers_as(self._learner.algorithm, logits.dtype):
+                return self._learner.step.loss(Outputs(logits), self._batch)
+        except RuntimeError as error:
+            if "double" not in str(error).lower():
+                raise
+            raise UserError(
+                f"--solver exact gives {self._config.algorithm} logits in double precision, and its loss mixes them "
+                "with another type. Add .to(logits) to the tensors that it uses, or use --solver sgd."
+            ) from None
 
     def _scores(self, fit: Fit) -> dict[str, Any]:
         self._use(fit)
@@ -64,3 +76,15 @@ class ExactEpoch:
 
     def _use(self, fit: Fit) -> None:
         self._learner.model.last_layer().load_state_dict({"weight": fit.weight, "bias": fit.bias})
+
+
+@contextmanager
+def _buffers_as(algorithm: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Class weights, for one, must have the type of the logits."""
+    with ExitStack() as stack:
+        for module in algorithm.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if buffer.is_floating_point():
+                    stack.callback(setattr, module, name, buffer)
+                    setattr(module, name, buffer.to(dtype))
+        yield
