@@ -94,6 +94,7 @@ def test_a_run_is_scikit_learns_model_at_the_strength_that_validation_prefers(fr
     assert [entry["strength"] for entry in one["l2"]["path"]] == [0.05]
 
 
+@pytest.mark.slow
 def test_an_exact_run_stops_resumes_and_is_evaluated_again(frozen, monkeypatch, refused):
     flags = f"{frozen} --algorithm PriorCorrectedERM --solver exact"
     unbroken, scores = train(flags, "unbroken"), ExactEpoch._scores
@@ -108,6 +109,7 @@ def test_an_exact_run_stops_resumes_and_is_evaluated_again(frozen, monkeypatch, 
     torch.testing.assert_close(support.weights("logs"), support.weights("unbroken"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_released_commands_keep_sgd_and_dfr_is_the_same_under_both_solvers(frozen):
     assert len(train(f"{frozen} --algorithm DFR", "sgd")["history"]) == 10
     exact = train(f"{frozen} --algorithm DFR --solver exact", "exact")
@@ -159,6 +161,7 @@ def test_a_subclass_that_replaces_the_loss_must_declare_it_anew():
     assert allowed == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_stage_that_asks_for_epochs_takes_steps(frozen):
     Path("staged.py").write_text(
         "from cdplugin import Algorithm\nclass Staged(Algorithm):\n"
@@ -199,3 +202,10 @@ class Inline(Algorithm):
     train(f"{flags} --algorithm weighted:InAModule")
     assert load_run("logs").predict_proba(["any"])[0] == pytest.approx([0.25, 0.75], abs=0.01)
     refused(f"run_expt.py {flags} --algorithm weighted:Inline --overwrite", ".to(logits)")
+
+
+@pytest.mark.cuda
+def test_a_gpu_finds_the_head_that_a_cpu_does(frozen):
+    for device in ("0", "cpu"):
+        train(f"{frozen} --solver exact --algorithm PriorCorrectedERM --weight_decay 0.1 --device {device}", device)
+    torch.testing.assert_close(support.weights("0"), support.weights("cpu"), atol=1e-4, rtol=0, check_device=False)
