@@ -46,7 +46,7 @@ class Method:
     picks: dict[int, Pick]  # by seed
     chosen: dict[str, Any]  # the settings that varied, at their chosen values
     n_candidates: int
-    is_searched: bool
+    is_searched: bool = False
 
     @property
     def first(self) -> Pick:
