@@ -7,6 +7,9 @@ from .algorithms.arguments import TrainingSummary as TrainingSummary
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.prior_corrected_loss import PriorCorrectedLoss as PriorCorrectedLoss
 from .api.auditing import audit as audit
+from .api.estimator import PriorCorrectedClassifier as PriorCorrectedClassifier
+from .api.estimator import worst_group_scorer as worst_group_scorer
+from .api.fitting import fit as fit
 from .api.inference import load_run as load_run
 from .causal.paper_models import appendix_model as appendix_model
 from .causal.paper_models import review_model as review_model

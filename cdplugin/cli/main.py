@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import cdplugin
-from cdplugin.cli import audit, listing, report, sweep, wilds_evaluate, worksheet
+from cdplugin.cli import audit, export, listing, predict, report, sweep, wilds_evaluate, worksheet
 from cdplugin.cli.exits import exit_status
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.runs.flags import Parser
@@ -47,6 +47,6 @@ def _parser() -> Parser:
     parser = Parser(prog="cdplugin", description="Measure and remove shortcuts. To train one model, use run_expt.py.")
     parser.add_argument("--version", action="version", version=cdplugin.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listing, sweep, report, wilds_evaluate, audit, worksheet):
+    for module in (listing, sweep, report, wilds_evaluate, audit, worksheet, predict, export):
         module.add_to(commands)
     return parser

@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-Modality = Literal["text", "image"]
+Modality = Literal["text", "text_pair", "image", "features"]
 PriorKind = Literal["paper", "balanced"]
 ContextSource = Literal["auto", "exact", "columns", "learned", "recorded"]
 Contexts = Literal["sample", "likely"]
 Missing = Literal["error", "drop"]
 # How tables are read and split, and inputs prepared. A stored run keeps its own; docs/formats.md lists them.
 INPUT_RULES = 2
+ExportFormat = Literal["huggingface", "onnx"]
 Keep = Literal["best", "all", "none"]
 PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup")
 RULES = {

@@ -40,7 +40,8 @@ def checked_options(
                 checked[name] = convert(value, options[name].annotation)
             except ValueError as error:
                 raise UserError(f"Option {name} of {owner} {error}.") from None
-            if checked[name] == options[name].default:
+            is_a_table = hasattr(checked[name], "shape")  # which would compare cell by cell
+            if not is_a_table and checked[name] == options[name].default:
                 del checked[name]
         elif takes_any:
             checked[name] = literal(value)

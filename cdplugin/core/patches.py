@@ -128,10 +128,11 @@ class PaddedTokens:
         if with_types:
             self.fields.append("token_type_ids")
 
-    def __call__(self, text: str) -> "Tensor":
+    def __call__(self, x: str | tuple[str, str]) -> "Tensor":
         import torch
 
-        tokens = self.tokenizer(text, padding="max_length", truncation=True, max_length=self.length)
+        texts = [x] if isinstance(x, str) else x
+        tokens = self.tokenizer(*texts, padding="max_length", truncation=True, max_length=self.length)
         return torch.tensor([tokens[field] for field in self.fields]).T
 
 

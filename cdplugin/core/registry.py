@@ -17,6 +17,10 @@ _EXPECTED = {
 }
 
 
+# A package may have registered one of these before we did, and keeps it.
+_LATER_NAMES = ("multinli", "linear", "mlp")
+
+
 class Registry:
     """The names of one kind of part: ours, and those that installed packages add."""
 
@@ -28,7 +32,9 @@ class Registry:
     def targets(self) -> dict[str, str]:
         targets = dict(self.own)
         for point in entry_points(group=f"cdplugin.{self.kind}s"):
-            if point.name in targets:
+            if point.name in _LATER_NAMES and point.name in self.own:
+                del self.own[point.name]
+            elif point.name in targets:
                 raise UserError(
                     f"The {self.kind} name {point.name!r} is registered twice, by {targets[point.name]} "
                     f"and by {point.value}. Rename or uninstall one."
@@ -38,6 +44,9 @@ class Registry:
 
     def __contains__(self, name: object) -> bool:
         return name in self.targets
+
+    def is_ours(self, name: object) -> bool:
+        return name in self and name in self.own
 
     def load(self, name: str, hint: str = "") -> Any:
         if name not in self:
@@ -95,13 +104,20 @@ datasets = Registry(
     amazon_books="datasets.amazon_books:AmazonBooks",
     review_tone="datasets.review_tone:ReviewTone",
     cebab="datasets.cebab:CEBaB",
+    multinli="datasets.multinli:MultiNLI",
     table="datasets.table:TableDataset",
     waterbirds="datasets.benchmarks:waterbirds",
     celebA="datasets.benchmarks:celeba",
     civilcomments="datasets.benchmarks:civilcomments",
     amazon="datasets.benchmarks:amazon",
 )
-models = Registry("model", bag_of_words="models.small:bag_of_words", small_cnn="models.small:small_cnn")
+models = Registry(
+    "model",
+    bag_of_words="models.small:bag_of_words",
+    small_cnn="models.small:small_cnn",
+    linear="models.tabular:linear",
+    mlp="models.tabular:mlp",
+)
 metrics = Registry(
     "metric",
     **{

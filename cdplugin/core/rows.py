@@ -15,7 +15,7 @@ MOST_JOINT_VALUES = 32
 MOST_JOINT_COLUMNS = 3
 MIN_OVERLAPPING_GROUP = 50
 _MOST_CODES = 10**6
-_FLAGS = {("0", "1"), ("false", "true"), ("no", "yes")}
+_FLAGS = {("0", "1"), ("false", "true"), ("0", "true"), ("false", "1"), ("no", "yes")}
 
 
 @dataclass(frozen=True, eq=False)

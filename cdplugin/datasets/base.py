@@ -23,10 +23,11 @@ _OWN_FIELDS = ("y", "z", "group", "from_source_domain")
 
 
 class AttributeDataset(WILDSDataset):
-    """A WILDS dataset of texts or PIL images whose rows have a label and one or more attributes.
+    """A WILDS dataset whose rows have a label and one or more attributes.
 
     Args:
-        inputs: A text or a PIL image for each row. Override `get_input` to load them lazily.
+        inputs: For each row a text, a tuple of two texts, a PIL image or a NumPy vector. Override `get_input` to load
+            them lazily.
         labels: A name or an integer code for each row.
         attributes: By name, the columns that predictions should ignore. They hold names, codes or real numbers.
         splits: "train", "val" or "test" for each row.

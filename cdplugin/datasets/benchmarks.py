@@ -12,6 +12,7 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
+from cdplugin.datasets import celeba_text
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.images import load_as_wilds_does
@@ -27,7 +28,7 @@ _CLASSES = {  # the class, and a file that shows the data is there
     "amazon": ("AmazonDataset", "reviews.csv"),
 }
 _WATERBIRDS_ARCHIVE = "waterbird_complete95_forest2water2"
-_IMAGE_FOLDERS = {"waterbirds": "", "celebA": "img_align_celeba"}
+_IMAGE_FOLDERS = {"waterbirds": "", "celebA": celeba_text.IMAGES}
 MIRRORS = {
     "waterbirds": [
         Remote(f"https://nlp.stanford.edu/data/dro/{_WATERBIRDS_ARCHIVE}.tar.gz", f"{_WATERBIRDS_ARCHIVE}.tar.gz")
@@ -100,7 +101,11 @@ def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme:
     """The class would look for a folder of its own naming."""
     dataset = wilds_class.__new__(wilds_class)
     dataset.initialize_data_dir = lambda root_dir, download: str(folder)
-    dataset.__init__(version=version, root_dir=str(folder.parent), split_scheme=split_scheme)
+    try:
+        with object_strings():
+            dataset.__init__(version=version, root_dir=str(folder.parent), split_scheme=split_scheme)
+    except (OSError, KeyError, ValueError) as error:
+        raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None
     del dataset.initialize_data_dir  # loader workers cannot unpickle a lambda
     return dataset
 
@@ -115,12 +120,14 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
         attribute: str = default_attribute,
         min_group_size: Count | None = None,
     ) -> Dataset:
-        folder = bundle_folder(name, root_dir, download, version)
-        try:
-            with object_strings():
-                dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
-        except (OSError, KeyError, ValueError) as error:
-            raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None
+        if name == "celebA" and not local_bundle(name, root_dir) and (text := celeba_text.original_folder(root_dir)):
+            folder = celeba_text.parent_of_images(text)
+            with celeba_text.as_csv_files(text) as tables:
+                dataset = _built_in(tables, _wilds_class(name), version, split_scheme)
+            dataset._data_dir = str(folder)
+        else:
+            folder = bundle_folder(name, root_dir, download, version)
+            dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
         dataset._split_array = np.asarray(dataset.split_array, np.int64)
         if name in _IMAGE_FOLDERS:
             paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]

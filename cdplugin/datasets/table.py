@@ -1,113 +1,108 @@
-"""The user's own file as a dataset."""
+"""The user's own data as a dataset."""
 
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.core.choices import INPUT_RULES, Missing
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.options import Count, Index, Probability
+from cdplugin.core.options import Count, Index, Probability, Share
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.pairs import pair_editor
-from cdplugin.datasets.splitting import first_alike, linked_units, plant_shortcut, stratified_splits
-from cdplugin.files.images import load_image
+from cdplugin.datasets.table_inputs import table_inputs
+from cdplugin.datasets.table_splits import hold_out, plant, table_splits
+from cdplugin.files.layouts import Part, parts_of
+from cdplugin.files.recoding import LabelMap, cut_shares, with_class_names
 from cdplugin.files.records import folded
-from cdplugin.files.suspicions import are_vectors
-from cdplugin.files.tables import Table, code_of, split_names
-from cdplugin.inputs.image import IMAGE
-from cdplugin.inputs.stored_images import StoredImages
-from cdplugin.inputs.text import TEXT, text_key
+from cdplugin.files.source import Reading
+from cdplugin.files.tables import Table, split_names
+from cdplugin.inputs.kinds import KINDS
+from cdplugin.inputs.text import TEXT
 
-_SPLIT_SPELLINGS = {
-    **dict.fromkeys(["train", "training", "0"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev", "1"], "val"),
-    **dict.fromkeys(["test", "testing", "2"], "test"),
-}
 log = logging.getLogger(__name__)
 
 
 class TableDataset(AttributeDataset):
-    """Your own CSV, TSV, JSON, JSON lines, Parquet or xlsx file, of texts or image paths."""
+    """Your own file, folder or DataFrame, of texts, pairs of texts, images or features."""
 
     @staticmethod
     def defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-        return dict((IMAGE if "image" in options else TEXT).defaults)
+        return dict(next((kind for kind in KINDS.values() if options.get(kind.option)), TEXT).defaults)
 
     def __init__(
         self,
         input_rules: int = INPUT_RULES,
         root_dir: str = "data",
         *,
-        path: str,
+        path: str | pd.DataFrame,
         label: str,
         attribute: str,
         text: str | None = None,
         image: str | None = None,
+        features: str | None = None,
         continuous: str | None = None,
+        label_map: str | dict[Any, Any] | None = None,
+        threshold: Share | None = None,
         split: str | None = None,
+        val_path: str | pd.DataFrame | None = None,
+        test_path: str | pd.DataFrame | None = None,
+        keep_together: str | None = None,
         pair: str | None = None,
         contexts: str | None = None,
         holdout: str | None = None,
         correlation: Probability | None = None,
         missing: Missing = "error",
         encoding: str | None = None,
+        header: bool = True,
         min_group_size: Count | None = None,
         data_seed: Index = 0,
     ) -> None:
-        source = text or image
-        if source is None or (text and image):
-            raise UserError("table needs one of text=COLUMN and image=COLUMN.")
-        extras = [name for name in (split, pair, *split_names(contexts)) if name]
-        self._kind = IMAGE if image else TEXT
-        table = Table.read(path, [source, label, *split_names(attribute), *extras], encoding=encoding)
-        table = replace(table, input_rules=input_rules)
-        names, real = table.expand(split_names(attribute)), [folded(name) for name in split_names(continuous)]
-        if len({folded(name) for name in (source, label, *names)}) < 2 + len(names):
-            raise UserError("The input, the label and each attribute must be different columns.")
-        if not set(real) <= set(map(folded, names)):
-            raise UserError(f"continuous={continuous} must name columns that attribute= lists too.")
-        remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
-        every_row = table.cells.index
-        categories = [label, *names]
-        if split:
-            categories.append(split)
-        table = table.complete(categories, [source], remedy)
-        rows = Rows.build(table.labels(label), [table.attribute(name, folded(name) in real) for name in names])
+        parts, reading = _parts(path, val_path, test_path, split), Reading(encoding, header)
+        inputs = table_inputs(text, image, features, parts[0], reading, root_dir)
+        others = [name for name in (split, pair, *split_names(contexts), *split_names(keep_together)) if name]
+        wanted = [*inputs.columns, label, *split_names(attribute), *others]
+        table = replace(Table.of_parts(parts, wanted, (), reading, inputs.intact), input_rules=input_rules)
+        if input_rules > 1:
+            table = with_class_names(table, table.class_names)
 
-        if text and input_rules > 1 and are_vectors(table.cells[text]):
-            raise UserError(f"text={text} names a column of vectors, not of texts. Name the column of texts.")
-        file = Path(path).expanduser()
-        inputs = [self._kind.located(cell, file) for cell in table.texts(source)]
-        images = StoredImages(inputs, load_image, root_dir) if image else None
-        keys: list[Any] = _image_keys(images, table) if images else [text_key(cell).casefold() for cell in inputs]
+        names = table.expand(split_names(attribute))
+        real = _continuous(continuous, label, names)
+        filled = inputs.settle_columns(table, label, names, table.expand(others))
+        remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
+        table = table.complete([label, *names, split] if split else [label, *names], filled, remedy)
+        recoded, n_unmapped = _recoded(table, label, [name for name in names if name not in real], threshold, label_map)
+        table = table.only(np.isin(table.positions, recoded.positions))  # a feature keeps its shares
+        rows = Rows.build(recoded.labels(label), [recoded.attribute(name, name in real) for name in names])
+
+        copies, rng = inputs.copies(table), np.random.default_rng(data_seed)
         pairs = _pairs(table, pair, rows) if pair else np.arange(len(table))
-        rng = np.random.default_rng(data_seed)
-        splits = _splits(table, split, rows, pairs, linked_units(pairs, first_alike(keys)), holdout, rng)
+        splits, units = table_splits(table, split, rows, pairs, copies, table.expand(split_names(keep_together)), rng)
+        if holdout is not None:
+            hold_out(splits, rows, units, holdout)
         if correlation is not None:
-            _plant(splits, rows, correlation, rng)
-        kept = np.flatnonzero(splits != "")
-        used = rows.take(kept)
-        if images:
-            self.input_digest = hashlib.sha256(b"".join(keys[row] for row in kept)).digest()
-            images.paths = [inputs[row] for row in kept]
-            self.stored_images = images
+            plant(splits, rows, correlation, rng)
+
+        kept, cells = np.flatnonzero(splits != ""), inputs.cells(table, splits == "train")
+        used, self._kind = rows.take(kept), inputs.kind
+        self.input_digest, self.stored_images = inputs.stored(kept)
         super().__init__(
-            [inputs[row] for row in kept],
+            [cells[row] for row in kept],
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],
-            editor=pair_editor(inputs, pairs, rows.z.codes, self._kind, input_rules) if pair else None,
-            pairs=every_row.get_indexer(table.cells.index)[pairs[kept]],  # ids are positions in the file
+            editor=pair_editor(cells, pairs, rows.z.codes, self._kind, input_rules) if pair else None,
+            pairs=table.positions[pairs[kept]],
             min_group_size=min_group_size,
         )
+        self.notes |= inputs.notes
+        if label_map is not None:
+            self.notes["dropped_by_label_map"] = n_unmapped
         if contexts:
             votes = _votes(table, table.expand(split_names(contexts)), rows.z.values)
             self.context_model = ColumnContexts(votes[kept], rows.take(np.flatnonzero(splits == "train")).counts())
@@ -116,16 +111,41 @@ class TableDataset(AttributeDataset):
         return self._kind.load(self.inputs[idx])
 
 
-def _image_keys(images: StoredImages, table: Table) -> list[bytes]:
-    """Reads every new image now, so that a bad one is named before training."""
-    keys = []
-    for position in range(len(table)):
-        try:
-            keys.append(images.key(position))
-        except UserError as error:
-            raise UserError(f"{table.where(position)}: {error}") from None
-    images.save()
-    return keys
+def _parts(path: Any, val_path: Any, test_path: Any, split_column: str | None) -> list[Part]:
+    parts = parts_of(path)
+    for split, data in (("val", val_path), ("test", test_path)):
+        if data is None:
+            continue
+        if split_column:
+            raise UserError(f"split={split_column} and {split}_path both say where rows belong. Drop one.")
+        own = parts_of(data)
+        if any(part.split == split for part in parts) or len({part.split for part in own}) > 1:
+            raise UserError(
+                f"With {split}_path, it and path must each hold one split. Give their own files or folders."
+            )
+        parts += [part._replace(split=split) for part in own]
+    return parts
+
+
+def _continuous(option: str | None, label: str, attributes: list[str]) -> list[str]:
+    if folded(label) in map(folded, attributes) or len(set(map(folded, attributes))) < len(attributes):
+        raise UserError("The input, the label and each attribute must be different columns.")
+    named = set(map(folded, split_names(option)))
+    if not named <= set(map(folded, attributes)):
+        raise UserError(f"continuous={option} must name columns that attribute= lists too.")
+    return [name for name in attributes if folded(name) in named]
+
+
+def _recoded(
+    table: Table, label: str, attributes: list[str], threshold: float | None, label_map: Any
+) -> tuple[Table, int]:
+    """The table with its final labels and attributes, and the number of rows that `label_map` dropped."""
+    if threshold is not None:
+        table, cut = cut_shares(table, [label, *attributes], threshold)
+        if not cut:
+            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
+        log.info("threshold=%g makes 0 or 1 of %s.", threshold, listing(cut))
+    return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)
 
 
 def _pairs(table: Table, column: str, rows: Rows) -> np.ndarray:
@@ -139,69 +159,6 @@ def _pairs(table: Table, column: str, rows: Rows) -> np.ndarray:
     if (rows.z.codes == rows.z.codes[pairs]).all():
         raise UserError(f"No two rows that share a value of {column!r} differ in their attribute, so none is a pair.")
     return pairs
-
-
-def _splits(
-    table: Table,
-    column: str | None,
-    rows: Rows,
-    pairs: np.ndarray,
-    units: np.ndarray,
-    holdout: str | None,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """A split for each row, or "" for a row that is left out."""
-    strata = rows.y * len(rows.z.values) + rows.z.codes
-    if column is None:
-        splits = stratified_splits(strata, rng, units, input_rules=table.input_rules)
-    else:
-        splits = _marked_splits(table, column)
-        if len(torn := np.flatnonzero(splits != splits[pairs])):
-            raise UserError(f"{table.where(torn[0])}: this row and its pair are in different splits.")
-        _warn_of_leaks(splits, units)
-        if "val" not in splits:
-            train = np.flatnonzero(splits == "train")
-            an_eighth = ["train", "val", *["train"] * 6]
-            splits[train] = stratified_splits(strata[train], rng, units[train], an_eighth, table.input_rules)
-            log.warning("No row is marked as validation, so an eighth of the training rows serve as it.")
-    if holdout is not None:
-        if len(rows.attributes) > 1:
-            raise UserError("holdout needs a single attribute column: the domain.")
-        is_new = rows.z.codes == code_of(holdout, rows.z.values, "holdout value")
-        leaks = np.isin(units, units[is_new]) & ~is_new
-        if leaks.any():
-            log.warning("Left out %d rows that repeat or pair with a row of the held-out domain.", leaks.sum())
-        splits[splits == "test"] = "id_test"
-        splits[is_new], splits[leaks] = "test", ""
-    return splits
-
-
-def _warn_of_leaks(splits: np.ndarray, units: np.ndarray) -> None:
-    titles = {"train": "training", "val": "validation", "test": "test"}
-    for earlier, later in combinations(titles, 2):
-        if n_leaks := np.isin(units[splits == later], units[splits == earlier]).sum():
-            log.warning(
-                "The %s and %s splits share rows: %d %s rows repeat a %s row, which flatters the scores.",
-                *(titles[earlier], titles[later], n_leaks, titles[later], titles[earlier]),
-            )
-
-
-def _marked_splits(table: Table, column: str) -> np.ndarray:
-    marked = table.categories(column)
-    for code, value in enumerate(marked.values):
-        if value.casefold() not in _SPLIT_SPELLINGS:
-            where = table.where(int((marked.codes == code).argmax()))
-            raise UserError(f"{where}: the split is {value!r}, which is none of train, val and test.")
-    if any(value.isdigit() for value in marked.values) and marked.values != ("0", "1", "2"):
-        raise UserError(f"The splits {listing(marked.values)} are ambiguous. Name them train, val and test.")
-    return np.array([_SPLIT_SPELLINGS[value.casefold()] for value in marked.values], "U7")[marked.codes]
-
-
-def _plant(splits: np.ndarray, rows: Rows, correlation: float, rng: np.random.Generator) -> None:
-    train = np.flatnonzero(splits == "train")
-    kept = train[plant_shortcut(rows.y[train], rows.z.codes[train], rows.classes, correlation, rng)]
-    splits[np.setdiff1d(train, kept)] = ""
-    log.info("correlation=%g keeps %d of %d training rows.", correlation, len(kept), len(train))
 
 
 def _votes(table: Table, columns: list[str], values: Sequence[str]) -> np.ndarray:

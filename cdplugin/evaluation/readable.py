@@ -20,7 +20,11 @@ def shown(value: float | None, interval: list[float | None] | None = None) -> st
 
 
 def readable(splits: Mapping[str, Summary]) -> str:
-    """Splits side by side, with intervals where the summaries have them."""
+    return "\n".join([aligned(figure_rows(splits)), *map(printable, notes_on(splits))])
+
+
+def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
+    """Splits side by side under a header, with intervals where the summaries have them."""
     intervals = {split: _intervals_to_show(summary) for split, summary in splits.items()}
 
     def line(title: str, name: str, key: str | None = None) -> list[str]:
@@ -54,8 +58,7 @@ def readable(splits: Mapping[str, Summary]) -> str:
         line("  of the corrected output G", "ece_corrected"),
     ]
     known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst", "|corr", "  y:"))]
-    table = aligned([["", *splits], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known])
-    return "\n".join([table, *map(printable, _notes(splits))])
+    return [["", *splits], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known]
 
 
 def left_out_note(summary: Summary) -> str | None:
@@ -82,7 +85,7 @@ def _intervals_to_show(summary: Summary) -> dict[str, Any]:
     return intervals
 
 
-def _notes(splits: Mapping[str, Summary]) -> Iterator[str]:
+def notes_on(splits: Mapping[str, Summary]) -> Iterator[str]:
     for split, summary in splits.items():
         if summary["is_constant"]:
             yield f"Warning: on {split} the model predicts one class only, so a low flip rate means nothing."

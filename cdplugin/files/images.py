@@ -1,5 +1,6 @@
 """Any saved image as upright RGB."""
 
+import io
 import warnings
 from pathlib import Path
 
@@ -12,10 +13,13 @@ MAX_PIXELS = 150_000_000
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
 
 
-def load_image(path: str | Path) -> Image.Image:
+def load_image(source: str | Path | bytes) -> Image.Image:
+    """From a file, or from the bytes that a table holds of one."""
+    path = "in the table" if isinstance(source, bytes) else source
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     too_large = UserError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             return upright_rgb(image)
@@ -37,6 +41,8 @@ def load_as_wilds_does(path: str) -> Image.Image:
 
 
 def _cause(error: Exception) -> object:
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "it is in no known format"
     return getattr(error, "strerror", None) or error
 
 

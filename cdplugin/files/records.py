@@ -2,20 +2,31 @@
 
 import json
 import logging
+import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.files.formats import open_source
+from cdplugin.files.source import Reading, Source
 from cdplugin.files.text import existing_file
 
 Wanted = str | tuple[str, ...]
+Step = tuple[str, ...]  # the keys and positions that lead into a nested cell
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?")
+_TRUTH = {"true": "1", "false": "0"}
+_NO_HEADER = (
+    "If it has no header, add header=false (in audit and predict, --header false) and number the columns from 1."
+)
+_ABSENT = object()
 log = logging.getLogger(__name__)
 
 
@@ -25,8 +36,14 @@ def folded(name: str) -> str:
 
 
 def value_key(name: str) -> str:
-    """What makes two labels or attribute values one: `folded`, and +1 for 1."""
-    return re.sub(r"^\+(?=\d+([.,]\d+)?$)", "", folded(name))
+    """What makes two labels or attribute values one: `folded`, any spelling of a number, and True for 1."""
+    key = folded(name)
+    if not _NUMBER.fullmatch(key):
+        return _TRUTH.get(key, key)
+    digits = f"{Decimal(key):f}"  # a float would merge long ids
+    if "." in digits:
+        digits = digits.rstrip("0").rstrip(".")
+    return "0" if digits == "-0" else digits
 
 
 def tidy(name: str) -> str:
@@ -41,60 +58,150 @@ def cell_text(value: Any) -> str:
             text = text.replace("\r\n", "\n")
         # JSON can hold half an emoji, which no tokenizer accepts.
         return text if text.isascii() else unicodedata.normalize("NFC", text).encode(errors="replace").decode()
-    if value is None or value is pd.NA or (isinstance(value, float) and value != value):
+    if (
+        value is None
+        or value is pd.NA
+        or value is pd.NaT
+        or (isinstance(value, float | np.floating) and value != value)
+    ):
         return ""
     return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
 
 class Records:
-    """Streams (row number, texts) for the wanted columns.
+    """Streams (row number, texts) for the wanted columns of a file or of an open `Source`.
 
-    A wanted name may hold `*`, which selects every match, or be a tuple of alternatives.
-    An optional column that the file lacks is left out of `names`.
+    A wanted name may hold `*`, which selects every match, lead into a nested cell, as meta.topic does, or be a tuple of
+    alternatives. An optional column that the file lacks is left out of `names`.
+    In the columns that `intact` selects, a cell that holds a vector or an image is not made text.
     """
 
-    skips_repeated_header = True  # as left by joining two exports
-
     def __init__(
-        self, path: str | Path, required: Sequence[Wanted], optional: Sequence[Wanted] = (), encoding: str | None = None
+        self,
+        path: str | Path | Source,
+        required: Sequence[Wanted],
+        optional: Sequence[Wanted] = (),
+        reading: Reading | None = None,
+        intact: Collection[str] = (),
     ) -> None:
-        self.path = existing_file(path)
-        self.source = open_source(self.path, lambda header: sum(not _find(w, header) for w in required), encoding)
-        header = self.source.header
+        def lacking(header: Sequence[str]) -> int:
+            return sum(not _find(wanted, header) and not _find_nested(wanted, header) for wanted in required)
+
+        reading = reading or Reading()
+        self.source = path if isinstance(path, Source) else open_source(existing_file(path), lacking, reading)
+        self.skips_repeated_header = reading.has_header and not self.source.is_in_memory  # left by joining two exports
         self.columns: dict[str, int] = {}
         self.matches: dict[str, list[str]] = {}
+        self._steps: dict[str, Step] = {}
+        self._twins: list[tuple[str, int]] = []  # further columns of the same name, which must hold the same
         for wanted in (*required, *optional):
-            found = match_columns(wanted, header, self.path, wanted in required)
-            self.columns |= found
-            self.matches[wanted if isinstance(wanted, str) else wanted[0]] = list(found)
+            self._match(wanted, wanted in required)
+        self.intact = {name for wanted in intact for name in self.matches[wanted]}
 
     @property
     def names(self) -> list[str]:
         return list(self.columns)
 
     def where(self, number: object) -> str:
-        return f"{self.path}, {self.source.unit} {number}"
+        return f"{self.source.name}, {self.source.unit} {number}"
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        positions = list(self.columns.values())
-        heading = [self.source.header[i].strip() for i in positions] if self.skips_repeated_header else None
+    def __iter__(self) -> Iterator[tuple[int, list[Any]]]:
+        for number, values, cells in self.with_cells([*self.columns.values(), *(i for _, i in self._twins)]):
+            if self.source.is_in_memory or _has_content(values) or _has_content(cells):
+                yield number, values
+
+    def with_cells(self, positions: Sequence[int]) -> Iterator[tuple[int, list[Any], Sequence[Any]]]:
+        """Each row, blank ones too, followed by its cells as they stand in the file. Those at `positions` are read."""
+        header, own = self.source.header, list(self.columns.values())
+        never_found = dict(self._steps)
+        example: Sequence[Any] = ()
+        converters = [_text_or_object if name in self.intact else cell_text for name in self.columns]
         for number, cells in self.source.rows(positions):
-            texts = [cell_text(cells[i]) for i in positions]
-            if texts == heading and list(cells) == self.source.header:
+            if self.skips_repeated_header and list(cells) == header:
                 log.warning("%s repeats the header and is skipped.", self.where(number))
-            elif any(texts) or any(map(cell_text, cells)):
-                yield number, texts
+                continue
+            values = [cells[i] for i in own]
+            if self._steps:
+                values, example = self._nested_values(values, never_found), example or cells
+            for name, twin in self._twins:
+                if value_key(cell_text(cells[twin])) != value_key(cell_text(cells[self.columns[name]])):
+                    raise UserError(
+                        f"Several columns of {self.source.name} are named {name!r}, and they differ in "
+                        f"{self.source.unit} {number}. Rename all but one."
+                    )
+            yield number, [convert(value) for convert, value in zip(converters, values, strict=True)], cells
+        if example and never_found:
+            name = next(iter(never_found))
+            known = _leaves(header[self.columns[name]], example[self.columns[name]])
+            raise unknown("field", name, known, f"These are in the first row of {self.source.name}.")
+
+    def _match(self, wanted: Wanted, is_required: bool) -> None:
+        key, header = wanted if isinstance(wanted, str) else wanted[0], self.source.header
+        found = _find(wanted, header)
+        if not found and (nested := _find_nested(wanted, header)):
+            position, self._steps[key] = nested
+            found = [position]
+        if not found and is_required:
+            hint = f"These are the columns of {self.source.name}."
+            if self.source.may_lack_header and (key.isdigit() or any(_NUMBER.fullmatch(c.strip()) for c in header)):
+                hint += f" {_NO_HEADER}"
+            raise unknown("column", key, filter(None, map(tidy, header)), hint)
+        is_pattern = "*" in key and folded(key) not in map(folded, header)
+        names: dict[str, str] = {}
+        for position in found:
+            name = tidy(header[position]) if is_pattern else key
+            if folded(name) in names:
+                self._twins.append((names[folded(name)], position))
+            else:
+                names[folded(name)], self.columns[name] = name, position
+        self.matches[key] = list(names.values())
+
+    def _nested_values(self, values: list[Any], never_found: dict[str, Step]) -> list[Any]:
+        inner = []
+        for name, value in zip(self.columns, values, strict=True):
+            for step in self._steps.get(name, ()):
+                value = _inside(value, step)
+            if value is not _ABSENT:
+                never_found.pop(name, None)
+            inner.append(None if value is _ABSENT else value)
+        return inner
 
 
-def match_columns(wanted: Wanted, header: Sequence[str], owner: object, is_required: bool) -> dict[str, int]:
-    key, found = wanted if isinstance(wanted, str) else wanted[0], _find(wanted, header)
-    if not found and is_required:
-        raise unknown("column", key, filter(None, map(tidy, header)), f"These are the columns of {owner}.")
-    is_pattern = "*" in key and folded(key) not in map(folded, header)
-    names = [tidy(header[i]) if is_pattern else key for i in found]
-    if len(set(map(folded, names))) < len(names):
-        raise UserError(f"Several columns of {owner} are named {key!r}. Rename all but one.")
-    return dict(zip(names, found, strict=True))
+def _has_content(cells: Sequence[Any]) -> bool:
+    return any(cell_text(cell) if _is_plain(cell) else True for cell in cells)
+
+
+def _text_or_object(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        try:
+            return np.array(value, np.float32)  # a list of Python's numbers takes eight times the memory
+        except (TypeError, ValueError):
+            return value
+    return cell_text(value) if isinstance(value, str | os.PathLike) or _is_plain(value) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return pd.api.types.is_scalar(value) and not isinstance(value, bytes)
+
+
+def _inside(value: Any, step: str) -> Any:
+    if isinstance(value, dict):
+        alike = (item for key, item in value.items() if folded(str(key)) == folded(step))
+        return value[step] if step in value else next(alike, _ABSENT)
+    if isinstance(value, list | tuple | np.ndarray) and step.isdecimal() and int(step) < len(value):
+        return value[int(step)]
+    return _ABSENT
+
+
+def _leaves(name: str, value: Any) -> Iterator[str]:
+    """The dotted names of what a nested cell holds. A list is shown by its first item."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves(f"{name}.{key}", item)
+    elif isinstance(value, list) and value:
+        yield from _leaves(f"{name}.0", value[0])
+    else:
+        yield name
 
 
 def _find(wanted: Wanted, header: Sequence[str]) -> list[int]:
@@ -106,3 +213,13 @@ def _find(wanted: Wanted, header: Sequence[str]) -> list[int]:
         if found:
             return found
     return []
+
+
+def _find_nested(wanted: Wanted, header: Sequence[str]) -> tuple[int, Step] | None:
+    """The column that a dotted name begins with, and the rest of the name."""
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        steps = [] if "*" in name else name.split(".")
+        for length in range(len(steps) - 1, 0, -1):
+            if found := _find(".".join(steps[:length]), header):
+                return found[0], tuple(steps[length:])
+    return None

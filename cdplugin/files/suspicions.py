@@ -40,7 +40,7 @@ def warn_of_odd_values(column: Column, numbers: np.ndarray, where: Callable[[int
     if len(numbers) > 2 and ((numbers >= 0) & (numbers <= 1)).all():
         log.warning(
             "%r holds %d numbers from 0 to 1 (%s), and each counts as a value of its own. If they are shares of "
-            "raters, cut them at a threshold first, so that 0.5 or more becomes 1 and the rest 0.",
+            "raters, cut them at a threshold: threshold=0.5 (in an audit, --threshold 0.5) makes 0.5 or more a 1.",
             *(column.name, len(numbers), listing(column.values, 4)),
         )
 

@@ -1,8 +1,9 @@
 """A whole table in memory, and its columns as labels, attributes, pairs or numbers."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ import pandas as pd
 from cdplugin.core.choices import INPUT_RULES
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.rows import MOST_JOINT_VALUES, Column
-from cdplugin.files.records import Records, Wanted, cell_text, folded, match_columns, tidy, value_key
+from cdplugin.files.arrays import one_column
+from cdplugin.files.layouts import Part, parts_of
+from cdplugin.files.records import Records, Wanted, cell_text, folded, tidy, value_key
+from cdplugin.files.source import Reading
 from cdplugin.files.suspicions import (
     MISSING_AMONG_NUMBERS,
     are_mostly_decimals,
@@ -24,55 +28,103 @@ from cdplugin.files.suspicions import (
 MAX_CLASSES = 10_000
 _ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
 _TEXT = "string[pyarrow]"
+_NOT_TEXT = "<not text>"  # stands among the cells for a vector or an image
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The file, folder or DataFrame that some of a table's rows come from."""
+
+    name: str  # such as "reviews.csv, line"
+    folder: Path = Path()
+    split: str | None = None
+
+
+@dataclass(frozen=True)
 class Table:
-    """Cells as text, indexed by their row number in the file."""
+    """Cells as text, indexed by their row number in their file."""
 
     cells: pd.DataFrame
-    origin: str
-    matches: dict[str, list[str]]
+    origins: Sequence[Origin]
+    origin_of_row: np.ndarray
+    positions: np.ndarray  # among all rows that were read, from 0
+    matches: Mapping[str, list[str]]
+    objects: Mapping[str, np.ndarray] = field(default_factory=dict)  # the cells of columns that were kept intact
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names behind its codes
     separator: str = ","
     input_rules: int = INPUT_RULES
 
     @classmethod
     def read(
-        cls, path: str | Path, required: Sequence[Wanted], optional: Sequence[str] = (), encoding: str | None = None
+        cls,
+        data: Any,
+        required: Sequence[Wanted],
+        optional: Sequence[str] = (),
+        encoding: str | None = None,
+        has_header: bool = True,
     ) -> "Table":
-        return cls.of_records(Records(path, required, optional, encoding))
+        """`data` is whatever `parts_of` takes."""
+        return cls.of_parts(parts_of(data), required, optional, Reading(encoding, has_header))
+
+    @classmethod
+    def of_parts(
+        cls,
+        parts: Sequence[Part],
+        required: Sequence[Wanted],
+        optional: Sequence[str] = (),
+        reading: Reading | None = None,
+        intact: Collection[str] = (),
+    ) -> "Table":
+        tables = []
+        for part in parts:
+            table = cls.of_records(Records(part.content, required, optional, reading, intact))
+            tables.append(replace(table, origins=[Origin(table.origins[0].name, part.folder, part.split)]))
+        return _joined(tables)
 
     @classmethod
     def of_records(cls, records: Records) -> "Table":
-        stream, parts = iter(records), []
+        stream, tables = iter(records), []
         while chunk := list(islice(stream, 20_000)):  # Arrow holds text in a fraction of Python's memory
-            numbers, texts = zip(*chunk, strict=True)
-            parts.append(pd.DataFrame(list(texts), list(numbers), records.names, dtype=object).astype(_TEXT))
-        if not parts:
-            raise UserError(f"{records.path} has a header but no rows.")
-        return cls(pd.concat(parts), records.where("").rstrip(), records.matches, records.source.separator)
+            tables.append(cls.of_rows(records, chunk))
+        if not tables:
+            raise UserError(f"{records.source.name} has a header but no rows.")
+        whole = _joined(tables)
+        return replace(whole, origins=whole.origins[:1], origin_of_row=np.zeros(len(whole), np.int32))
 
     @classmethod
-    def of_arrays(cls, arrays: dict[str, Any]) -> "Table":
-        for name, array in arrays.items():
-            if isinstance(array, pd.DataFrame):  # iterating would give the names of its columns
-                raise UserError(f"{name} is a DataFrame. Pass one of its columns, or pass it as `data` and name them.")
-        columns = {name: array.tolist() if hasattr(array, "tolist") else array for name, array in arrays.items()}
+    def of_rows(cls, records: Records, rows: Sequence[tuple[int, list[Any]]]) -> "Table":
+        """Some of the rows that `records` gave."""
+        numbers, values = zip(*rows, strict=True)
+        cells, objects = {}, {}
+        for name, column in zip(records.names, zip(*values, strict=True), strict=True):
+            if name in records.intact and not all(isinstance(cell, str) for cell in column):
+                objects[name] = np.fromiter(column, object)
+                column = tuple(cell if isinstance(cell, str) else _NOT_TEXT for cell in column)
+            cells[name] = pd.array(column, dtype=_TEXT)
+        source = records.source
+        named = {name: source.class_names.get(source.header[i]) for name, i in records.columns.items()}
+        return cls(
+            pd.DataFrame(cells, list(numbers)),
+            [Origin(records.where("").rstrip())],
+            np.zeros(len(rows), np.int32),
+            np.arange(len(rows)),
+            records.matches,
+            objects,
+            {name: names for name, names in named.items() if names},
+            source.separator,
+        )
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, Any]) -> "Table":
+        columns = {name: one_column(name, array) for name, array in arrays.items()}
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             raise UserError(f"The columns must be of one length and not empty, but their lengths are {lengths}.")
-        cells = {name: pd.array(list(map(cell_text, column)), dtype=_TEXT) for name, column in columns.items()}
-        return cls(pd.DataFrame(cells), "Index", {name: [name] for name in arrays})
-
-    @classmethod
-    def of_frame(cls, frame: Any, wanted: Sequence[str]) -> "Table":
-        header, matches = [str(name) for name in frame.columns], {}
-        arrays: dict[str, Any] = {}
-        for key in wanted:
-            matches[key] = match_columns(key, header, "the DataFrame", True)
-            arrays |= {name: frame.iloc[:, i] for name, i in matches[key].items()}
-        return replace(cls.of_arrays(arrays), matches={key: list(found) for key, found in matches.items()})
+        cells = pd.DataFrame({name: pd.array(list(map(cell_text, c)), dtype=_TEXT) for name, c in columns.items()})
+        matches = {name: [name] for name in arrays}
+        return cls(cells, [Origin("Index")], np.zeros(len(cells), np.int32), np.arange(len(cells)), matches)
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -80,8 +132,31 @@ class Table:
     def __contains__(self, name: object) -> bool:
         return name in self.cells
 
+    def origin(self, position: int) -> Origin:
+        return self.origins[self.origin_of_row[position]]
+
     def where(self, position: int) -> str:
-        return f"{self.origin} {self.cells.index[position]}"
+        return f"{self.origin(position).name} {self.cells.index[position]}"
+
+    def only(self, is_kept: np.ndarray) -> "Table":
+        return replace(
+            self,
+            cells=self.cells[is_kept],
+            origin_of_row=self.origin_of_row[is_kept],
+            positions=self.positions[is_kept],
+            objects={name: cells[is_kept] for name, cells in self.objects.items()},
+        )
+
+    def with_column(self, name: str, texts: Any, order: Sequence[str] | None = None) -> "Table":
+        """`order` lists the column's values, where they are not to be sorted."""
+        cells = self.cells.copy(deep=False)
+        cells[name] = pd.array(texts, dtype=_TEXT)
+        others = {column: names for column, names in self.class_names.items() if column != name}
+        return replace(self, cells=cells, class_names=others if order is None else {**others, name: order})
+
+    def values(self, name: str) -> list[Any]:
+        """Texts, or in a column that was kept intact, whatever its cells hold."""
+        return self.objects[name].tolist() if name in self.objects else self.texts(name)
 
     def expand(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(match for name in names for match in self.matches[name]))
@@ -92,23 +167,23 @@ class Table:
     def complete(self, categories: Sequence[str], texts: Sequence[str] = (), remedy: str | None = "") -> "Table":
         """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them."""
         empty = {name: (self.cells[name] == "").to_numpy(bool) for name in texts}
-        empty |= {name: self._missing(name) for name in categories}
+        empty |= {name: self.is_missing(name) for name in categories}
         for name, mask in empty.items():
             if mask.any() and remedy is not None:
-                raise UserError(
-                    f"{self.origin} {listing(self.cells.index[mask].tolist(), 5)}: {name!r} is empty or "
-                    f"missing. Fill it in{remedy}."
-                )
+                first = int(mask.argmax())
+                numbers = self.cells.index[mask & (self.origin_of_row == self.origin_of_row[first])].tolist()
+                place = f"{self.origin(first).name} {listing(numbers, 5)}"
+                raise UserError(f"{place}: {name!r} is empty or missing. Fill it in{remedy}.")
         dropped = np.logical_or.reduce(list(empty.values()))
         if dropped.all():
-            raise UserError(f"{self.origin} {self.cells.index[0]} and every other one has an empty cell.")
+            raise UserError(f"{self.where(0)} and every other one has an empty cell.")
         if dropped.any():
             causes = ", ".join(f"{name}: {mask.sum():,}" for name, mask in empty.items() if mask.any())
             log.warning("Dropped %s of %s rows for empty cells (%s).", dropped.sum(), len(self), causes)
-        return replace(self, cells=self.cells[~dropped])
+        return self.only(~dropped)
 
     def numbers(self, name: str) -> np.ndarray:
-        numbers = self._as_numbers(self.cells[name])
+        numbers = self.as_numbers(self.cells[name])
         if not np.isfinite(numbers).all():
             first = int(np.isfinite(numbers).argmin())
             raise UserError(f"{self.where(first)}: {name!r} is {self.cells[name].iloc[first]!r}, not a number.")
@@ -125,17 +200,25 @@ class Table:
         """Spellings that differ only by accident are one value, named by its commonest spelling."""
         codes, spellings = pd.factorize(self.cells[name])
         spellings = [tidy(spelling) for spelling in spellings.tolist()]
-        key_of = value_key if self.input_rules > 1 else folded
+        key_of = self.key_of if self.input_rules > 1 else folded
         shown: dict[str, str] = {}
         for i in np.argsort(-np.bincount(codes), kind="stable"):
             shown.setdefault(key_of(spellings[i]), spellings[i])
         keys = sorted(shown, key=lambda key: shown[key].casefold())
-        numbers = self._as_numbers(pd.Series(keys, dtype=_TEXT))
+        numbers = self.as_numbers(pd.Series(keys, dtype=_TEXT))
         if np.isfinite(numbers).all():
             keys = [keys[i] for i in np.argsort(numbers, kind="stable")]
+        if name in self.class_names:
+            stated = {key_of(value): i for i, value in enumerate(self.class_names[name])}
+            keys.sort(key=lambda key: stated.get(key, len(stated)))
         rank = {key: i for i, key in enumerate(keys)}
         recode = np.array([rank[key_of(spelling)] for spelling in spellings], np.int64)
         return Column(name, tuple(shown[key] for key in keys), recode[codes])
+
+    def key_of(self, value: str) -> str:
+        """`value_key`, where a comma may mark decimals. Before three digits it may set off thousands instead."""
+        has_decimal_comma = self.separator != "," and re.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})", value)
+        return value_key(value.replace(",", ".") if has_decimal_comma else value)
 
     def pair_ids(self, name: str) -> np.ndarray:
         """For each row, the position of the first row of its pair. A row with an empty cell stands alone."""
@@ -143,21 +226,21 @@ class Table:
         if self.input_rules == 1:
             keys = keys.str.lower()
         _, first, codes = np.unique(pd.factorize(keys)[0], return_index=True, return_inverse=True)
-        return np.where(self._missing(name), np.arange(len(self)), first[codes])
+        return np.where(self.is_missing(name), np.arange(len(self)), first[codes])
 
-    def labels(self, name: str) -> Column:
+    def labels(self, name: str, fewest: int = 2) -> Column:
         column = self.categories(name)
-        if not 2 <= len(column.values) <= MAX_CLASSES:
+        if not fewest <= len(column.values) <= MAX_CLASSES:
             raise UserError(
                 f"The label column {name!r} has {len(column.values):,} distinct values "
-                f"({listing(column.values, 3)}); it needs from 2 to {MAX_CLASSES:,}. Is it the right column?"
+                f"({listing(column.values, 3)}); it needs from {fewest} to {MAX_CLASSES:,}. Is it the right column?"
             )
         return self._questioned(column)
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
         spellings = pd.Series(self.cells[name].unique())
-        distinct = self._as_numbers(spellings)
+        distinct = self.as_numbers(spellings)
         is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
         if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES):
             return Column.continuous(name, self.numbers(name))
@@ -171,10 +254,11 @@ class Table:
         return self._questioned(self.categories(name))
 
     def _questioned(self, column: Column) -> Column:
-        warn_of_odd_values(column, self._as_numbers(pd.Series(column.values, dtype=_TEXT)), self.where)
+        warn_of_odd_values(column, self.as_numbers(pd.Series(column.values, dtype=_TEXT)), self.where)
         return column
 
-    def _as_numbers(self, texts: pd.Series) -> np.ndarray:
+    def as_numbers(self, texts: pd.Series) -> np.ndarray:
+        """NaN for a text that is no number."""
         if self.separator != ",":
             texts = texts.str.replace(",", ".", regex=False)
         try:
@@ -182,15 +266,40 @@ class Table:
         except ValueError:
             return pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
 
-    def _missing(self, name: str) -> np.ndarray:
+    def is_missing(self, name: str) -> np.ndarray:
         codes, spellings = pd.factorize(self.cells[name])
         keys = pd.Series(spellings).str.lower()
         missing, doubtful = keys.isin(_ALWAYS_MISSING), keys.isin(MISSING_AMONG_NUMBERS)
         if doubtful.any():
             others = keys[~missing & ~doubtful]
-            if len(others) and (np.isfinite(self._as_numbers(others)) | others.isin(["true", "false"])).all():
+            if len(others) and (np.isfinite(self.as_numbers(others)) | others.isin(["true", "false"])).all():
                 missing |= doubtful
         return missing.to_numpy(bool)[codes]
+
+
+def _joined(tables: list[Table]) -> Table:
+    first = tables[0]
+    for other in tables[1:]:
+        if differing := sorted(set(first.cells) ^ set(other.cells)):
+            raise UserError(f"Only one of {first.where(0)} and {other.where(0)} has the column {listing(differing)}.")
+        if other.class_names != first.class_names:
+            raise UserError(f"{first.where(0)} and {other.where(0)} name their classes differently. Save them alike.")
+    if len(tables) == 1:
+        return first
+
+    def objects(name: str) -> np.ndarray:
+        return np.fromiter((cell for table in tables for cell in table.values(name)), object)
+
+    sizes = list(map(len, tables))
+    return replace(
+        first,
+        cells=pd.concat([table.cells for table in tables]),
+        origins=[table.origins[0] for table in tables],
+        origin_of_row=np.repeat(np.arange(len(tables), dtype=np.int32), sizes),
+        positions=np.arange(sum(sizes)),
+        objects={name: objects(name) for name in {name for table in tables for name in table.objects}},
+        separator=next((table.separator for table in tables if table.separator != ","), ","),
+    )
 
 
 def code_of(value: str, values: Sequence[str], what: str) -> int:

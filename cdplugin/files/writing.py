@@ -39,7 +39,7 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def strict_json(value: Any, indent: int | None = 1, ensure_ascii: bool = False) -> str:
-    text = json.dumps(_with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=ensure_ascii, default=str)
+    text = json.dumps(with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=ensure_ascii, default=str)
     return re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text)  # JSON escapes only the others
 
 
@@ -74,9 +74,9 @@ def aligned(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _with_nulls(value: Any) -> Any:
+def with_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_nulls(item) for key, item in value.items()}
+        return {key: with_nulls(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_nulls(item) for item in value]
+        return [with_nulls(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from cdplugin.core.choices import Modality
 
 
 class InputKind(ABC):
-    """Text or images. An input is what a model's preprocessing takes, and a cell is what stands for it in a table."""
+    """An input is what a model's preprocessing takes. A cell is what stands for it in a dataset, and is hashable."""
 
     name: Modality
+    option: str  # the option of `table` that names its columns
     own_flags: tuple[str, ...]  # the flags that do nothing for any other kind
     transform_prefixes: tuple[str, ...]  # how the values of --transform that fit it begin
     defaults: Mapping[str, Any]  # the model and transform for a user's own table
@@ -34,20 +34,12 @@ class InputKind(ABC):
         """What a page shows of it, ready for JSON."""
 
     @abstractmethod
-    def from_user(self, given: Any) -> Any:
-        """What was passed to `predict`, prepared as a table's inputs were for training."""
-
-    @abstractmethod
     def coarse_features(self, inputs: Iterable[Any]) -> Any:
         """A sparse matrix that is quick to compute and needs no pretrained model."""
 
     @abstractmethod
-    def located(self, cell: str, table: Path) -> str:
-        """The cell, made independent of where its table lies."""
-
-    @abstractmethod
-    def load(self, cell: str) -> Any:
-        """The input that a located cell stands for."""
+    def load(self, cell: Any) -> Any:
+        """The input that a cell stands for."""
 
     @abstractmethod
     def lookup_key(self, cell_or_input: Any) -> str:

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import io
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,10 @@ from cdplugin.inputs.base import InputKind
 
 
 class ImageKind(InputKind):
-    """A cell is the path of an image, from the table's folder."""
+    """A cell is the path of an image, or the bytes of one that its table holds."""
 
     name = "image"
+    option = "image"
     own_flags = ("target_resolution", "resize_scale", "additional_train_transform")
     transform_prefixes = ("image", "poverty", "rxrx1")  # the last two are a checkout's
     defaults = {"transform": "image_base", "model": "timm/resnet18.a1_in1k"}
@@ -49,13 +49,6 @@ class ImageKind(InputKind):
         thumbnail.save(buffer, "PNG")
         return {"png": base64.b64encode(buffer.getvalue()).decode()}
 
-    def from_user(self, given: Any) -> Image.Image:
-        if isinstance(given, Image.Image):
-            return upright_rgb(given)
-        if not isinstance(given, str | bytes | os.PathLike) and not hasattr(given, "read"):
-            raise UserError(f"This run reads PIL images or their paths, not {type(given).__name__}.")
-        return load_image(given)
-
     def coarse_features(self, inputs: Iterable[Image.Image]) -> Any:
         """Centred pixels, at eight a side."""
         from scipy import sparse
@@ -63,15 +56,32 @@ class ImageKind(InputKind):
         pixels = np.array([np.asarray(x.convert("RGB").resize((8, 8))).ravel() for x in inputs]) / 255
         return sparse.csr_matrix(pixels - pixels.mean(axis=0))
 
-    def located(self, cell: str, table: Path) -> str:
-        return str(table.parent / cell.replace("\\", "/"))
+    def cell_of(self, given: Any, folder: Path) -> str | bytes:
+        """From a path that starts in `folder`, or from an image as Hugging Face, PIL or NumPy holds it."""
+        if isinstance(given, dict) and (given.get("bytes") or given.get("path")):
+            given = given.get("bytes") or given["path"]
+        if isinstance(given, str):
+            return str(folder / given.replace("\\", "/"))
+        if isinstance(given, bytes):
+            return given
+        if hasattr(given, "read"):
+            return given.read()
+        if isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] in ((), (3,), (4,)):
+            given = Image.fromarray(given) if given.ndim > 1 else given
+        if not isinstance(given, Image.Image):
+            raise UserError(f"An image must be a path, bytes, a PIL image or uint8 pixels, not {type(given).__name__}.")
+        buffer = io.BytesIO()
+        upright_rgb(given).save(buffer, "PNG", compress_level=1)
+        return buffer.getvalue()
 
-    def load(self, cell: str) -> Image.Image:
+    def load(self, cell: str | bytes) -> Image.Image:
         image = load_image(cell)
-        image.info["path"] = cell  # for lookup_key
+        image.info["path"] = self.lookup_key(cell)
         return image
 
-    def lookup_key(self, cell_or_input: str | Image.Image) -> str:
+    def lookup_key(self, cell_or_input: str | bytes | Image.Image) -> str:
+        if isinstance(cell_or_input, bytes):
+            return hashlib.blake2b(cell_or_input, digest_size=16).hexdigest()
         return cell_or_input if isinstance(cell_or_input, str) else cell_or_input.info["path"]
 
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 from cdplugin.core.errors import UserError
 from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.features import FEATURES
 from cdplugin.inputs.image import IMAGE
 from cdplugin.inputs.text import TEXT
+from cdplugin.inputs.text_pair import TEXT_PAIR
 
-KINDS: Mapping[str, InputKind] = {kind.name: kind for kind in (TEXT, IMAGE)}
+KINDS: Mapping[str, InputKind] = {kind.name: kind for kind in (TEXT, TEXT_PAIR, IMAGE, FEATURES)}
 
 
 def find_kind(x: object) -> InputKind | None:
@@ -18,7 +20,10 @@ def find_kind(x: object) -> InputKind | None:
 def kind_of(x: object) -> InputKind:
     kind = find_kind(x)
     if kind is None:
-        raise UserError(f"Inputs must be texts or PIL images, but this dataset holds a {type(x).__name__}.")
+        raise UserError(
+            "Inputs must be texts or PIL images, tuples of two texts, or NumPy vectors, "
+            f"but this dataset holds a {type(x).__name__}."
+        )
     return kind
 
 

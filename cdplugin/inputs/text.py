@@ -2,11 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from cdplugin.core.errors import UserError
-from cdplugin.files.records import cell_text
 from cdplugin.inputs.base import InputKind
 
 TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
@@ -21,6 +18,7 @@ class TextKind(InputKind):
     """A cell is the text itself."""
 
     name = "text"
+    option = "text"
     own_flags = ("max_token_length",)
     transform_prefixes = ("bert",)
     defaults = {**TEXT_DEFAULTS, "max_token_length": None}
@@ -48,20 +46,12 @@ class TextKind(InputKind):
     def preview(self, x: str) -> dict[str, str]:
         return {"text": x[:_LONGEST_PREVIEW]}
 
-    def from_user(self, given: Any) -> str:
-        if not isinstance(given, str):
-            raise UserError(f"This run reads text, not {type(given).__name__}.")
-        return cell_text(given)
-
     def coarse_features(self, inputs: Iterable[str]) -> Any:
         """Which words and marks each text has."""
         from sklearn.feature_extraction.text import CountVectorizer
 
         words = CountVectorizer(binary=True, token_pattern=r"\w+|[^\w\s]", max_features=50_000, dtype=float)
         return words.fit_transform(inputs)
-
-    def located(self, cell: str, table: Path) -> str:
-        return cell
 
     def load(self, cell: str) -> str:
         return cell

@@ -20,11 +20,12 @@ class ModelSpec:
         name: The value of --model.
         n_classes: How many logits it must give.
         classes: Their names, in that order.
-        modality: "text" or "image".
+        modality: "text", "text_pair", "image" or "features".
+        n_features: For features, how many numbers an input has.
         max_token_length, target_resolution: The flags of those names, or None.
 
     Example:
-        def linear(spec: ModelSpec) -> Classifier:
+        def on_pixels(spec: ModelSpec) -> Classifier:
             return Classifier(nn.Sequential(nn.Linear(192, spec.n_classes)), to_pixels)
     """
 
@@ -40,10 +41,11 @@ class ModelSpec:
     classes: Sequence[str] | None = None  # their names, in the order of the logits
     revision: str | None = None  # of a model from the Hugging Face hub
     input_rules: int = INPUT_RULES
+    n_features: int | None = None
 
-    def require(self, modality: Modality) -> None:
-        if self.modality != modality:
-            raise UserError(f"The model {self.name} reads {modality}, but this dataset holds {self.modality}.")
+    def require(self, *modalities: Modality) -> None:
+        if self.modality not in modalities:
+            raise UserError(f"The model {self.name} reads {modalities[0]}, but this dataset holds {self.modality}.")
 
 
 class Preprocess:
@@ -64,6 +66,10 @@ class Preprocess:
 
     def prime(self, inputs: Iterable[Any]) -> None:
         """A chance to do the work for many inputs at once."""
+
+    def once(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """For inputs that will not come again, so that nothing is kept of them."""
+        return [self(x) for x in inputs]
 
     def padded(self, x: Any) -> Tensor:
         """At one shape for all inputs, for loaders that can only stack."""
@@ -87,7 +93,7 @@ class Classifier(nn.Module):
 
     Args:
         network: Any module from a batch of tensors to logits.
-        preprocess: A function from one text or PIL image to a tensor of fixed shape.
+        preprocess: A function from one input to a tensor of fixed shape.
         head: The name of the linear layer that gives the logits, whose inputs are the features. By default it is
             the last one registered.
 

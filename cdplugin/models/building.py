@@ -86,6 +86,8 @@ def weights_identity(spec: ModelSpec) -> str:
 
 def _source(spec: ModelSpec) -> Path | str:
     """A folder, or a bare name that torchvision or timm knows."""
+    if spec.modality == "features":
+        raise UserError(f"The model {spec.name} does not read features, which this dataset holds. Use linear or mlp.")
     if spec.modality == "image" and "/" not in spec.name and not Path(spec.name).is_dir():
         from cdplugin.models.vision import torchvision_name
 

@@ -27,6 +27,7 @@ def cache_name(spec: ModelSpec, options: Mapping[str, Any]) -> str:
     """The name of the folder for these weights and this preprocessing."""
     settings = {**asdict(spec), "name": weights_identity(spec), "n_classes": None, **options}
     del settings["classes"], settings["revision"]  # the name already stands for the weights
+    del settings["n_features"]  # which no encoder reads
     if spec.input_rules == 1:  # as such runs have always named their cache
         del settings["input_rules"]
     key = hashlib.sha256(repr((_CACHE_FORMAT, sorted(settings.items()))).encode()).hexdigest()

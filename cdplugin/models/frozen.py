@@ -49,6 +49,9 @@ class FrozenFeatures(Preprocess):
     def prime(self, inputs: Iterable[Any]) -> None:
         self.keys_of_inputs(inputs)
 
+    def once(self, inputs: Sequence[Any]) -> list[Tensor]:
+        return list(torch.from_numpy(self._encoder(self._encoder.preprocess.once(inputs))))
+
     def matrix(self, keys: Sequence[bytes]) -> Tensor:
         return self._cache.matrix(keys)
 
@@ -83,9 +86,13 @@ class FrozenFeatures(Preprocess):
         return [keys[row] for row in rows]
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def pretrained(self) -> Classifier:
         with torch.random.fork_rng(devices=[]):  # a cold cache and a warm one must give the same run
-            return Encoder(build_model(self._spec, self._options), self._kind, self._device)
+            return build_model(self._spec, self._options)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.pretrained, self._kind, self._device)
 
     def _missing(self, keyed: Iterable[tuple[bytes, Any]]) -> dict[bytes, Any]:
         return {key: x for key, x in keyed if key not in self._cache.known}

@@ -29,6 +29,7 @@ class _Family(NamedTuple):
 
 _FAMILIES = {
     "text": _Family("AutoModelForSequenceClassification", "AutoTokenizer", text_classifier),
+    "text_pair": _Family("AutoModelForSequenceClassification", "AutoTokenizer", text_classifier),
     "image": _Family("AutoModelForImageClassification", "AutoImageProcessor", image_classifier),
 }
 

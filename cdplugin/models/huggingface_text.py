@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cdplugin.core.errors import UserError
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.packed import can_pack, packed_logits
-from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
+from cdplugin.models.tokens import PAD, SEGMENT, TextPreprocess, Tokens
 
 _DEFAULT_LENGTH = 512
 _NO_LIMIT = 10**9  # a tokenizer that knows of none states a still larger number
@@ -19,20 +19,32 @@ _NO_LIMIT = 10**9  # a tokenizer that knows of none states a still larger number
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class _Tokenize(TextPreprocess):
+class Tokenize(TextPreprocess):
     """With a Hugging Face tokenizer."""
 
-    def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool, has_segments: bool) -> None:
         super().__init__(max_length)
-        self.tokenizer = tokenizer
+        self.tokenizer, self.has_segments = tokenizer, has_segments
         markers = "|".join(re.escape(token) for token in tokenizer.all_special_tokens if len(token) > 1)
         self._markers = re.compile(markers) if hides_markers and markers else None
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        if self._markers:  # split_special_tokens is not enough: T5 has them among its word pieces too
-            texts = [self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", text) for text in texts]
-        encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length)["input_ids"]
-        return [ids or [self.tokenizer.pad_token_id] for ids in encoded]
+    def encode(self, texts: list[Any]) -> list[list[int]]:
+        sides = [texts] if isinstance(texts[0], str) else list(zip(*texts, strict=True))
+        encoded = self.tokenizer(
+            *([self._without_markers(text) for text in side] for side in sides),
+            truncation=True,
+            max_length=self.max_length,
+            return_token_type_ids=self.has_segments,
+        )
+        codes = encoded["input_ids"]
+        if self.has_segments:
+            rows = zip(codes, encoded["token_type_ids"], strict=True)
+            codes = [[id + SEGMENT * segment for id, segment in zip(*row, strict=True)] for row in rows]
+        return [row or [self.tokenizer.pad_token_id] for row in codes]
+
+    def _without_markers(self, text: str) -> str:
+        """split_special_tokens is not enough: T5 has them among its word pieces too."""
+        return self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", text) if self._markers else text
 
 
 class TextClassifier(Classifier):
@@ -66,11 +78,13 @@ class TextClassifier(Classifier):
         return (hidden * mask).sum(dim=1) / mask.sum(dim=1)
 
     def _padded(self, tokens: Tokens) -> dict[str, Tensor]:
-        ids = tokens.ids
+        ids, segments = tokens.ids, tokens.segments
         if self.network.config.model_type == "xlnet":  # it classifies the last position, so padding goes first
-            ids = ids.gather(1, (ids != PAD).long().argsort(dim=1, stable=True))
+            order = (ids != PAD).long().argsort(dim=1, stable=True)
+            ids, segments = ids.gather(1, order), None if segments is None else segments.gather(1, order)
         is_token = ids != PAD
-        return {"input_ids": ids.where(is_token, self.network.config.pad_token_id), "attention_mask": is_token.long()}
+        inputs = {"input_ids": ids.where(is_token, self.network.config.pad_token_id), "attention_mask": is_token.long()}
+        return inputs if segments is None else {**inputs, "token_type_ids": segments}
 
 
 def text_classifier(spec: ModelSpec, network: Any, tokenizer: Any, packed: bool) -> TextClassifier:
@@ -90,7 +104,11 @@ def text_classifier(spec: ModelSpec, network: Any, tokenizer: Any, packed: bool)
     length = spec.max_token_length or min(longest, tokenizer.model_max_length, _DEFAULT_LENGTH)
     # T5 and BART find the end of a text by its </s>, so one that was typed must not pass for it.
     hides_markers = network.config.is_encoder_decoder and spec.input_rules > 1
-    return TextClassifier(network, _Tokenize(tokenizer, length, hides_markers), packed)
+    knows_segments = getattr(network.config, "type_vocab_size", 0) > 1 or network.config.model_type == "xlnet"
+    has_segments = spec.modality == "text_pair" and knows_segments
+    if spec.modality == "text_pair" and length < (shortest := tokenizer.num_special_tokens_to_add(pair=True) + 2):
+        raise UserError(f"--max_token_length is {length}, but a pair of texts needs at least {shortest}.")
+    return TextClassifier(network, Tokenize(tokenizer, length, hides_markers, has_segments), packed)
 
 
 def _length_limit(network: Any, tokenizer: Any) -> int:

@@ -101,7 +101,9 @@ def _embed(network: Any, tokens: Tokens, layout: _Layout) -> Tensor:
         is_word = (tokens.ids != embeddings.padding_idx).long()
         positions = (is_word.cumsum(1) * is_word).flatten()[layout.from_batch] + embeddings.padding_idx
     hidden = embeddings.word_embeddings(ids) + embeddings.position_embeddings(positions)
-    if hasattr(embeddings, "token_type_embeddings"):
+    if tokens.segments is not None:
+        hidden = hidden + embeddings.token_type_embeddings(tokens.segments.flatten()[layout.from_batch])
+    elif hasattr(embeddings, "token_type_embeddings"):
         hidden = hidden + embeddings.token_type_embeddings.weight[0]
     return dropped(embeddings.LayerNorm(hidden), embeddings.dropout)
 

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections import OrderedDict
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,18 +14,24 @@ from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
 _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
 
 
-class _HashedWords(TextPreprocess):
-    """Needs no vocabulary: a word's id is its hash."""
+class HashedWords(TextPreprocess):
+    """Needs no vocabulary: a word's id is its hash. In the second text of a pair, a word has another."""
 
-    _WORD = re.compile(r"\w+|[!?]")
+    WORD = re.compile(r"\w+|[!?]")
+    SECOND = "2:"
 
     def __init__(self, max_length: int, n_buckets: int) -> None:
         super().__init__(max_length)
         self.n_buckets = n_buckets
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        words = (self._WORD.findall(text.lower())[: self.max_length] or [""] for text in texts)
-        return [[zlib.crc32(word.encode()) % self.n_buckets for word in text] for text in words]
+    def encode(self, texts: list[Any]) -> list[list[int]]:
+        return [[zlib.crc32(word.encode()) % self.n_buckets for word in self._words(x) or [""]] for x in texts]
+
+    def _words(self, x: str | tuple[str, str]) -> list[str]:
+        if isinstance(x, str):
+            return self.WORD.findall(x.lower())[: self.max_length]
+        first, second = (self.WORD.findall(text.lower())[: self.max_length // 2] for text in x)
+        return [*first, *(self.SECOND + word for word in second)]
 
 
 class _BagOfWords(nn.Module):
@@ -45,9 +52,9 @@ class _BagOfWords(nn.Module):
 
 def bag_of_words(spec: ModelSpec, *, n_buckets: Count = 2**15, width: Count = 4) -> Classifier:
     """A linear model of hashed word counts, factored through a few features."""
-    spec.require("text")
+    spec.require("text", "text_pair")
     network = _BagOfWords(n_buckets, max(width, spec.n_classes), spec.n_classes)
-    return Classifier(network, _HashedWords(spec.max_token_length or 512, n_buckets))
+    return Classifier(network, HashedWords(spec.max_token_length or 512, n_buckets))
 
 
 def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:

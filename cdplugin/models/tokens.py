@@ -1,7 +1,7 @@
 """Texts as token ids, tokenised once and batched by length."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from cdplugin.core.devices import sent
 from cdplugin.models.base import Preprocess
 
 PAD = -1
+SEGMENT = 2**24  # a token's code is its id plus this times its segment, so that one tensor holds both
 _MOST_REMEMBERED = 2_000_000  # an editor may invent new texts for ever
 
 
@@ -21,17 +22,25 @@ class Tokens(NamedTuple):
 
     ids: Tensor  # batch × longest, filled up with PAD
     lengths: list[int]  # on the host, so that laying a batch out never waits for a GPU
+    segments: Tensor | None = None  # None where all are 0
 
     @classmethod
     def of(cls, batch: "Tokens | Tensor") -> "Tokens":
         if isinstance(batch, Tokens):
             return batch
         lengths = (batch != PAD).sum(dim=1).tolist()
-        return cls(batch[:, : max(lengths)], lengths)
+        return cls.of_codes(batch[:, : max(lengths)], lengths)
+
+    @classmethod
+    def of_codes(cls, codes: Tensor, lengths: list[int]) -> "Tokens":
+        if codes.max() < SEGMENT:
+            return cls(codes, lengths)
+        segments = codes.clamp(min=0) // SEGMENT
+        return cls(codes - SEGMENT * segments, lengths, segments)
 
 
 class TextPreprocess(Preprocess):
-    """Remembers each text's token ids. A subclass says how to find them."""
+    """Remembers the token codes of each text, or pair of texts. A subclass says how to find them."""
 
     varies_in_length = True
     n_gpu_workers = 0
@@ -40,7 +49,7 @@ class TextPreprocess(Preprocess):
         self.max_length = max_length
         self._known: dict[str, Tensor] = {}
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[Any]) -> list[list[int]]:
         raise NotImplementedError
 
     def __call__(self, x: str) -> Tensor:
@@ -54,11 +63,14 @@ class TextPreprocess(Preprocess):
         new = [text for text in dict.fromkeys(inputs) if text not in self._known]
         for start in range(0, len(new), 2048):
             texts = new[start : start + 2048]
-            for text, ids in zip(texts, self.encode(texts), strict=True):
-                self._known[text] = torch.from_numpy(np.array(ids, np.int32))
+            self._known.update(zip(texts, self.once(texts), strict=True))
+
+    def once(self, inputs: Sequence[Any]) -> list[Tensor]:
+        return [torch.from_numpy(np.array(codes, np.int32)) for codes in self.encode(list(inputs))]
 
     def collate(self, items: list[Tensor]) -> Tokens:
-        return Tokens(pad_sequence(items, batch_first=True, padding_value=PAD).long(), [i.shape[0] for i in items])
+        codes = pad_sequence(items, batch_first=True, padding_value=PAD).long()
+        return Tokens.of_codes(codes, [item.shape[0] for item in items])
 
     def padded(self, x: str) -> Tensor:
         ids = self(x)
@@ -81,5 +93,6 @@ def batches_by_length(lengths: Sequence[int], most_tokens: int) -> list[np.ndarr
 
 def to_device(batch: Tokens | Tensor, device: torch.device) -> Tokens | Tensor:
     if isinstance(batch, Tokens):
-        return batch._replace(ids=sent(batch.ids, device))
+        segments = None if batch.segments is None else sent(batch.segments, device)
+        return Tokens(sent(batch.ids, device), batch.lengths, segments)
     return sent(batch, device)

@@ -12,7 +12,7 @@ import numpy as np
 from cdplugin.core import registry
 from cdplugin.core.grouping import grouped
 from cdplugin.reports.collecting import Finished
-from cdplugin.runs.comparing import result_settings
+from cdplugin.runs.comparing import PATH_OPTIONS, result_settings
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY
 
@@ -77,8 +77,11 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
         results, config, notes = members[0].results, members[0].config, list[str]()
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
         facts = [
-            f"{key}={Path(value).name if key == 'path' else value}" for key, value in config.dataset_kwargs.items()
+            f"{key}={Path(value).name if key in PATH_OPTIONS else value}"
+            for key, value in config.dataset_kwargs.items()
         ]
+        if "split" in results["data"]:
+            facts.append(f"{results['data']['split']} split")
         if config.frac != 1:
             facts.append(f"frac={config.frac}")
         facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config.val_metric}"]

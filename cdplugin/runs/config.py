@@ -73,7 +73,9 @@ class RunConfig:
     loader_kwargs: Options = _batches("for DataLoader, such as num_workers=4", shapes_result=False)
 
     solver: Literal["sgd", "exact"] = _optimisation(
-        "exact fits a frozen run's head to convergence, and validation chooses its L2 strength", default="sgd"
+        "exact fits a linear head to convergence, and validation chooses its L2 strength; "
+        "it replaces the default for features and for frozen pairs of texts",
+        default="sgd",
     )
     n_epochs: Count = _optimisation("passes over the training split")
     optimizer: Optimizer = _optimisation("as in WILDS")

@@ -190,4 +190,4 @@ def arguments_of(flags: Mapping[str, Any]) -> list[str]:
 
 
 def _word(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, bool | list) else str(value)
+    return json.dumps(value) if isinstance(value, bool | list | dict) else str(value)

@@ -29,7 +29,7 @@ from cdplugin.files.stored import (
     read_versioned_json,
 )
 from cdplugin.files.writing import PARTIAL_SUFFIX, strict_json, write_json, write_text
-from cdplugin.runs.comparing import changes, result_settings
+from cdplugin.runs.comparing import PATH_OPTIONS, changes, result_settings
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import delete_stages, files_of_run, is_in_a_sweep
 from cdplugin.runs.run_log import RunLog
@@ -148,7 +148,8 @@ class RunFolder:
                 f"This run would replace {listing([path.relative_to(self.path) for path in in_the_way], 5)} in "
                 f"{self.path}, and no run of this folder wrote that. Move it away, or choose another --log_dir."
             )
-        for name in (self.config.dataset_kwargs.get("path"), self.config.checkout_flags.get("pretrained_model_path")):
+        inputs = [self.config.dataset_kwargs.get(option) for option in PATH_OPTIONS]
+        for name in (*inputs, self.config.checkout_flags.get("pretrained_model_path")):
             if name and Path(name).expanduser().resolve() in [path.resolve() for path in own]:
                 raise UserError(f"This run would replace its own input, {name}. Choose another --log_dir.")
 

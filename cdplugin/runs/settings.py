@@ -16,7 +16,7 @@ from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import algorithm_code
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, arguments_of, parse_flags
-from cdplugin.runs.solvers import obstacle_to_exact
+from cdplugin.runs.solvers import has_linear_head, obstacle_to_exact, prefers_exact
 
 Layer = Mapping[str, Any]
 _FROZEN_RECIPE = {
@@ -38,8 +38,8 @@ def config_from(**flags: Any) -> RunConfig:
 
 
 @restored_import_path()
-def resolve(typed: Layer) -> RunConfig:
-    """The settings of a run in the built-in runner."""
+def resolve(typed: Layer, likes_exact: bool = False) -> RunConfig:
+    """The settings of a run in the built-in runner. `likes_exact` makes that solver the default wherever it fits."""
     given = {"dataset": FLAGS["dataset"].default, **typed}
     if "algorithm" not in given:
         raise UserError(f"Name an algorithm with --algorithm: {', '.join(registry.algorithms.targets)}.")
@@ -61,6 +61,9 @@ def resolve(typed: Layer) -> RunConfig:
         settings[key] = {option: literal(value) for option, value in settings[key].items()}
     if settings["uniform_over_groups"] is None:
         settings["uniform_over_groups"] = settings["train_loader"] == "group"
+    may_be_exact = "solver" not in typed and not typed.keys() & SGD_FLAGS and not obstacle_to_exact(algorithm, settings)
+    if may_be_exact and (likes_exact or prefers_exact(settings)):
+        settings["solver"] = "exact"
     if settings["solver"] == "exact":
         _check_exact(algorithm, settings, typed)
         settings |= {"n_epochs": 1, "weight_decay": typed.get("weight_decay")}  # None: each strength of the path
@@ -152,8 +155,8 @@ def check_folder_flags(config: RunConfig) -> None:
 
 
 def _check_exact(algorithm: type[Algorithm], settings: Layer, typed: Layer) -> None:
-    if not settings["freeze_featurizer"]:
-        raise UserError("--solver exact fits a linear head on a pretrained encoder. Add --freeze_featurizer.")
+    if not has_linear_head(settings):
+        raise UserError("--solver exact fits a linear head. Add --freeze_featurizer, or for features --model linear.")
     if obstacle := obstacle_to_exact(algorithm, settings):
         raise UserError(f"--solver exact cannot fit {settings['algorithm']}: {obstacle}. Use --solver sgd.")
     for name in SGD_FLAGS:
@@ -172,7 +175,7 @@ def _check_combinations(config: RunConfig) -> None:
     if (config.scheduler == "ReduceLROnPlateau") != (config.scheduler_metric_name is not None):
         raise UserError("--scheduler ReduceLROnPlateau and --scheduler_metric_name go together.")
     if config.freeze_featurizer:
-        if config.model in registry.models.own or config.model_kwargs.get("pretrained") is False:
+        if registry.models.is_ours(config.model) or config.model_kwargs.get("pretrained") is False:
             raise UserError(f"--freeze_featurizer needs pretrained weights, and {config.model} has none here.")
         if config.additional_train_transform:
             raise UserError("--freeze_featurizer computes features once, so it cannot use random transforms.")

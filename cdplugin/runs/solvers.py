@@ -1,9 +1,11 @@
-"""Which runs --solver exact can fit."""
+"""Which runs --solver exact can fit, and which use it by default."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.core import registry
+from cdplugin.datasets.table_inputs import holds_text_pairs
 
 _HOOKS_OF_SGD = {
     "augment": "it draws new inputs at every step",
@@ -13,12 +15,34 @@ _HOOKS_OF_SGD = {
 }
 
 
+def has_linear_head(flags: Mapping[str, Any]) -> bool:
+    """Whether a linear layer is all that the run trains."""
+    return bool(flags.get("freeze_featurizer")) or _is_our_linear_model(flags)
+
+
+def prefers_exact(flags: Mapping[str, Any]) -> bool:
+    """For features and pairs of texts. On single texts and on images, a command's default has to stay SGD."""
+    if flags.get("wilds_dir"):
+        return False
+    if not flags.get("freeze_featurizer"):
+        return _is_our_linear_model(flags)
+    if flags.get("dataset") == "table":
+        return holds_text_pairs(flags.get("dataset_kwargs", {}))
+    return flags.get("dataset") == "multinli" and registry.datasets.is_ours("multinli")
+
+
+def _is_our_linear_model(flags: Mapping[str, Any]) -> bool:
+    has_features = flags.get("dataset") == "table" and flags.get("dataset_kwargs", {}).get("features")
+    is_linear = flags["model"] == "linear" if flags.get("model") else bool(has_features)
+    return is_linear and registry.models.is_ours("linear")
+
+
 def obstacle_to_exact(algorithm: type[Algorithm], flags: Mapping[str, Any]) -> str | None:
     """Why a run with these flags cannot use --solver exact, or None if it can."""
     if flags.get("wilds_dir"):
         return "a WILDS checkout trains in its own way"
-    if not flags.get("freeze_featurizer"):
-        return "it has no linear head without --freeze_featurizer"
+    if not has_linear_head(flags):
+        return "it has no linear head without --freeze_featurizer or --model linear"
     for hook, reason in _HOOKS_OF_SGD.items():
         if getattr(algorithm, hook) is not getattr(Algorithm, hook):
             return reason

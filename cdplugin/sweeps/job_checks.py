@@ -14,8 +14,9 @@ from cdplugin.core.choices import INPUT_RULES
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import checked_options
 from cdplugin.datasets.loading import checked_dataset_options
+from cdplugin.files.layouts import is_several_files
 from cdplugin.files.text import existing_file
-from cdplugin.runs.comparing import algorithm_code, editor_file, result_settings
+from cdplugin.runs.comparing import PATH_OPTIONS, algorithm_code, editor_file, result_settings
 from cdplugin.runs.flags import FLAGS, arguments_of, examples_folder, parse_flags
 from cdplugin.runs.settings import check_checkout_flags, config_from
 from cdplugin.sweeps.jobs import Job
@@ -35,8 +36,10 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
     if settings.get("solver") == "sgd":
         del settings["solver"]
     dataset_options = typed.get("dataset_kwargs", {})
-    if path := dataset_options.get("path"):
-        settings["data"] = Path(path).name if Path(path).expanduser().is_dir() else digest_of(existing_file(path))
+    for option in PATH_OPTIONS:
+        if path := dataset_options.get(option):
+            key = "data" if option == "path" else option
+            settings[key] = Path(path).name if is_several_files(path) else digest_of(existing_file(path))
     if "encoding" in dataset_options:
         settings["encoding"] = dataset_options["encoding"]
     if file_editor := editor_file(dataset_options):

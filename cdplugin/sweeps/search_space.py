@@ -8,6 +8,7 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import options_of
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.runs.settings import implied_flags
+from cdplugin.runs.solvers import has_linear_head
 from cdplugin.sweeps.job_checks import is_of_the_checkout
 from cdplugin.sweeps.ranges import Range, is_range
 from cdplugin.training.exact import L2_PATH
@@ -63,8 +64,8 @@ def search_space(flags: Mapping[str, Any], given: Mapping[Place, Range]) -> dict
     if "group_dro_step_size" in flags or ("group_dro_step_size",) in given:
         fixed.add(("algorithm_kwargs", "step_size"))
     declared = {place: one for place, one in (_shared(flags) | _declared(flags)).items() if place not in fixed}
-    is_frozen = flags.get("freeze_featurizer")
-    return {place: one for place, one in {**declared, **given}.items() if not (is_frozen and one.only_when_fine_tuning)}
+    is_linear = has_linear_head(flags)
+    return {place: one for place, one in {**declared, **given}.items() if not (is_linear and one.only_when_fine_tuning)}
 
 
 def takes_whole_numbers(place: Place, flags: Mapping[str, Any]) -> bool:
@@ -91,7 +92,7 @@ def _shared(flags: Mapping[str, Any]) -> dict[Place, Range]:
     defaults = {} if is_of_the_checkout(flags) else registry.algorithms.load(flags["algorithm"]).defaults
     recipe = implied_flags(flags, defaults)
     lr, decay = float(recipe["lr"]), float(recipe["weight_decay"])
-    if flags.get("freeze_featurizer") and recipe["optimizer"] == "AdamW":
+    if has_linear_head(flags) and recipe["optimizer"] == "AdamW":
         decays = [0.01, 100.0]  # a head needs a strong penalty, and AdamW multiplies it by the rate
     elif decay:
         decays = [decay / 10, decay * 10]

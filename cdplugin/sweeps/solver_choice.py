@@ -5,7 +5,7 @@ from typing import Any
 
 from cdplugin.core import registry
 from cdplugin.runs.flags import SGD_FLAGS
-from cdplugin.runs.solvers import obstacle_to_exact
+from cdplugin.runs.solvers import obstacle_to_exact, prefers_exact
 from cdplugin.sweeps.job_checks import is_of_the_checkout
 from cdplugin.sweeps.ranges import Range
 from cdplugin.sweeps.search_space import Place
@@ -16,8 +16,11 @@ def with_fitting_solver(
 ) -> dict[str, Any]:
     """The flags of one run, with its solver settled. `notes` gets what the user should be told of that."""
     for_sgd = [name for name in SGD_FLAGS if name in flags or any(place[0] == name for place in ranges)]
-    is_exact_by_default = is_search and flags.get("freeze_featurizer") and not for_sgd
-    if flags.get("solver", "exact" if is_exact_by_default else "sgd") != "exact":
+    if "solver" not in flags and prefers_exact(flags):
+        flags = {**flags, "solver": "sgd" if for_sgd else "exact"}
+    elif "solver" not in flags and is_search and flags.get("freeze_featurizer") and not for_sgd:
+        flags = {**flags, "solver": "exact"}
+    if flags.get("solver") != "exact":
         return dict(flags)
     algorithm = registry.algorithms.load("ERM" if is_of_the_checkout(flags) else flags["algorithm"])
     if obstacle := obstacle_to_exact(algorithm, flags):

@@ -15,8 +15,10 @@ from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.loading import load_dataset
+from cdplugin.files.layouts import is_several_files
 from cdplugin.files.stored import SETTINGS, read_versioned_json
 from cdplugin.inputs.kinds import KINDS
+from cdplugin.runs.comparing import PATH_OPTIONS
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import arguments_of, parse_flags
 from cdplugin.sweeps.jobs import Job
@@ -65,8 +67,8 @@ def _has_unhashed_files(job: Job) -> bool:
     if name not in registry.datasets:
         return False
     lists_files = any(kind.is_in_files and kind.name in options for kind in KINDS.values())
-    is_a_folder = "path" in options and Path(options["path"]).expanduser().is_dir()
-    return DatasetEntry.named(name).is_wilds_benchmark or lists_files or is_a_folder
+    has_a_folder = name == "multinli" or any(is_several_files(options[key]) for key in PATH_OPTIONS if key in options)
+    return DatasetEntry.named(name).is_wilds_benchmark or lists_files or has_a_folder
 
 
 def _identity(job: Job, input_rules: int, val_flipped: bool) -> DataIdentity | None:

@@ -1,7 +1,7 @@
 """A linear head, fitted to convergence on all training rows at once."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,30 +25,37 @@ class Fit(NamedTuple):
     is_converged: bool
 
 
-def fit_path(
-    features: Tensor, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float]
-) -> Iterator[Fit]:
-    """For each strength, the head that minimises loss(logits) + strength / 2 · |weight|². The bias is free."""
-    device = features.device
-    features = (features.cpu() if features.is_mps else features).double()  # Apple's GPU has no float64
+def fit_path(features: Any, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float]) -> list[Fit]:
+    """For each strength, the head that minimises loss(logits) + strength / 2 · |weight|². The bias is free.
+
+    `features` is a tensor, or one of SciPy's sparse matrices.
+    """
+    device = features.device if isinstance(features, Tensor) else torch.device("cpu")
+    if isinstance(features, Tensor):
+        features = (features.cpu() if features.is_mps else features).double()  # Apple's GPU has no float64
     shape = n_classes, features.shape[1] + 1  # the bias is the last column
 
     def value_and_gradient(flat: np.ndarray, strength: float) -> tuple[float, np.ndarray]:
-        head = torch.from_numpy(flat).view(shape).to(features.device)
+        head = torch.from_numpy(flat).view(shape).to("cpu" if device.type == "mps" else device)
         weight, bias = head[:, :-1], head[:, -1]
-        logits = ((weight @ features.T).T + bias).requires_grad_()  # quicker than features @ weight.T
+        logits = (_product(weight, features.T).T + bias).requires_grad_()  # quicker than features @ weight.T
         with torch.enable_grad():
             value = loss(logits.float().to(device) if device.type == "mps" else logits)
         (by_logit,) = torch.autograd.grad(value, logits)
-        gradient = torch.column_stack([by_logit.T @ features + strength * weight, by_logit.sum(dim=0)])
+        gradient = torch.column_stack([_product(by_logit.T, features) + strength * weight, by_logit.sum(dim=0)])
         return value.item() + strength / 2 * weight.square().sum().item(), gradient.cpu().numpy().ravel()
 
-    flat = np.zeros(shape).ravel()
+    flat, fits = np.zeros(shape).ravel(), []
     limits = {"gtol": _LARGEST_GRADIENT, "ftol": 0, "maxiter": _MOST_ITERATIONS, "maxcor": 30}
-    for strength in strengths:
-        with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin on the cores that torch needs
+    with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin on the cores that torch needs
+        for strength in strengths:
             found = minimize(value_and_gradient, flat, (strength,), "L-BFGS-B", jac=True, options=limits)
-        flat = found.x
-        head = torch.from_numpy(flat).view(shape).float()
-        is_converged = np.abs(found.jac).max() <= 10 * _LARGEST_GRADIENT  # rounding may end the search just short
-        yield Fit(strength, head[:, :-1], head[:, -1], found.nit, bool(is_converged))
+            flat = found.x
+            head = torch.from_numpy(flat).view(shape).float()
+            is_converged = np.abs(found.jac).max() <= 10 * _LARGEST_GRADIENT  # rounding may end the search just short
+            fits.append(Fit(strength, head[:, :-1], head[:, -1], found.nit, bool(is_converged)))
+    return fits
+
+
+def _product(dense: Tensor, matrix: Any) -> Tensor:
+    return dense @ matrix if isinstance(matrix, Tensor) else torch.from_numpy(dense.numpy() @ matrix)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cdplugin.core.errors import UserError
 from cdplugin.datasets.interface import Dataset, input_kind
+from cdplugin.inputs.features import FEATURES
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.config import RunConfig
 
@@ -27,4 +28,5 @@ def model_spec(dataset: Dataset, config: RunConfig) -> ModelSpec:
         config.additional_train_transform == "weak",
         dataset.rows.classes if hasattr(dataset, "rows") else None,  # a checkout's regression dataset has none
         input_rules=config.input_rules,
+        n_features=len(dataset.get_input(0)) if kind is FEATURES else None,
     )

@@ -47,9 +47,10 @@ from cdplugin.training.training_set import groupby_fields, training_summary
 log = logging.getLogger(__name__)
 
 
-def run(config: RunConfig, dataset: Dataset | None = None) -> None:
+def run(config: RunConfig, dataset: Dataset | None = None, in_memory: Mapping[str, Any] | None = None) -> None:
     """Trains or evaluates in `config.log_dir`, on `dataset` or else on the one that `config` names.
 
+    `in_memory` holds those of that dataset's options which no flag can, such as a DataFrame.
     The process is left as it was found: its random streams, import path, logging and cuDNN settings.
     """
     processes = Processes(config)
@@ -60,13 +61,13 @@ def run(config: RunConfig, dataset: Dataset | None = None) -> None:
         _opened(config, processes) as (folder, run_log),
     ):
         if dataset is None:
-            dataset = dataset_of(folder.config)
+            dataset = dataset_of(folder.config, in_memory)
         _run_in(folder, run_log, dataset, splits_of(dataset, config.frac), processes)
 
 
-def dataset_of(config: RunConfig) -> Dataset:
+def dataset_of(config: RunConfig, in_memory: Mapping[str, Any] | None = None) -> Dataset:
     location = config.root_dir, config.download, config.version, config.split_scheme
-    arguments = config.dataset, config.dataset_kwargs, *location, config.input_rules
+    arguments = config.dataset, {**config.dataset_kwargs, **(in_memory or {})}, *location, config.input_rules
     return reused("dataset", arguments, lambda: load_dataset(*arguments))
 
 

@@ -9,9 +9,12 @@ from torch import nn
 from torchvision.transforms import Normalize
 
 from cdplugin.causal.protocols import outcomes_of
+from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.patches import PaddedTokens
+from cdplugin.datasets.interface import find_input_kind
 from cdplugin.hosts.wilds.configuring import config_of, is_our_model
+from cdplugin.inputs.features import FEATURES
 from cdplugin.models.base import Classifier
 from cdplugin.models.building import build_model, with_revision
 from cdplugin.models.hub import commit_of, model_folder
@@ -54,6 +57,8 @@ class Models:
             if config.input_rules > 1:
                 _set_normalisation(transform, preprocess)
             return transform
+        if find_input_kind(dataset) is FEATURES and config.dataset in registry.datasets:
+            raise UserError(f"The model {config.model} does not read features, which this dataset holds.")
         if transform_name == "bert":
             if "bert" not in config.model:
                 raise UserError(f"The model {config.model} does not read text, which this dataset holds.")
