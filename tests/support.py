@@ -161,6 +161,43 @@ def review_rows(n=300):
     return rows
 
 
+def pair_rows(n=300):
+    """The label lies in the second text. The first has the same words at random, so only their order tells."""
+    rng = np.random.default_rng(1)
+    return [{"first": review(rng.integers(2), i // 3, rng), **row} for i, row in enumerate(review_rows(n))]
+
+
+def feature_frame(n=400):
+    """Height tells the label, and the site is a shortcut."""
+    rng, y = np.random.default_rng(0), np.arange(n) % 2
+    site = np.where(rng.random(n) < 0.8, y, 1 - y)
+    columns = {
+        "height": np.where(rng.random(n) < 0.1, np.nan, (150 + 30 * y + 8 * rng.normal(size=n)).round(1)),
+        "colour": rng.choice(["red", "green", None], n),
+        "shade": list((site[:, None] + rng.normal(size=(n, 3))).round(3)),
+    }
+    return pd.DataFrame({**columns, "kind": np.array(["low", "tall"])[y], "site": np.array(["north", "south"])[site]})
+
+
+def write_images(n=72, size=(40, 30)):
+    """Returns their table, which is also saved as images.csv."""
+    rng, rows = np.random.default_rng(0), []
+    Path("images").mkdir()
+    for i in range(n):
+        y, z = i % 2, i // 2 % 2
+        pixels = rng.integers(100, size=(6, 8, 3)) + np.array([120 * y, 120 * z, 0])
+        Image.fromarray(pixels.astype(np.uint8)).resize(size).save(f"images/{i}.png")
+        rows.append({"file": f"images/{i}.png", "shape": ["cat", "dog"][y], "place": ["in", "out"][z]})
+    return pd.read_csv(write_csv(rows, "images.csv"))
+
+
+def saved_probabilities(log_dir):
+    """The positions of a run's test rows in its table, and the probabilities that it saved for them."""
+    saved = pd.read_csv(f"{log_dir}/predictions/test.csv")
+    odds = np.exp(saved.filter(like="logit_").to_numpy())
+    return saved.id.to_numpy(), odds / odds.sum(axis=1, keepdims=True)
+
+
 def write_csv(rows, path="reviews.csv"):
     with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
@@ -287,13 +324,13 @@ def save_tiny_encoder(folder, kind="distilbert"):
     ]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(vocabulary)}, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template, end = "[CLS] $A", {}
+    template, pair, end = "[CLS] $A", "[CLS] $A [CLS] $B" + ("" if kind == "roberta" else ":1"), {}
     if kind in ("t5", "bart"):
         words.add_special_tokens(["</s>"])
-        template, end = "$A </s>", {"eos_token": "</s>"}
+        template, pair, end = "$A </s>", "$A </s> $B </s>", {"eos_token": "</s>"}
     special = [("[CLS]", 2), ("</s>", len(vocabulary))]
     words.post_processor = tokenizers.processors.TemplateProcessing(
-        single=template, special_tokens=special if end else special[:1]
+        single=template, pair=pair, special_tokens=special if end else special[:1]
     )
     names = ["input_ids", "attention_mask"]
     transformers.PreTrainedTokenizerFast(

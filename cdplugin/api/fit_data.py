@@ -71,7 +71,7 @@ def _joined(names: Any) -> str:
 
 
 def _option_for(inputs: Any) -> str:
-    first = inputs if hasattr(inputs, "toarray") else next(iter(inputs), None)
+    first: Any = inputs if hasattr(inputs, "toarray") else next(iter(inputs), None)
     if hasattr(first, "getpixel") or isinstance(first, os.PathLike) or np.ndim(first) == 3:
         return "image"
     cells = np.ravel(np.asarray(first, object))

@@ -71,8 +71,8 @@ class _Images(TableInputs):
     def copies(self, table: Table) -> np.ndarray:
         """Reads every new image now, so that a bad one is named before training."""
         self._cells: list[Any] = image_cells(table, self.columns[0])
-        are_files = all(isinstance(cell, str) for cell in self._cells)
-        self._files = StoredImages(self._cells, load_image, self._root_dir) if are_files else None
+        paths = [cell for cell in self._cells if isinstance(cell, str)]
+        self._files = StoredImages(paths, load_image, self._root_dir) if len(paths) == len(table) else None
         self._keys = []
         for row, cell in enumerate(self._cells):
             try:

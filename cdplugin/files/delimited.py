@@ -58,6 +58,10 @@ def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
 
 
+def _cells_of(line: str, separator: str) -> list[str]:
+    return next(_reader([line], separator), [])
+
+
 def _with_doubled_quotes(lines: Iterable[str]) -> Iterator[str]:
     """R's write.table puts a backslash before a quotation mark, and before nothing else."""
     return (line.replace('\\"', '""') for line in lines)
@@ -81,7 +85,7 @@ def _find_header(path: Path, top: list[str], lacking: Lacking) -> tuple[int, str
             (lacking(cells), skip, -len(cells), separator)
             for skip, line in enumerate(top[:MAX_TITLE_ROWS])
             for separator in separators
-            if any(cells := next(_reader([line], separator), []))
+            if any(cells := _cells_of(line, separator))
         )
 
     if not (usual := candidates(_SEPARATORS)):
@@ -92,9 +96,9 @@ def _find_header(path: Path, top: list[str], lacking: Lacking) -> tuple[int, str
         if n_lacking_with_spaces < n_lacking and len(widths) == 1:
             skip, separator = start, " "
     # Among rows of numbers, one that happens to spell the wanted names is no header.
-    above, own = _sample(top[:skip], separator), next(_reader([top[skip]], separator))
+    above, own = _sample(top[:skip], separator), _cells_of(top[skip], separator)
     if above and all(len(cells) == len(own) and any(map(str.isdigit, cells)) for cells in [*above, own]):
-        skip = next(number for number, line in enumerate(top) if any(next(_reader([line], separator), [])))
+        skip = next(number for number, line in enumerate(top) if any(_cells_of(line, separator)))
     return skip, separator
 
 

@@ -148,7 +148,7 @@ def _table_parts(root: Path, files: list[Path]) -> list[Part]:
         if others := [str(file.relative_to(root)) for file in files if not _split_of(file, root)]:
             log.warning("%s in %s is none of train, val and test, and is left out.", listing(others, 3), root)
         files = [file for file in files if _split_of(file, root)]
-        parts = sorted((part for part in parts if part.split), key=lambda p: ["train", "val", "test"].index(p.split))
+        parts = [part for split in ("train", "val", "test") for part in parts if part.split == split]
     _check_one_dataset(root, files)
     return parts
 

@@ -35,7 +35,7 @@ class FeatureEncoding:
 
     @classmethod
     def fit(cls, table: Table, names: Sequence[str], is_train: np.ndarray) -> "FeatureEncoding":
-        columns = []
+        columns: list[dict[str, Any]] = []
         for name in names:
             kind = kind_of_column(table, name)
             if kind == "category":

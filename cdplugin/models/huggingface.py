@@ -35,7 +35,7 @@ _FAMILIES = {
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """What transformers would warn of while it loads a model is checked here."""
     verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
@@ -48,7 +48,7 @@ def _quietly() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-@_quietly()
+@quietly()
 def load(spec: ModelSpec, folder: Path, pretrained: bool, packed: bool, settings: dict[str, Any]) -> Classifier:
     """`settings` override the model's configuration, such as dropout=0."""
     family = _FAMILIES[spec.modality]

@@ -28,18 +28,23 @@ class ImagePreprocess(Preprocess):
         spec.require("image")
         self.resolution = tuple(spec.target_resolution or default_resolution)
         self.mean, self.std, self.resize_scale = mean, std, spec.resize_scale
-        original, steps = spec.original_resolution, []
+        original = spec.original_resolution
+        self.steps: list[tuple[str, tuple[int, ...]]] = []  # "resize" or "center_crop", to a height and a width
         if spec.transform in ("image_resize", "image_resize_and_center_crop"):
             if spec.resize_scale is None:
                 raise UserError(f"--transform {spec.transform} needs --resize_scale.")
             self.resize_scale = fitted_scale(spec, self.resolution)
-            steps.append(transforms.Resize([int(side * self.resize_scale) for side in original or self.resolution]))
+            self.steps.append(("resize", tuple(int(side * self.resize_scale) for side in original or self.resolution)))
             if spec.transform == "image_resize_and_center_crop":
-                steps.append(transforms.CenterCrop(self.resolution))
+                self.steps.append(("center_crop", self.resolution))
         else:
             if original and min(original) != max(original):
-                steps.append(transforms.CenterCrop(min(original)))
-            steps.append(partial(_resized, size=(self.resolution[1], self.resolution[0])))
+                self.steps.append(("center_crop", (min(original), min(original))))
+            self.steps.append(("resize", self.resolution))
+        steps = [
+            partial(_resized, size=(width, height)) if name == "resize" else transforms.CenterCrop((height, width))
+            for name, (height, width) in self.steps
+        ]
         weak = [transforms.RandomHorizontalFlip(), transforms.RandomCrop(self.resolution)]
         finish = [partial(_normalised, mean=np.array(mean, np.float32), std=np.array(std, np.float32))]
         self._plain = transforms.Compose([*steps, *finish])

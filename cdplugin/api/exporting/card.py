@@ -1,0 +1,46 @@
+"""The README.md of an exported model."""
+
+from pathlib import Path
+
+from cdplugin.api.inference import Run
+from cdplugin.core.errors import listing
+from cdplugin.evaluation.readable import figure_rows, notes_on
+from cdplugin.files.stored import PREDICTIONS, SCHEMA, read_versioned_json
+from cdplugin.inputs.image import IMAGE
+from cdplugin.reports.markup import markdown_text
+
+
+def model_card(run: Run, usage: str, for_the_hub: bool) -> str:
+    """It names no file or folder of the user's, since a card is often published."""
+    config, results = run.config, run.results
+    model = config.model if run.spec.revision else Path(config.model).name
+    algorithm = Path(config.algorithm).name
+    if options := ", ".join(f"{name}={value}" for name, value in config.algorithm_kwargs.items()):
+        algorithm += f" ({options})"
+    attributes = [column["name"] for column in read_versioned_json(run.log_dir / PREDICTIONS / SCHEMA)["attributes"]]
+    what = f"a linear head on the frozen encoder {model}" if config.freeze_featurizer else f"the model {model}"
+    summary = (
+        f"This is {what}, trained with {algorithm} on {results['data']['rows']['train']:,} rows by cdplugin "
+        f"{results['versions']['cdplugin']}. Its classes are {listing(run.classes)}. It is scored on groups, each of "
+        f"which is a class (y) with a value of {listing(attributes)}."
+    )
+    header, *rows = ([markdown_text(cell.strip()) for cell in row] for row in figure_rows(results["splits"]))
+    table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    limits = (
+        f"Brackets are 95% intervals. Validation chose the model, by {config.val_metric}, so its figures are a little "
+        "high. The figures say nothing of other groups, or of data unlike the training data."
+    )
+    blocks = [
+        f"# {markdown_text(model)} with {markdown_text(Path(config.algorithm).name)}",
+        markdown_text(summary),
+        "## Figures",
+        "\n".join(table),
+        *map(markdown_text, [limits, *notes_on(results["splits"])]),
+        "## Use",
+        usage,
+    ]
+    if for_the_hub:
+        task = "image-classification" if run.inputs.kind is IMAGE else "text-classification"
+        base = f"base_model: {model}\n" if run.spec.revision else ""
+        blocks.insert(0, f"---\nlibrary_name: transformers\npipeline_tag: {task}\n{base}---")
+    return "\n\n".join(blocks)

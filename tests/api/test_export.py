@@ -1,0 +1,126 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from cdplugin import UserError, fit, load_run
+from cdplugin.api.exporting import plain
+from tests import support
+from tests.support import TABLE, saved_probabilities, shell, train
+
+BOTH = ("huggingface", "onnx")
+
+
+def save_tiny_vit(folder):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(image_size=32, patch_size=8, initializer_range=0.2, **sizes)
+    transformers.ViTModel(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder
+
+
+def assert_exports_agree(runs, tolerance):
+    """`runs` gives by name a run, the inputs of its whole table, and the formats to try."""
+    jobs, expected = [], {}
+    for name, (run, inputs, formats) in runs.items():
+        rows, saved = saved_probabilities(run.log_dir)
+        for to in formats:
+            assert shell(f"cdplugin export {run.log_dir} --to {to} --out {name}-{to}") == 0
+            jobs.append({"folder": f"{name}-{to}", "inputs": [inputs[row] for row in rows], "classes": run.classes})
+            expected[f"{name}-{to}"] = saved
+    printed = subprocess.run(
+        [sys.executable, Path(__file__).with_name("without_cdplugin.py")],
+        input=json.dumps(jobs),
+        env={**os.environ, "HF_MODULES_CACHE": str(Path("modules").resolve())},
+        text=True,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    for folder, found in json.loads(printed.stdout).items():
+        assert np.ptp(expected[folder][:, 0]) > 5 * tolerance(folder), f"{folder} answers all rows alike"
+        np.testing.assert_allclose(found, expected.pop(folder), atol=tolerance(folder), err_msg=folder)
+    assert not expected
+
+
+@pytest.mark.slow
+def test_exports_give_a_runs_test_predictions_without_cdplugin(tiny_bert, tiny_resnet):
+    texts, images, people = pd.DataFrame(support.pair_rows(120)), support.write_images(), support.feature_frame(200)
+    bert, vit = support.save_tiny_encoder("bert", "bert"), save_tiny_vit("vit")
+    tuned, frozen = {"n_epochs": 2, "lr": 3e-3}, {"freeze_featurizer": True, "weight_decay": 0.1}
+    cropped = {"transform": "image_resize_and_center_crop", "resize_scale": 1.25, "target_resolution": [32, 32]}
+
+    def on_texts(text, formats=BOTH, **flags):
+        run = fit(texts, text=text, label="rating", attribute="topic", max_token_length=10, **flags)
+        return run, texts[text].to_numpy().tolist(), formats
+
+    def on_images(formats=BOTH, **flags):
+        return fit("images.csv", image="file", label="shape", attribute="place", **flags), images.file.tolist(), formats
+
+    def on_features(**flags):
+        run = fit(people, features="*", label="kind", attribute="site", **flags)
+        return run, json.loads(people.to_json(orient="records")), ["onnx"]
+
+    runs = {
+        "text": on_texts("body", model=tiny_bert, **tuned),
+        "frozen-text": on_texts("body", model=tiny_bert, **frozen),
+        "pairs": on_texts(["first", "body"], model=bert, **tuned),
+        "frozen-pairs": on_texts(["first", "body"], model=bert, **frozen),
+        "words": on_texts(["first", "body"], ["onnx"], model="bag_of_words", lr=0.1),
+        "timm": on_images(model=tiny_resnet, **cropped, **tuned, batch_size=8),
+        "frozen-timm": on_images(model=tiny_resnet, target_resolution=[32, 48], **frozen),
+        "vit": on_images(model=vit, **tuned),
+        "frozen-vit": on_images(model=vit, **cropped, **frozen),
+        "cnn": on_images(["onnx"], model="small_cnn", n_epochs=10),
+        "linear": on_features(weight_decay=0.1),
+        "mlp": on_features(model="mlp", n_epochs=5),
+    }
+    # transformers' own processors resize with torchvision, whose pixels differ from PIL's by a level or two.
+    assert_exports_agree(runs, lambda folder: 5e-3 if "vit-hugg" in folder else 1e-4)
+    assert not [file for file in Path().glob("*-*/*.json") if os.getcwd() in file.read_text()]
+
+
+def test_the_card_has_the_group_figures_and_keeps_names_as_text():
+    rows = [{**row, "rating": {"bad": "<b>|bad", "good": "good"}[row["rating"]]} for row in support.review_rows()]
+    support.write_csv(rows)
+    test = train(f"{TABLE} --algorithm ERM --n_epochs 1")["splits"]["test"]
+    load_run("logs").export("out", to="onnx")
+    card = Path("out/README.md").read_text()
+    (line,) = (line for line in card.splitlines() if line.startswith(r"| y:\<b\>\|bad\_topic:tools"))
+    assert f"| {test['acc_by_group']['y:<b>|bad_topic:tools']:.3f} " in line
+    assert "<b>" not in card and "reviews.csv" not in card
+
+
+def test_refusals_leave_nothing_behind(shared_run, refused, monkeypatch):
+    support.write_csv(support.review_rows())
+    shared_run(f"{TABLE} --algorithm ERM --n_epochs 1")
+    before = sorted(Path().iterdir())
+    refused("cdplugin export logs --to huggingface --out out", "no such architecture", "--to onnx")
+    refused("cdplugin export logs --to onnx --out logs", "may hold someone's work")
+    refused("cdplugin export nowhere --to onnx --out out", "no finished run")
+    with pytest.raises(UserError, match="Choices: huggingface, onnx"):
+        load_run("logs").export("out", to="tflite")
+    check = plain.Plain.check
+    monkeypatch.setattr(plain.Plain, "check", lambda self, logits: check(self, logits + 0.01))
+    refused("cdplugin export logs --to onnx --out out", "other logits than the run")
+    assert sorted(Path().iterdir()) == before
+
+
+@pytest.mark.slow
+def test_a_crop_before_resizing_goes_to_onnx_alone(tiny_resnet, refused):
+    support.write_celeba()
+    train(f"-d celebA --algorithm ERM --n_epochs 1 --model {tiny_resnet} --target_resolution 32 32")
+    refused("cdplugin export logs --to huggingface --out out", "crops images before it resizes")
+    assert shell("cdplugin export logs --to onnx --out out") == 0
+    assert json.loads(Path("out/preprocessing.json").read_text())["steps"] == [
+        {"name": "center_crop", "height": 178, "width": 178},
+        {"name": "resize", "height": 32, "width": 32},
+    ]
