@@ -94,6 +94,36 @@ def audit(size: float) -> str:
     return f"cdplugin audit on {len(scores):,} rows with pairs: {command(*CDPLUGIN, 'audit', 'scores.csv', *columns)}"
 
 
+def predict(size: float) -> str:
+    """With bag_of_words, which is so quick that reading and writing are most of the work."""
+    import pandas as pd
+
+    rng, words = np.random.default_rng(0), np.array([f"word{i}" for i in range(5000)])
+    phrases = [" ".join(row) for row in rng.choice(words, (5000, 10))]
+
+    def write(n: int, name: str) -> None:
+        picks = rng.integers(5000, size=(n, 3)).tolist()
+        frame = pd.DataFrame({"id": range(n), "body": [" ".join(phrases[p] for p in row) for row in picks]})
+        frame = frame.assign(label=frame.id % 2, topic=frame.id // 2 % 2)
+        if name.endswith(".csv"):
+            frame.to_csv(name, index=False)
+        else:
+            frame.to_parquet(name)
+
+    write(1000, "train.csv")
+    data = ["--dataset_kwargs", "path=train.csv", "text=body", "label=label", "attribute=topic"]
+    command(*RUN, "-d", "table", "--algorithm=ERM", "--model=bag_of_words", "--log_dir=run", *data)
+    lines = []
+    for suffix, n in product(("csv", "parquet"), (round(100_000 * size), round(10**6 * size))):
+        if not (child := os.fork()):  # a command's peak memory counts that of the process which starts it
+            write(n, f"in.{suffix}")
+            os._exit(0)
+        os.waitpid(child, 0)
+        figures = command(*CDPLUGIN, "predict", "run", f"in.{suffix}", f"--out=out.{suffix}", "--overwrite")
+        lines.append(f"cdplugin predict on {n:,} rows of {suffix}: {figures}")
+    return "\n".join(lines)
+
+
 def prior(size: float) -> str:
     n_rows, n_reviewers = round(250_000 * size), round(4000 * size)
     setup = _REVIEWERS.format(n_rows=n_rows, n_reviewers=n_reviewers)
@@ -127,7 +157,7 @@ def report(size: float) -> str:
 
 
 CASES: dict[str, Callable[[float], str]] = {
-    case.__name__: case for case in (usage, loss, reviews, audit, prior, rows, report)
+    case.__name__: case for case in (usage, loss, reviews, audit, predict, prior, rows, report)
 }
 
 if __name__ == "__main__":

@@ -46,6 +46,13 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
+def cases(real_data):
+    if not (real_data.parent / "cases").is_dir():
+        pytest.skip("there is no folder `cases` beside CDPLUGIN_TEST_DATA")
+    return real_data.parent / "cases"
+
+
+@pytest.fixture(scope="session")
 def tiny_bert(tmp_path_factory):
     return support.save_tiny_encoder(tmp_path_factory.mktemp("tiny_bert"))
 

@@ -295,6 +295,22 @@ def write_wilds_amazon(root="data", n=1500):
     return folder
 
 
+def write_multinli(folder="data/multinli_1.0"):
+    """The authors' three files. Returns the lines of a metadata_random.csv for them."""
+    Path(folder).mkdir(parents=True)
+    published = [",gold_label,sentence2_has_negation,split"]
+    for name, rows in (("train", range(200)), ("dev_matched", range(200, 230)), ("dev_mismatched", range(230, 260))):
+        with open(f"{folder}/multinli_1.0_{name}.jsonl", "w") as file:
+            for i in rows:
+                label = "-" if i in (205, 240) else ["contradiction", "entailment", "neutral"][i % 3]
+                hypothesis = f"{'Never, ' if i % 4 == 0 else 'Note '}again {i}"
+                print(json.dumps({"gold_label": label, "sentence1": f"p{i // 2}", "sentence2": hypothesis}), file=file)
+                if label != "-":
+                    published.append(f"{i},{i % 3},{int(i % 4 == 0)},{i // 12 % 3}")
+        Path(f"{folder}/multinli_1.0_{name}.txt").write_text("The same rows again.")
+    return published
+
+
 def write_celeba(root="data"):
     folder = Path(root) / "celebA_v1.0"
     (folder / "img_align_celeba").mkdir(parents=True)

@@ -159,7 +159,7 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
-        cases, n_lines = ([], 8) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
+        cases, n_lines = ([], 12) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
         printed = subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01", *cases])
         assert printed.count(b"\n") == n_lines
     elif "intervals.py" in command:

@@ -6,6 +6,7 @@ target drawn uniformly. The two methods differ only in the context that they ass
 
 import logging
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class _Augmentation(Algorithm):
             assumed, target = self._draw_contexts(example, rng)
             x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
             wants_change = target not in (assumed, example.z)
-            is_kept = x is None or (wants_change and not is_exact and x == example.x)
+            is_kept = x is None or (wants_change and not is_exact and _are_equal(x, example.x))
             if wants_change or is_kept:
                 n_asked += 1
             if is_kept:
@@ -135,6 +136,10 @@ class FullCDA(_Augmentation):
 
     def assume(self, posterior: np.ndarray) -> np.ndarray:
         return posterior if self._threshold is None else likely(posterior, self._threshold)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other
 
 
 def _cramers_v(counts: np.ndarray) -> float:

@@ -105,9 +105,9 @@ def _find_header(path: Path, top: list[str], lacking: Lacking) -> tuple[int, str
 def _evenest_separator(top: list[str], lacking: Lacking) -> str:
     """For a file without a header: the first that gives every row the same cells, or else the most in the first."""
     widths = {separator: [len(cells) for cells in _sample(top, separator)] for separator in f"{_SEPARATORS} "}
-    for separator in _SEPARATORS:
-        if len(set(widths[separator])) == 1 and widths[separator][0] > 1:
-            return separator
+    if even := [separator for separator in _SEPARATORS if len(set(widths[separator])) == 1 < widths[separator][0]]:
+        # A wrong one may cut through quoted texts, and then leaves their quotation marks in the cells.
+        return min(even, key=lambda separator: "".join(map("".join, _sample(top, separator))).count('"'))
     widest = max(_SEPARATORS, key=lambda separator: widths[separator][:1])
     is_too_narrow = lacking(numbered_columns(max(widths[widest], default=0))) > 0
     return " " if is_too_narrow and len(set(widths[" "])) == 1 else widest

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -42,8 +43,8 @@ def open_json(text: TextFile, start: str, lacking: Lacking, finds_every_key: boo
     apart: set[str] = set()  # such as Id and id within one record, which are then two columns
     for count, (_, record) in enumerate(objects(), 1):
         spellings.update(dict.fromkeys(record))
-        if finds_every_key and len(set(map(_key, record))) < len(record):
-            apart.update(record)
+        if finds_every_key and len(uses := Counter(map(_key, record))) < len(record):
+            apart.update(name for name in record if uses[_key(name)] > 1)
         if not finds_every_key and count % 1000 == 0 and (not lacking(list(spellings)) or count >= 100_000):
             break
     first_spellings = {_key(spelling): spelling for spelling in reversed(spellings)}

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import shutil
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from cdplugin import UserError, get_dataset
-from cdplugin.datasets import amazon_books, benchmarks, suffix_amazon
+from cdplugin.datasets import amazon_books, benchmarks, multinli, suffix_amazon
 from cdplugin.files import downloads
 from cdplugin.files.downloads import Remote, fetch_file, fetch_folder
-from tests.support import write_amazon, write_waterbirds
+from tests.support import write_amazon, write_multinli, write_waterbirds
 
 DATA = gzip.compress(bytes(range(256)) * 50)
 FAULTS = {
@@ -106,6 +107,14 @@ def test_datasets_download_to_where_they_are_expected(server, monkeypatch):
     assert Path("data/waterbirds_v1.0/RELEASE_v1.0.txt").exists()
     assert len(get_dataset("suffix_amazon", download=True, category="Tools", n_per_class=50).get_subset("train")) == 70
     assert server.paths[-1] == "/Tools.json.gz"
+
+
+def test_multinli_unpacks_from_its_zip(server, monkeypatch):
+    write_multinli("source/multinli_1.0")
+    server.answers = [(200, Path(shutil.make_archive("all", "zip", "source")).read_bytes(), None)]
+    monkeypatch.setattr(multinli, "REMOTE", Remote(server.url, "multinli_1.0.zip"))
+    assert len(get_dataset("multinli", download=True)) == len(get_dataset("multinli")) == 258
+    assert len(server.paths) == 1
 
 
 def test_amazon_books_takes_the_start_of_each_categorys_file(server, monkeypatch):

@@ -1,0 +1,147 @@
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cdplugin import UserError, get_dataset, load_run
+from tests.support import any_host, feature_frame, results, saved_probabilities, shell, train, train_in
+
+DATA = "--dataset_kwargs path=people.parquet features=* label=kind attribute=site"
+
+
+def table(path, **options):
+    return get_dataset("table", path=path, **{"features": "*", "label": "kind", "attribute": "site", **options})
+
+
+def matrix(dataset):
+    return np.stack([dataset.get_input(row) for row in range(len(dataset))])
+
+
+def test_scales_and_categories_come_from_training_alone(caplog):
+    frame = pd.DataFrame(
+        {
+            "age": ["1", "3", "NA", "", "100", "2"],
+            "town": ["Ay", "bee", "ay", None, "new", "BEE "],
+            "member": [True, False, "TRUE", 0, None, 1],
+            "same": 5,
+            "split": ["train"] * 4 + ["val", "test"],
+        }
+    )
+    dataset = table(frame.assign(kind=[0, 1] * 3, site="x"), split="split")
+    # age and its mark for empty; town as empty, ay and bee; member; same
+    assert matrix(dataset).tolist() == [
+        [-1, 0, 0, 1, 0, 1, 0],
+        [1, 0, 0, 0, 1, -1, 0],
+        [0, 1, 0, 1, 0, 1, 0],
+        [0, 1, 1, 0, 0, -1, 0],
+        [98, 0, 0, 0, 0, 0, 0],
+        [0, 0, 0, 0, 1, 1, 0],
+    ]
+    assert "No training row has the town new" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "form", ["parquet", "jsonl", "csv of arrays", "csv of lists", "csv of scalars", "decimal commas"]
+)
+def test_every_form_gives_the_frames_matrix(form):
+    frame = feature_frame(100)
+    frame.at[3, "shade"] = None
+    as_lists = frame.assign(shade=[x if x is None else x.tolist() for x in frame.shade])
+    {
+        "parquet": frame.to_parquet,
+        "jsonl": partial(frame.to_json, orient="records", lines=True),
+        "csv of arrays": frame.to_csv,
+        "csv of lists": as_lists.to_csv,
+        "csv of scalars": frame.assign(shade=[x if x is None else list(x) for x in frame.shade]).to_csv,
+        "decimal commas": partial(as_lists.reset_index(names="Unnamed: 0").to_csv, sep=";", decimal=","),
+    }[form]("file")
+    found = table("file")
+    assert [column["name"] for column in found.notes["features"]] == ["height", "colour", "shade"]
+    np.testing.assert_allclose(matrix(found), matrix(table(frame)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "phrase"),
+    [
+        ("height", "180 cm", "position 7: the feature 'height' looks numeric, but '180 cm'"),
+        ("height", "1,200", "'1,200' is no plain number"),
+        ("height", np.inf, "position 7: 'height' is 'inf', not a number"),
+        ("shade", [1.0, 2.0], "position 7: 'shade' has 2 numbers, where 3"),
+        ("shade", ["a", "b", "c"], "position 7: 'shade' is no vector of numbers"),
+        ("shade", "[0.1 0.2 ... 0.3]", "cut short"),
+    ],
+)
+def test_a_bad_cell_is_named(column, cell, phrase):
+    frame = feature_frame(100).astype(object)
+    frame.at[7, column] = cell
+    with pytest.raises(UserError, match=phrase):
+        table(frame)
+
+
+def test_vectors_that_pandas_has_cut_short_are_not_taken_for_categories():
+    feature_frame(40).assign(shade=list(np.random.default_rng(0).normal(size=(40, 1001)))).to_csv("a.csv")
+    with pytest.raises(UserError, match="line 2: 'shade' was cut short"):
+        table("a.csv")
+
+
+def test_rows_that_agree_in_their_categories_are_no_copies_but_equal_vectors_are():
+    frame = feature_frame(200)
+    assert np.bincount(table(frame, features="colour").split_array).tolist() == [140, 20, 40]
+    twice = table(pd.concat([frame, frame]), features="shade").split_array
+    assert (twice[:200] == twice[200:]).all()
+
+
+@any_host
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_a_run_trains_and_predicts_from_raw_columns(host, model):
+    frame = feature_frame()
+    frame.to_parquet("people.parquet")
+    epochs = "" if (host, model) == (None, "linear") else "--n_epochs 12 --batch_size 8"
+    found = train_in(host, f"-d table {DATA} --algorithm PriorCorrectedERM --model {model} {epochs}")
+    assert found["config"]["solver"] == ("sgd" if epochs else "exact") and found["splits"]["test"]["acc_avg"] > 0.8
+    (rows, saved), run = saved_probabilities("logs"), load_run("logs")
+    test = frame.iloc[rows]
+    in_order = [[height, colour, *shade] for height, colour, shade in test.iloc[:, :3].to_numpy()]
+    for inputs in (test.iloc[:, ::-1], test.to_dict("records"), in_order):
+        np.testing.assert_allclose(run.predict_proba(inputs), saved, atol=1e-5)
+    strange = [{"height": height, "colour": "mauve", "shade": None} for height in (130, 200)]
+    assert run.predict(strange) == ["low", "tall"]
+    with pytest.raises(UserError, match="Unknown column 'shade'"):
+        run.predict(test.drop(columns="shade"))
+
+
+def test_flags_that_do_not_fit_features(refused):
+    feature_frame().to_parquet("people.parquet")
+    command = f"run_expt.py -d table --algorithm ERM {DATA}"
+    refused(f"{command} --model distilbert-base-uncased", "does not read features", "linear or mlp")
+    refused(f"{command} --model bag_of_words", "reads text")
+    refused(f"{command} --model mlp --solver exact", "--model linear")
+    refused(f"{command} --freeze_featurizer", "needs pretrained weights")
+    refused(f"{command} features=kind,height", "cannot be a feature")
+    refused(f"{command} text=colour", "one of text=COLUMN")
+    refused("run_expt.py --algorithm ERM --model linear", "reads features")
+
+
+def test_counterfactual_rows_of_features_give_a_flip_rate():
+    frame = feature_frame(200).assign(person=range(200))
+    moved = frame.assign(site=frame.site.map({"north": "south", "south": "north"}), shade=[1 - x for x in frame.shade])
+    pd.concat([frame, moved]).to_parquet("people.parquet")
+    found = train(f"-d table {DATA} pair=person --algorithm FullCDA --n_epochs 3")
+    assert found["config"]["solver"] == "sgd" and found["splits"]["test_flipped"]["n_pairs"] == 40
+
+
+@pytest.mark.slow
+def test_a_sweep_is_exact_where_it_can_be_and_notices_a_changed_test_file(capsys):
+    frame = feature_frame()
+    frame[:300].to_parquet("people.parquet")
+    frame[300:].to_parquet("held.parquet")
+    command = f"cdplugin sweep compare --seeds 0 --algorithms ERM groupDRO --parallel 1 {DATA} test_path=held.parquet"
+    assert shell(command) == 0
+    runs = json.loads(Path("runs/compare/sweep.json").read_text())["runs"]
+    assert [results(f"runs/compare/{name}")["config"]["solver"] for name in runs] == ["exact", "sgd"]
+    assert "groupDRO trains by SGD" in capsys.readouterr().out
+    frame[310:].to_parquet("held.parquet")
+    assert shell(f"{command} --dry_run") == 0 and not any(name in capsys.readouterr().out for name in runs)
