@@ -18,6 +18,7 @@ from cdplugin.files.source import Source
 from cdplugin.files.text import check_unpacked_size
 
 _BATCH_ROWS = 1024
+_LONG_CHUNK_BYTES = 8 * 2**20
 
 
 def open_columnar(path: Path, magic: bytes) -> Source:
@@ -63,14 +64,17 @@ class _ParquetRows(_Rows):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, pq.read_schema(path))
-        # A value that is repeated is then held once, so its size is known before it is spelt out.
-        strings = [field.name for field in self.schema if _is_text(field.type) or pa.types.is_binary(field.type)]
-        self._file = pq.ParquetFile(path, read_dictionary=strings, buffer_size=2**20, pre_buffer=False)
+        metadata = pq.read_metadata(path)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        self._chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+        # As a dictionary, a value that is repeated is held once, so its size is known before it is spelt out.
+        # But that dictionary keeps every value that it has met, which does not suit a long column of distinct ones.
+        distinct = {chunk.path_in_schema for chunk in self._chunks if _is_long_and_distinct(chunk)}
+        strings = {field.name for field in self.schema if _is_text(field.type) or pa.types.is_binary(field.type)}
+        self._file = pq.ParquetFile(path, read_dictionary=list(strings - distinct), buffer_size=2**20, pre_buffer=False)
 
     def batches(self, names: list[str]) -> Iterator[Any]:
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-        own = (c for c in chunks if c.path_in_schema in names or c.path_in_schema.partition(".")[0] in names)
+        own = (c for c in self._chunks if c.path_in_schema in names or c.path_in_schema.partition(".")[0] in names)
         check_unpacked_size(self.path, sum(chunk.total_uncompressed_size for chunk in own))
         return self._file.iter_batches(_BATCH_ROWS, columns=names)
 
@@ -100,6 +104,11 @@ def _naming_damage(path: Path) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError):
         raise UserError(f"{path} is a damaged or gzipped Parquet or Arrow file. Save it again, without gzip.") from None
+
+
+def _is_long_and_distinct(chunk: Any) -> bool:
+    in_dictionary = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
+    return chunk.total_uncompressed_size > _LONG_CHUNK_BYTES and 2 * in_dictionary < chunk.total_compressed_size
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
