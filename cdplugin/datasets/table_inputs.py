@@ -19,7 +19,7 @@ from cdplugin.files.suspicions import are_vectors
 from cdplugin.files.tables import Table, split_names
 from cdplugin.inputs.base import InputKind
 from cdplugin.inputs.columns import image_cells, text_cells, text_columns
-from cdplugin.inputs.feature_columns import FeatureEncoding, kind_of_column, vectors_in
+from cdplugin.inputs.feature_columns import FeatureEncoding, holds_vectors, vectors_in
 from cdplugin.inputs.features import FEATURES
 from cdplugin.inputs.image import IMAGE
 from cdplugin.inputs.stored_images import StoredImages
@@ -114,7 +114,7 @@ class _Features(TableInputs):
 
     def copies(self, table: Table) -> np.ndarray:
         """Two people may well agree in every number and category, but equal vectors come from one input."""
-        vectors = [vectors_in(table, name) for name in self.columns if kind_of_column(table, name) == "vector"]
+        vectors = [vectors_in(table, name) for name in self.columns if holds_vectors(table, name)]
         if not vectors:
             return np.arange(len(table))
         keys: list[Hashable] = [row if np.isnan(x).any() else x.tobytes() for row, x in enumerate(np.hstack(vectors))]

@@ -97,7 +97,8 @@ def _find_header(path: Path, top: list[str], lacking: Lacking) -> tuple[int, str
             skip, separator = start, " "
     # Among rows of numbers, one that happens to spell the wanted names is no header.
     above, own = _sample(top[:skip], separator), _cells_of(top[skip], separator)
-    if above and all(len(cells) == len(own) and any(map(str.isdigit, cells)) for cells in [*above, own]):
+    are_names_numbers = not lacking([cell for cell in own if cell.isdigit()]) and lacking([]) > 0
+    if are_names_numbers and above and all(len(cells) == len(own) and all(cells) for cells in above):
         skip = next(number for number, line in enumerate(top) if any(_cells_of(line, separator)))
     return skip, separator
 

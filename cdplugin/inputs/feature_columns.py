@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.files.suspicions import MISSING_AMONG_NUMBERS, are_mostly_decimals, are_vectors
+from cdplugin.core.rows import MOST_JOINT_VALUES
+from cdplugin.files.suspicions import MISSING_AMONG_NUMBERS, are_vectors
 from cdplugin.files.tables import Table
 
 MOST_CATEGORIES = 256
 _MOST_NUMBERS_AMONG_CATEGORIES = 10  # sizes may well be 1, 2, 3 and "4 or more"
+_DRESSED_NUMBER = "[-+$€£¥ ]{0,3}[0-9]+([.,'’ \xa0\u202f][0-9]+)*[^0-9]{0,4}"  # such as $1,200 or 3.5 kg
 _NUMPY_SCALAR = re.compile(r"np\.\w+")  # how a list of NumPy's numbers is printed
 _CUT_SHORT = re.compile(r"\[[\s\d.,eE+-]+\s\.\.\.[\s,]")
 
@@ -37,7 +39,7 @@ class FeatureEncoding:
     def fit(cls, table: Table, names: Sequence[str], is_train: np.ndarray) -> "FeatureEncoding":
         columns: list[dict[str, Any]] = []
         for name in names:
-            kind = kind_of_column(table, name)
+            kind = _kind_of_column(table, name)
             if kind == "category":
                 columns.append({"name": name, "kind": kind, "categories": _commonest(table, name, is_train)})
                 continue
@@ -70,21 +72,30 @@ class FeatureEncoding:
         return codes[:, None] == np.arange(len(column["categories"]))
 
 
-def kind_of_column(table: Table, name: str) -> str:
-    spellings = pd.Series(table.cells[name][~table.is_missing(name)].unique())
-    if name in table.objects or (len(spellings) and all(map(_looks_like_a_vector, spellings[:100]))):
+def holds_vectors(table: Table, name: str) -> bool:
+    spellings = table.cells[name][~table.is_missing(name)].unique()
+    return name in table.objects or (len(spellings) > 0 and all(map(_looks_like_a_vector, spellings[:100])))
+
+
+def _kind_of_column(table: Table, name: str) -> str:
+    if holds_vectors(table, name):
         return "vector"
+    spellings = pd.Series(table.cells[name][~table.is_missing(name)].unique())
     is_number = ~np.isnan(table.as_numbers(_truth_as_numbers(spellings)))
     if is_number.all():
         return "number"
-    has_a_typo = is_number.sum() > _MOST_NUMBERS_AMONG_CATEGORIES and is_number.mean() > 0.5
-    if has_a_typo or (len(spellings) > 3 * _MOST_NUMBERS_AMONG_CATEGORIES and are_mostly_decimals(spellings)):
-        cell = spellings[int(is_number.argmin())]
-        raise UserError(
-            f"{table.where(int((table.cells[name] == cell).argmax()))}: the feature {name!r} looks numeric, but "
-            f"{cell!r} is no plain number. Save it without units or marks for thousands, and leave unknown cells "
-            "empty. If it holds codes, put a letter before each."
-        )
+    is_numeric = spellings.str.fullmatch(_DRESSED_NUMBER).to_numpy(bool) | is_number
+    if is_numeric.mean() <= 0.5 or is_numeric.sum() <= _MOST_NUMBERS_AMONG_CATEGORIES:
+        return "category"
+    cell = spellings[int(is_number.argmin())]
+    doubt = (
+        f"{table.where(int((table.cells[name] == cell).argmax()))}: the feature {name!r} looks numeric, but "
+        f"{cell!r} is no plain number."
+    )
+    remedy = "Save it without units or marks for thousands, and leave unknown cells empty."
+    if is_number.sum() > _MOST_NUMBERS_AMONG_CATEGORIES or len(spellings) > MOST_JOINT_VALUES:
+        raise UserError(f"{doubt} {remedy} If it holds codes, put a letter before each.")
+    log.warning("%s It is read as categories. If it holds numbers: %s", doubt, remedy.lower())
     return "category"
 
 

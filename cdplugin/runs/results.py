@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -126,6 +127,8 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
         readable(results["splits"]),
         folder / RESULTS,
     )
+    if results["config"].get("save_best") and results["model"] and not results["config"].get("is_stage"):
+        log.info("To use the model: cdplugin predict %s FILE --out scored.csv", shlex.quote(str(folder)))
 
 
 def hardware_of(device: torch.device, n_processes: int = 1) -> str:

@@ -81,6 +81,15 @@ def test_a_bad_cell_is_named(column, cell, phrase):
         table(frame)
 
 
+@pytest.mark.parametrize("style", ["{} cm", "${}", "3\u202f{},5", "{}%"])
+def test_numbers_in_dress_never_pass_for_categories_in_silence(style, caplog):
+    frame = feature_frame(100)
+    table(frame.assign(height=[style.format(100 + i % 20) for i in range(100)]))
+    assert "'height' looks numeric" in caplog.text
+    with pytest.raises(UserError, match="'height' looks numeric"):
+        table(frame.assign(height=[style.format(100 + i) for i in range(100)]))
+
+
 def test_vectors_that_pandas_has_cut_short_are_not_taken_for_categories():
     feature_frame(40).assign(shade=list(np.random.default_rng(0).normal(size=(40, 1001)))).to_csv("a.csv")
     with pytest.raises(UserError, match="line 2: 'shade' was cut short"):
