@@ -14,6 +14,7 @@ from cdplugin.core.options import Share, convert
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, details, summarise
+from cdplugin.files.arrays import order_conflict
 from cdplugin.files.recoding import LabelMap, cut_shares, is_at_least
 from cdplugin.files.records import value_key
 from cdplugin.files.source import Reading
@@ -72,6 +73,8 @@ def audit(
     given = {"label": label, "score": score, "pred": pred, "pair": pair}
     given = {role: value for role, value in given.items() if value is not None}
     if data is None:
+        if conflict := order_conflict({**given, "attribute": attribute}):
+            log.warning("%s", conflict)
         audited = from_arrays(given, attribute, positive)
     else:
         audited = from_columns(data, given, attribute, positive, Reading(encoding, header))

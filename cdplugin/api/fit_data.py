@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.arrays import as_array, named_columns, one_column
+from cdplugin.files.arrays import as_array, named_columns, one_column, order_conflict
 from cdplugin.files.layouts import as_frame
 
 INPUTS = ("text", "image", "features")
@@ -23,6 +23,8 @@ def table_options(data: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
                 raise UserError(f"With a path as the data, {option} must name its columns.")
         return {"path": os.fspath(data), **{option: _joined(given) for option, given in columns.items()}}
 
+    if conflict := order_conflict({"data": data, **columns}):
+        raise UserError(conflict)
     has_input = any(option in columns for option in INPUTS)
     is_table = isinstance(data, pd.DataFrame | Mapping) or hasattr(data, "to_pandas") or _are_records(data)
     if data is not None and not is_table:  # scikit-learn's X

@@ -78,6 +78,10 @@ def fit(
     except RunStopped as error:
         error.add_note(f"The run is in {folder}. To continue it, pass that as log_dir, with resume=True.")
         raise
+    except UserError as error:
+        if "--" in str(error):
+            error.add_note("In fit, a flag is an argument: write --overwrite as overwrite=True, for example.")
+        raise
     finally:
         if log_dir is None and not (folder / SETTINGS).exists():  # it never began
             shutil.rmtree(folder)

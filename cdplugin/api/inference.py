@@ -1,5 +1,6 @@
 """Predicting with a finished run."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +21,7 @@ from cdplugin.core.errors import UserError, printable
 from cdplugin.core.options import convert
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable
-from cdplugin.files.arrays import one_column
+from cdplugin.files.arrays import one_column, order_conflict
 from cdplugin.files.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
 from cdplugin.files.tables import code_of
 from cdplugin.models.base import ModelSpec
@@ -33,6 +34,8 @@ from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 
+log = logging.getLogger(__name__)
+
 
 class Run:
     """A finished run's selected model. `classes` names its outputs, and `results` is the results.json in `log_dir`."""
@@ -42,7 +45,8 @@ class Run:
         if (self.log_dir / MANIFEST).is_file():
             raise UserError(f"{self.log_dir} is a sweep. Choose one of its runs: the `run` column of leaderboard.csv.")
         if not (self.log_dir / RESULTS).is_file():
-            raise UserError(f"{self.log_dir} holds no finished run: it has no {RESULTS}.")
+            cause = f"it has no {RESULTS}" if self.log_dir.is_dir() else "there is no such folder"
+            raise UserError(f"{self.log_dir} holds no finished run: {cause}.")
         self.results = read_versioned_json(self.log_dir / RESULTS)
         self.classes: list[str] = self.results["classes"]
         if self.results["model"] is None:
@@ -90,6 +94,8 @@ class Run:
         logits = self.logits_of(self.inputs.from_python(inputs))
         if z is None:
             return softmax(logits / (self.results["temperature"] if calibrated else 1), axis=1)
+        if conflict := order_conflict({"inputs": inputs, "z": z}):
+            log.warning("%s", conflict)
         z = one_column("z", z)
         if calibrated or len(z) != len(logits):
             raise UserError("z needs one value for each input, and excludes calibrated=True.")

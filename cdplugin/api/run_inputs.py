@@ -1,5 +1,6 @@
 """New inputs for a finished run, prepared as its training table's were."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,8 @@ from cdplugin.inputs.text_pair import TEXT_PAIR
 from cdplugin.models.base import ModelSpec
 
 _ONE_INPUT = "Pass a list of inputs, even for one."
+
+log = logging.getLogger(__name__)
 
 
 class RunInputs:
@@ -62,7 +65,11 @@ class RunInputs:
         """From a list of dicts, or from a matrix with the run's columns in their order."""
         matrix = as_array(given)
         if not len(matrix) or isinstance(matrix[0], Mapping):
-            return pd.DataFrame(matrix.tolist())
+            frame = pd.DataFrame(matrix.tolist())
+            for name in [name for name in frame if str(name) in self.columns]:
+                if n_lacking := sum(name not in row for row in matrix):
+                    log.warning("%d of %d inputs lack the key %r, which counts as empty.", n_lacking, len(frame), name)
+            return frame
         widths = [len(column["mean"]) if column["kind"] == "vector" else 1 for column in self.encoding.columns]
         if matrix.shape[1:] != (sum(widths),):
             raise UserError(
@@ -102,6 +109,8 @@ def unscaled(width: int) -> dict[str, Any]:
 
 def _text(given: Any) -> str:
     if not isinstance(given, str):
+        if not cell_text(given):
+            raise UserError(f"An input is missing ({given}). Fill it in, or drop the row.")
         raise UserError(f"This run reads text, not {type(given).__name__}.")
     return cell_text(given)
 

@@ -38,7 +38,13 @@ def table_splits(
     units = linked_units(pairs, copies, *firsts.values())
     splits = _marked_splits(table, column) if column else _splits_of_files(table)
     if splits is None:
-        return stratified_splits(strata, rng, units, input_rules=table.input_rules), units
+        splits = stratified_splits(strata, rng, units, input_rules=table.input_rules)
+        if together and len(set(splits.tolist())) < len(_TITLES):
+            raise UserError(
+                f"keep_together={','.join(together)} joins the rows into {len(np.unique(units))} set(s), too few to "
+                "fill the training, validation and test splits. Choose a column with more values."
+            )
+        return splits, units
     if len(torn := np.flatnonzero(splits != splits[pairs])):
         raise UserError(f"{table.where(torn[0])}: this row and its pair are in different splits.")
     for name, first in firsts.items():

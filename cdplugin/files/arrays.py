@@ -1,6 +1,7 @@
 """Python's arguments, in whichever shape scikit-learn takes or returns them."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,18 @@ def one_column(name: str, given: Any) -> list[Any]:
     if array.dtype == np.float32:  # 0.1 must not become 0.10000000149
         array = array.astype(str).astype(np.float64)
     return array.tolist()
+
+
+def order_conflict(given: Mapping[str, Any]) -> str | None:
+    """Says which two of pandas' objects hold the same index in different orders. We match rows by position."""
+    indexes = [(name, x.index) for name, x in given.items() if isinstance(x, pd.Series | pd.DataFrame)]
+    for (name, index), (other_name, other) in combinations(indexes, 2):
+        if len(index) == len(other) and not index.equals(other) and set(index) == set(other):
+            return (
+                f"{name} and {other_name} have the same index in different orders, but rows are matched by position. "
+                "Put them in one order, or pass .to_numpy() if the positions are right."
+            )
+    return None
 
 
 def named_columns(name: str, given: Any) -> dict[str, list[Any]]:

@@ -21,7 +21,7 @@ from cdplugin.files.text import existing_file
 
 Wanted = str | tuple[str, ...]
 Step = tuple[str, ...]  # the keys and positions that lead into a nested cell
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?")
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?")
 _TRUTH = {"true": "1", "false": "0"}
 _NO_HEADER = (
     "If it has no header, add header=false (in audit and predict, --header false) and number the columns from 1."
@@ -38,7 +38,7 @@ def folded(name: str) -> str:
 def value_key(name: str) -> str:
     """What makes two labels or attribute values one: `folded`, any spelling of a number, and True for 1."""
     key = folded(name)
-    if not _NUMBER.fullmatch(key):
+    if not NUMBER.fullmatch(key):
         return _TRUTH.get(key, key)
     digits = f"{Decimal(key):f}"  # a float would merge long ids
     if "." in digits:
@@ -143,7 +143,7 @@ class Records:
             found = [position]
         if not found and is_required:
             hint = f"These are the columns of {self.source.name}."
-            if self.source.may_lack_header and (key.isdigit() or any(_NUMBER.fullmatch(c.strip()) for c in header)):
+            if self.source.may_lack_header and (key.isdigit() or any(NUMBER.fullmatch(c.strip()) for c in header)):
                 hint += f" {_NO_HEADER}"
             raise unknown("column", key, filter(None, map(tidy, header)), hint)
         is_pattern = "*" in key and folded(key) not in map(folded, header)

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,8 @@ from cdplugin.files.writing import atomic, protect, with_nulls
 WriteRows = Callable[[Sequence[Sequence[Any]]], None]
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz", ".parquet")
 _SIGNED_NUMBER = re.compile(r"[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+log = logging.getLogger(__name__)
 
 
 def check_format_of(path: Path) -> None:
@@ -40,7 +43,8 @@ def table_writer(path: Path, header: Sequence[str], types: Sequence[Any]) -> Ite
         elif name.removesuffix(".gz").endswith(".jsonl"):
             yield _json_writer(file, _distinct(header))
         else:
-            write = _delimited_writer(file, "\t" if name.removesuffix(".gz").endswith(".tsv") else ",")
+            separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
+            write = stack.enter_context(_delimited_writer(file, separator))
             write([header])
             yield write
 
@@ -69,16 +73,28 @@ def _text(value: Any) -> str:
     return _json(value) if isinstance(value, dict | list) else cell_text(value)
 
 
-def _delimited_writer(file: IO[bytes], separator: str) -> WriteRows:
+@contextmanager
+def _delimited_writer(file: IO[bytes], separator: str) -> Iterator[WriteRows]:
+    n_changed = 0
+
     def harmless(text: str) -> str:
-        return text if _SIGNED_NUMBER.fullmatch(text) else protect(text)
+        nonlocal n_changed
+        written = text if _SIGNED_NUMBER.fullmatch(text) else protect(text)
+        n_changed += written != text
+        return written
 
     def write(rows: Sequence[Sequence[Any]]) -> None:
         buffer = io.StringIO()
         csv.writer(buffer, delimiter=separator).writerows([harmless(_text(cell)) for cell in row] for row in rows)
         file.write(buffer.getvalue().encode(errors="replace"))
 
-    return write
+    yield write
+    if n_changed:
+        log.warning(
+            "%d cell(s) got a leading apostrophe, so that no spreadsheet runs them. "
+            "A .jsonl or .parquet file keeps them as they are.",
+            n_changed,
+        )
 
 
 def _json_writer(file: IO[bytes], header: Sequence[str]) -> WriteRows:

@@ -26,7 +26,7 @@ from cdplugin.files.suspicions import (
 )
 
 MAX_CLASSES = 10_000
-_ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
+ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
 _TEXT = "string[pyarrow]"
 _NOT_TEXT = "<not text>"  # stands among the cells for a vector or an image
 
@@ -269,7 +269,7 @@ class Table:
     def is_missing(self, name: str) -> np.ndarray:
         codes, spellings = pd.factorize(self.cells[name])
         keys = pd.Series(spellings).str.lower()
-        missing, doubtful = keys.isin(_ALWAYS_MISSING), keys.isin(MISSING_AMONG_NUMBERS)
+        missing, doubtful = keys.isin(ALWAYS_MISSING), keys.isin(MISSING_AMONG_NUMBERS)
         if doubtful.any():
             others = keys[~missing & ~doubtful]
             if len(others) and (np.isfinite(self.as_numbers(others)) | others.isin(["true", "false"])).all():

@@ -28,6 +28,18 @@ def save_tiny_vit(folder):
     return folder
 
 
+def without_cdplugin(jobs):
+    printed = subprocess.run(
+        [sys.executable, Path(__file__).with_name("without_cdplugin.py")],
+        input=json.dumps(jobs),
+        env={**os.environ, "HF_MODULES_CACHE": str(Path("modules").resolve())},
+        text=True,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(printed.stdout)
+
+
 def assert_exports_agree(runs, tolerance):
     """`runs` gives by name a run, the inputs of its whole table, and the formats to try."""
     jobs, expected = [], {}
@@ -37,15 +49,7 @@ def assert_exports_agree(runs, tolerance):
             assert shell(f"cdplugin export {run.log_dir} --to {to} --out {name}-{to}") == 0
             jobs.append({"folder": f"{name}-{to}", "inputs": [inputs[row] for row in rows], "classes": run.classes})
             expected[f"{name}-{to}"] = saved
-    printed = subprocess.run(
-        [sys.executable, Path(__file__).with_name("without_cdplugin.py")],
-        input=json.dumps(jobs),
-        env={**os.environ, "HF_MODULES_CACHE": str(Path("modules").resolve())},
-        text=True,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    for folder, found in json.loads(printed.stdout).items():
+    for folder, found in without_cdplugin(jobs).items():
         assert np.ptp(expected[folder][:, 0]) > 5 * tolerance(folder), f"{folder} answers all rows alike"
         np.testing.assert_allclose(found, expected.pop(folder), atol=tolerance(folder), err_msg=folder)
     assert not expected
@@ -105,7 +109,7 @@ def test_refusals_leave_nothing_behind(shared_run, refused, monkeypatch):
     before = sorted(Path().iterdir())
     refused("cdplugin export logs --to huggingface --out out", "no such architecture", "--to onnx")
     refused("cdplugin export logs --to onnx --out logs", "may hold someone's work")
-    refused("cdplugin export nowhere --to onnx --out out", "no finished run")
+    refused("cdplugin export nowhere --to onnx --out out", "no finished run", "no such folder")
     with pytest.raises(UserError, match="Choices: huggingface, onnx"):
         load_run("logs").export("out", to="tflite")
     check = plain.Plain.check
@@ -124,3 +128,28 @@ def test_a_crop_before_resizing_goes_to_onnx_alone(tiny_resnet, refused):
         {"name": "center_crop", "height": 178, "width": 178},
         {"name": "resize", "height": 32, "width": 32},
     ]
+
+
+@pytest.mark.slow
+def test_the_onnx_cards_code_reads_cells_as_the_run_does():
+    people = support.feature_frame(200).drop(columns="shade")
+    people["member"] = people.height > 160
+    people["size"] = np.resize(np.array([1.0, 2.5, 30, "caf\u00e9"], object), 200)
+    run = fit(people, features="*", label="kind", attribute="site", weight_decay=0.01, log_dir="table")
+    run.export("table-onnx", to="onnx")
+    people["size"] = people["size"].replace("caf\u00e9", " CAFE\u0301")
+    people["colour"] = people.colour.astype(object).where(people.colour.notna(), np.nan)
+    from_pandas, from_csv = (
+        people.to_dict("records"),
+        support.read_csv(support.write_csv(people.astype(object).fillna("").to_dict("records"))),
+    )
+    jobs = [{"folder": "table-onnx", "inputs": from_pandas + from_csv, "classes": run.classes}]
+
+    texts = pd.DataFrame(support.review_rows()).replace({"body": {"great": "tr\u00e8s"}}, regex=True)
+    words = fit(texts, text="body", label="rating", attribute="topic", model="bag_of_words", log_dir="words")
+    words.export("words-onnx", to="onnx")
+    jobs.append({"folder": "words-onnx", "inputs": ["tre\u0300s"], "classes": words.classes})
+
+    found = without_cdplugin(jobs)
+    np.testing.assert_allclose(found["table-onnx"], np.tile(run.predict_proba(people), (2, 1)), atol=1e-5)
+    np.testing.assert_allclose(found["words-onnx"], words.predict_proba(["tr\u00e8s"]), atol=1e-5)

@@ -127,3 +127,28 @@ def test_waterbirds_from_the_command_from_fit_and_from_the_estimator(real_data, 
     assert is_right.groupby([test.bird, test.background]).mean().min() >= 0.91
     found = audit(label=test.bird, attribute=test.background, score=run.predict_proba(test))
     assert found["acc_wg"] == command["splits"]["test"]["acc_wg"]
+
+
+def test_a_series_in_another_order_is_questioned(reviews, caplog):
+    shuffled = reviews.sample(frac=1, random_state=0)
+    with pytest.raises(UserError, match="data and label have the same index in different orders"):
+        fit(shuffled, **{**WORDS, "label": reviews.rating})
+    run = fit(shuffled, **{**WORDS, "label": shuffled.rating}, algorithm="ERM")
+    assert audit(label=shuffled.rating, pred=shuffled.rating, attribute=shuffled.topic)["acc_wg"] == 1
+    assert "different orders" not in caplog.text
+    audit(label=reviews.rating, pred=shuffled.rating, attribute=reviews.topic)
+    run.predict(shuffled.body, z=reviews.topic)
+    assert "label and pred have the same index" in caplog.text and "inputs and z have the same index" in caplog.text
+
+
+def test_a_notebooks_usual_slips_are_named(reviews, caplog):
+    with pytest.raises(UserError, match="keep_together=topic joins the rows into 2 set"):
+        fit(reviews, **WORDS, keep_together="topic")
+    run = fit(reviews, **WORDS, log_dir="used")
+    with pytest.raises(UserError, match="overwrite=True"):
+        fit(reviews, **WORDS, log_dir="used")
+    with pytest.raises(UserError, match=r"An input is missing \(nan\)"):
+        run.predict(["fine", np.nan])
+    run = fit(support.feature_frame(), features="height,colour", label="kind", attribute="site")
+    run.predict([{"height": 150, "colour": None}, {"heigth": 190, "colour": "red"}])
+    assert "1 of 2 inputs lack the key 'height'" in caplog.text and "key 'colour'" not in caplog.text

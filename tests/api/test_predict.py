@@ -125,3 +125,9 @@ def test_nothing_is_kept_of_rows_that_are_done(is_frozen, tiny_bert, monkeypatch
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
+
+
+def test_cells_that_get_an_apostrophe_are_counted(run, capsys):
+    write_csv([{"body": "fine", "note": note} for note in ("@bob", "+47 123", "-5", "plain")], "notes.csv")
+    assert shell("cdplugin predict logs notes.csv --out out.csv") == 0
+    assert "2 cell(s) got a leading apostrophe" in capsys.readouterr().err

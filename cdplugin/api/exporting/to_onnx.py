@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from cdplugin.api.exporting.plain import Plain
 from cdplugin.core.errors import UserError
 from cdplugin.core.patches import import_onnxruntime
+from cdplugin.files.records import NUMBER
 from cdplugin.files.stored import FORMAT
+from cdplugin.files.tables import ALWAYS_MISSING
 from cdplugin.files.writing import write_json
 from cdplugin.models.huggingface_text import TextClassifier
 from cdplugin.models.pixels import ImagePreprocess
@@ -33,13 +35,19 @@ print([steps["classes"][k] for k in logits.argmax(axis=1)])
 {notes} The softmax of the logits gives the probabilities.
 """
 _TOKENIZING = """inputs = [{example}]
-encoded = Tokenizer.from_file("THIS_FOLDER/tokenizer.json").encode_batch(inputs)
+
+
+def tidy(x):
+    return unicodedata.normalize("NFC", x.strip()) if isinstance(x, str) else tuple(map(tidy, x))
+
+
+encoded = Tokenizer.from_file("THIS_FOLDER/tokenizer.json").encode_batch([tidy(x) for x in inputs])
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 feed = {{name: np.array([getattr(one, fields[name]) for one in encoded]) for name in steps["inputs"]}}"""
 _HASHING = """inputs = [{example}]
 rows = []
 for x in inputs:
-    texts = [x] if isinstance(x, str) else x
+    texts = [unicodedata.normalize("NFC", text) for text in ([x] if isinstance(x, str) else x)]
     found = [re.findall(steps["word_pattern"], text.lower())[: steps["max_length"] // len(texts)] for text in texts]
     words = [prefix + word for prefix, own in zip(steps["prefixes"], found) for word in own] or [""]
     rows.append([zlib.crc32(word.encode()) % steps["n_buckets"] for word in words])
@@ -57,17 +65,26 @@ for x in inputs:
             image = image.crop((left, top, left + width, top + height))
     rows.append(((np.asarray(image) / 255 - steps["mean"]) / steps["std"]).transpose(2, 0, 1))
 feed = {"pixel_values": np.array(rows, np.float32)}"""
-_SCALING_COLUMNS = """inputs = [{}]  # a dict for each row, by column. What is absent or None counts as empty.
+_SCALING_COLUMNS = """inputs = [{}]  # a dict for each row, by column. What is absent, None, NaN or "" counts as empty.
+
+
+def key_of(value):
+    key = "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
+    if re.fullmatch(steps["number_pattern"], key):
+        return f"{Decimal(key).normalize():f}"
+    return "" if key in steps["empty"] else {"true": "1", "false": "0"}.get(key, key)
+
+
 rows = []
 for x in inputs:
     row = []
     for column in steps["columns"]:
         value = x.get(column["name"])
         if column["kind"] == "category":
-            key = "" if value is None else " ".join(str(value).split()).casefold()
+            key = key_of(value)
             row += [key == category for category in column["categories"]]
         else:
-            numbers = np.array(np.nan if value is None else value, float)
+            numbers = np.array(value if np.ndim(value) else key_of(value) or np.nan, float)
             row += list(np.nan_to_num((numbers - column["mean"]) / column["scale"]))
             row += [np.isnan(numbers).all()] if column["marks_empty"] else []
     rows.append(row)
@@ -149,8 +166,8 @@ def _graph(plain: Plain, folder: Path) -> _Graph:
         ids = [preprocess.collate(preprocess.once(trials)).ids for trials in (plain.trials, plain.trials[:2])]
         steps: dict[str, Any] = {"word_pattern": preprocess.WORD.pattern, "prefixes": ["", preprocess.SECOND]}
         steps |= {"max_length": preprocess.max_length, "n_buckets": preprocess.n_buckets}
-        notes = "A word's id is its CRC-32, and -1 pads. Training saw texts in Unicode's form NFC."
-        usage = {"imports": "import re\nimport zlib\n", "preparing": _HASHING.format(example=example), "notes": notes}
+        notes, imports = "A word's id is its CRC-32, and -1 pads.", "import re\nimport unicodedata\nimport zlib\n"
+        usage = {"imports": imports, "preparing": _HASHING.format(example=example), "notes": notes}
         return _Graph(_FromHashes(plain.network), {"input_ids": ids[0]}, {"input_ids": ids[1]}, steps, usage)
     if isinstance(preprocess, ImagePreprocess):
         name, notes = "pixel_values", "Training laid transparent images on white."
@@ -159,8 +176,10 @@ def _graph(plain: Plain, folder: Path) -> _Graph:
         usage = {"imports": "from PIL import Image, ImageOps\n", "preparing": _SCALING_PIXELS, "notes": notes}
     elif isinstance(preprocess, Vectors):
         name, steps = "features", {"columns": plain.run.inputs.encoding.columns}
-        notes = "Among the categories, numbers have their shortest spelling, and true and false are 1 and 0."
-        usage = {"imports": "", "preparing": _SCALING_COLUMNS, "notes": notes}
+        steps |= {"number_pattern": NUMBER.pattern, "empty": sorted(ALWAYS_MISSING)}
+        notes = "A vector is a list of numbers."
+        imports = "import re\nimport unicodedata\nfrom decimal import Decimal\n"
+        usage = {"imports": imports, "preparing": _SCALING_COLUMNS, "notes": notes}
     else:
         raise UserError(
             f"{plain.run.spec.name} prepares its inputs with a function of its own, which an export cannot describe. "
@@ -177,8 +196,12 @@ def _tokenizer_graph(plain: Plain, folder: Path, example: str) -> _Graph:
     names = tokenizer.model_input_names
     feed, traced = ({name: plain.tokenized(tokenizer, n)[name] for name in names} for n in (None, 2))
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))  # it pads and cuts as it just did
-    notes = "The tokenizer pads and cuts by itself. Training saw texts stripped, and in Unicode's form NFC."
+    notes = "The tokenizer pads and cuts by itself."
     preparing = _TOKENIZING.format(example=example)
-    usage = {"imports": "from tokenizers import Tokenizer\n", "preparing": preparing, "notes": notes}
+    usage = {
+        "imports": "import unicodedata\nfrom tokenizers import Tokenizer\n",
+        "preparing": preparing,
+        "notes": notes,
+    }
     steps = {"tokenizer": "tokenizer.json", "max_length": tokenizer.model_max_length}
     return _Graph(_FromTokens(plain.network, names), feed, traced, steps, usage)
