@@ -100,7 +100,7 @@ class Outputs:
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """The half of validation that `refit` may fit on, as NumPy arrays. The other half selects the epoch.
+    """The rows that `refit` may fit on, as NumPy arrays. By default they are half of validation.
 
     Attributes:
         features: Rows × features, the inputs of the model's last layer.

@@ -1,7 +1,7 @@
 """The interface between a method and any host."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -26,8 +26,11 @@ class Algorithm(nn.Module):
         needs: Any further words for leaderboards to show.
         defaults: The flags of run_expt.py that the method trains with, unless others are typed.
         search_space: The ranges that a sweep's search draws the method's options from, written as in a sweep file.
+            It may be a static function that gives them for the options which the sweep fixes.
         has_convex_loss: Whether `loss` keeps no state and is convex in the logits, so that --solver exact can fit
             it on all rows at once. A class that overrides `loss` must say so anew.
+        refit_on: The rows that `refit` is given: "half_val", "all_val", or the training rows "left_out"
+            by `rows_to_train_on`.
 
     Example:
         class Smoothed(Algorithm):
@@ -38,14 +41,19 @@ class Algorithm(nn.Module):
     requires: Collection[str] = frozenset()
     needs: tuple[str, ...] = ()
     defaults: ClassVar[dict[str, Any]] = {}
-    search_space: ClassVar[dict[str, Any]] = {}
+    search_space: ClassVar[Any] = {}
     has_convex_loss: ClassVar[bool] = True
+    refit_on: Literal["half_val", "all_val", "left_out"] = "half_val"
 
     def __init__(self, train: TrainingSummary) -> None:
         super().__init__()
 
     def build(self, n_features: int) -> None:
         """Assigns modules or parameters of the method's own to `self`. They are optimised with the model."""
+
+    def rows_to_train_on(self, rng: np.random.Generator) -> np.ndarray:
+        """The ids of the training rows to train on. An epoch goes round them, and keeps its number of steps."""
+        raise NotImplementedError("Only an algorithm that overrides this hook is asked.")
 
     def prepare(self, run_stage: RunStage) -> None:
         """Comes before training, and again on a resume. It may train earlier stages with `run_stage`."""

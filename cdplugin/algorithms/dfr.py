@@ -2,33 +2,51 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
 from cdplugin.algorithms.arguments import HeldOut, TrainingSummary
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.dfr_paper import Head, as_two_rows, published_head
+from cdplugin.core.errors import UserError
 from cdplugin.core.options import Positive
 
 _FEW_FEATURES = 16
+_INVERSE_PENALTY = 0.01
 log = logging.getLogger(__name__)
 
 
 class DFR(Algorithm):
     """ERM, with the last layer refitted on group-balanced validation rows.
 
-    Weighting the groups equally stands in for the paper's average over balanced subsamples.
+    By default, weighting the groups equally stands in for the paper's average over balanced subsamples.
     """
 
     requires = frozenset({"features", "val_attribute"})
-    search_space = {"inverse_penalty": {"loguniform": [1e-4, 1]}}
 
-    def __init__(self, train: TrainingSummary, *, inverse_penalty: Positive = 0.01) -> None:
+    @staticmethod
+    def search_space(options: Mapping[str, Any]) -> dict[str, Any]:
+        return {} if options.get("recipe") == "paper" else {"inverse_penalty": {"loguniform": [1e-4, 1]}}
+
+    def __init__(
+        self,
+        train: TrainingSummary,
+        *,
+        inverse_penalty: Positive = _INVERSE_PENALTY,
+        recipe: Literal["weighted", "paper"] = "weighted",
+    ) -> None:
         super().__init__(train)
-        self.inverse_penalty = inverse_penalty
+        self.inverse_penalty, self.recipe = inverse_penalty, recipe
+        self._latest: tuple[np.ndarray, Head] | None = None
+        if recipe == "paper":
+            if inverse_penalty != _INVERSE_PENALTY:
+                raise UserError("recipe=paper chooses its own penalty. Drop inverse_penalty.")
+            self.refit_on = "all_val"
 
     def refit(self, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray | None]:
         from sklearn.exceptions import ConvergenceWarning
-        from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
         features, has_bias = held_out.features, held_out.bias is not None
@@ -38,13 +56,20 @@ class DFR(Algorithm):
                 "apart. Give it a pretrained encoder for a fair comparison.",
                 features.shape[1],
             )
-        balance = 1 / np.bincount(held_out.group)[held_out.group]
-        scaler = StandardScaler(with_mean=has_bias).fit(features)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
-            model.fit(scaler.transform(features), held_out.y, sample_weight=balance / balance.mean())
-        weight = model.coef_ / scaler.scale_
-        bias = model.intercept_ - weight @ scaler.mean_
-        if len(held_out.weight) == 2:  # scikit-learn gives two classes one row: their difference
-            weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
+        if self._latest is None or not np.array_equal(self._latest[0], features):  # frozen ones never change
+            scaler = StandardScaler(with_mean=has_bias).fit(features)
+            fit = published_head if self.recipe == "paper" else self._weighted_head
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                weight, bias = fit(scaler.transform(features), held_out.y, held_out.group, has_bias)
+            weight = weight / scaler.scale_
+            self._latest = features, (weight, bias - weight @ scaler.mean_)
+        weight, bias = self._latest[1]
         return weight, (bias if has_bias else None)
+
+    def _weighted_head(self, features: np.ndarray, y: np.ndarray, group: np.ndarray, has_bias: bool) -> Head:
+        from sklearn.linear_model import LogisticRegression
+
+        balance = 1 / np.bincount(group)[group]
+        model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
+        model.fit(features, y, sample_weight=balance / balance.mean())
+        return as_two_rows(model.coef_, model.intercept_)

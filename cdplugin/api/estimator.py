@@ -20,12 +20,12 @@ from cdplugin.algorithms.prior_corrected import corrected_loss
 from cdplugin.causal.priors import fit_prior
 from cdplugin.core.choices import PriorKind
 from cdplugin.core.errors import UserError
+from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.core.options import NonNegative, checked_options
 from cdplugin.core.rows import Column, Rows
 from cdplugin.files.arrays import named_columns, one_column
 from cdplugin.files.tables import Table
 from cdplugin.inputs.feature_columns import scales_of
-from cdplugin.training.exact import L2_PATH, Fit, fit_path
 
 _N_FOLDS = 5
 _NOT_ROUTED = (

@@ -36,7 +36,7 @@ def fit(
     *,
     text: Any = None,
     label: Any,
-    attribute: Any,
+    attribute: Any = None,
     algorithm: str | type = "PriorCorrectedERM",
     log_dir: str | os.PathLike[str] | None = None,
     **flags: Any,
@@ -47,7 +47,7 @@ def fit(
         data: A DataFrame, the path of a file or folder, or an array of inputs as scikit-learn takes it.
         text: The column of texts, or two for pairs. For other inputs, give `image` or `features` instead.
         label: The column of classes. Like any other column, it may also be given as an array.
-        attribute: The column, or columns, that predictions should ignore.
+        attribute: The column, or columns, that predictions should ignore. Without one, it is inferred.
         algorithm: A name or a subclass of `Algorithm`. Here PriorCorrectedERM defaults to the balanced prior.
         log_dir: The run's folder. By default it is a new one among the system's temporary files.
         flags: Flags of run_expt.py, options of the dataset `table`, and options of the algorithm, all by name.
@@ -58,8 +58,8 @@ def fit(
     name = algorithm if isinstance(algorithm, str) else f"{algorithm.__module__}:{algorithm.__qualname__}"
     given = {"text": text, "label": label, "attribute": attribute, **flags}
     own_flags, dataset_options, algorithm_options = _sorted_flags(name, given)
-    if label is None or attribute is None:
-        raise UserError("fit needs a label, and an attribute: the thing that predictions should ignore.")
+    if label is None:
+        raise UserError("fit needs a label.")
     if name == "PriorCorrectedERM":
         algorithm_options.setdefault("prior", "balanced")
     columns = {option: dataset_options.pop(option) for option in COLUMN_OPTIONS if option in dataset_options}
@@ -116,6 +116,8 @@ def _as_stored(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
             stored[name], in_memory[name] = IN_MEMORY, value
         elif name == "editor" and callable(value):
             stored[name], in_memory[name] = f"<{getattr(value, '__name__', type(value).__name__)}>", value
+        elif name == "attribute_words" and not isinstance(value, str):
+            stored[name] = ",".join(map(str, value))
         elif name == "label_map" and isinstance(value, Mapping):
             stored[name] = json.dumps({cell_text(key): cell_text(item) for key, item in value.items()})
     return stored, in_memory

@@ -75,7 +75,11 @@ def convert(value: Any, annotation: Any) -> Any:
     for kind in kinds[:-1]:
         with suppress(ValueError):
             return _validated(value, kind)
-    return _validated(value, kinds[-1])
+    words = get_args(kinds[0]) if len(kinds) > 1 and get_origin(kinds[0]) is Literal else ()
+    try:
+        return _validated(value, kinds[-1])
+    except ValueError as error:
+        raise ValueError(f"{error}; it may also be {', '.join(map(str, words))}" if words else error) from None
 
 
 def _validated(value: Any, annotation: Any) -> Any:

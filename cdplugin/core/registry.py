@@ -18,7 +18,7 @@ _EXPECTED = {
 
 
 # A package may have registered one of these before we did, and keeps it.
-_LATER_NAMES = ("multinli", "linear", "mlp")
+_LATER_NAMES = ("multinli", "linear", "mlp", "JTT", "AFR", "SUBG", "ConditionalMMD")
 
 
 class Registry:
@@ -96,6 +96,10 @@ algorithms = AlgorithmRegistry(
     Reweighted="algorithms.reweighted:Reweighted",
     groupDRO="algorithms.group_dro:GroupDRO",
     DFR="algorithms.dfr:DFR",
+    JTT="algorithms.jtt:JTT",
+    AFR="algorithms.afr:AFR",
+    SUBG="algorithms.subg:SUBG",
+    ConditionalMMD="algorithms.conditional_mmd:ConditionalMMD",
 )
 datasets = Registry(
     "dataset",

@@ -20,12 +20,16 @@ _FLAGS = {("0", "1"), ("false", "true"), ("0", "true"), ("false", "1"), ("no", "
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Named values as codes. A continuous column also keeps its numbers, and its codes are quartiles."""
+    """Named values as codes. A continuous column also keeps its numbers, and its codes are quartiles.
+
+    Where some rows have no label, `known` marks those that do. The others' codes are 0 until they are inferred.
+    """
 
     name: str
     values: tuple[str, ...]
     codes: np.ndarray
     numbers: np.ndarray | None = None
+    known: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         outside = np.flatnonzero((self.codes < 0) | (self.codes >= len(self.values)))
@@ -75,11 +79,22 @@ class Column:
 
     def take(self, index: np.ndarray) -> "Column":
         numbers = None if self.numbers is None else self.numbers[index]
-        return replace(self, codes=self.codes[index], numbers=numbers)
+        known = None if self.known is None else self.known[index]
+        return replace(self, codes=self.codes[index], numbers=numbers, known=known)
+
+    def spread(self, known: np.ndarray) -> "Column":
+        """As a longer column, whose known rows are these."""
+        codes, numbers = np.zeros(len(known), np.int64), None
+        codes[known] = self.codes
+        if self.numbers is not None:
+            numbers = np.zeros(len(known))
+            numbers[known] = self.numbers
+        return replace(self, codes=codes, numbers=numbers, known=known)
 
     def followed_by(self, other: "Column") -> "Column":
         numbers = None if self.numbers is None else np.r_[self.numbers, other.numbers]
-        return replace(self, codes=np.r_[self.codes, other.codes], numbers=numbers)
+        known = None if self.known is None else np.r_[self.known, other.known]
+        return replace(self, codes=np.r_[self.codes, other.codes], numbers=numbers, known=known)
 
 
 class Groups(NamedTuple):
@@ -144,6 +159,16 @@ class Rows:
     @property
     def classes(self) -> tuple[str, ...]:
         return self.label.values
+
+    @property
+    def is_known(self) -> np.ndarray | None:
+        """Which rows have a label of every attribute. None for data in which all do."""
+        masks = [column.known for column in self.attributes if column.known is not None]
+        return np.logical_and.reduce(masks) if masks else None
+
+    def as_labelled(self) -> "Rows":
+        """Of rows that are all known."""
+        return replace(self, attributes=tuple(replace(column, known=None) for column in self.attributes))
 
     @property
     def has_few_contexts(self) -> bool:
@@ -235,7 +260,7 @@ def _product(columns: Sequence[Column]) -> tuple[np.ndarray, list[tuple[str, ...
 
 def _joint(attributes: Sequence[Column]) -> Column:
     if len(attributes) == 1:
-        return replace(attributes[0], numbers=None)
+        return replace(attributes[0], numbers=None, known=None)
     if not _are_many(attributes):
         codes, values = _product(attributes)
         return Column("z", tuple("+".join(value) for value in values), codes)

@@ -19,6 +19,7 @@ from cdplugin.inputs.stored_images import StoredImages
 
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
 FLIPPED = "_flipped"
+KNOWN_FIELD = "attribute_known"  # in the metadata of a dataset in which some rows have no attribute label
 _OWN_FIELDS = ("y", "z", "group", "from_source_domain")
 
 
@@ -88,10 +89,21 @@ class AttributeDataset(WILDSDataset):
         self.rows = rows
         fields = other_fields | {metadata_field(column): column for column in (*rows.attributes, *rows.strata)}
         fields |= {"z": rows.z, "y": rows.label, "group": rows.group}
+        if rows.is_known is not None:
+            fields[KNOWN_FIELD] = Column(KNOWN_FIELD, ("no", "yes"), rows.is_known.astype(np.int64))
         self._metadata_fields = list(fields)
         self._metadata_map = {field: list(column.values) for field, column in fields.items()}
         self._metadata_array = torch.from_numpy(np.column_stack([column.codes for column in fields.values()]))
         self._y_array, self._y_size, self._n_classes = torch.from_numpy(rows.y), 1, len(rows.classes)
+
+    def _stand_in_for(self, other: WILDSDataset) -> None:
+        """Takes over all that a wrapper shares with the dataset within it."""
+        self.editor, self.context_model, self.notes = other.editor, other.context_model, dict(other.notes)
+        self.stored_images = other.stored_images
+        self._split_dict, self._split_names = dict(other.split_dict), dict(other.split_names)
+        for name in ("_dataset_name", "_data_dir", "_split_scheme", "_original_resolution", "_source_domain_splits"):
+            if hasattr(other, name):
+                setattr(self, name, getattr(other, name))
 
     def get_input(self, idx: int) -> Any:
         return self.inputs[idx]
@@ -112,7 +124,8 @@ class AttributeDataset(WILDSDataset):
 
         def coded(column: Column, field: str | None = None) -> Column:
             codes = metadata[:, self.metadata_fields.index(field or metadata_field(column))].numpy()
-            return replace(column, codes=codes, numbers=None)
+            known = None if column.known is None else metadata[:, self.metadata_fields.index(KNOWN_FIELD)].numpy() > 0
+            return replace(column, codes=codes, numbers=None, known=known)
 
         rows = replace(
             self.rows,

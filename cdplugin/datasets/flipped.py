@@ -42,12 +42,8 @@ class FlippedTest(AttributeDataset):
         if not dataset.rows.has_few_contexts:
             raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
         self.original: Dataset = dataset
-        self.editor, self.context_model, self.notes = editor, dataset.context_model, dict(dataset.notes)
-        self._kind, self.stored_images = input_kind(dataset), dataset.stored_images
-        self._split_dict, self._split_names = dict(dataset.split_dict), dict(dataset.split_names)
-        for name in ("_dataset_name", "_data_dir", "_split_scheme", "_original_resolution", "_source_domain_splits"):
-            if hasattr(dataset, name):
-                setattr(self, name, getattr(dataset, name))
+        self._stand_in_for(dataset)
+        self.editor, self._kind = editor, input_kind(dataset)
         self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite unless it is large
         splits = [np.asarray(dataset.split_array, np.int64)]
         content = hashlib.sha256()
@@ -93,6 +89,11 @@ class FlippedTest(AttributeDataset):
 
     def _add_split(self, split: str, content: Any) -> np.ndarray:
         z, rows, n_before = self.original.rows.z, split_rows(self.original, split), len(self._edits)
+        if (known := self.original.rows.is_known) is not None:  # an edit starts from the row's true context
+            rows = rows[known[rows]]
+            if not len(rows):
+                log.warning("No %s row has an attribute label, so there is no flip rate.", split)
+                return np.zeros(0, np.int64)
         changed = set()
         for row in rows.tolist():
             x = self.original.get_input(row)

@@ -8,6 +8,7 @@ import numpy as np
 
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.flipped import FlippedTest, unflipped
+from cdplugin.datasets.inferred import as_given
 from cdplugin.datasets.interface import Dataset, find_input_kind, input_kind
 
 
@@ -19,6 +20,7 @@ class DataIdentity(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset) -> "DataIdentity":
+        dataset = as_given(dataset)
         if dataset.stored_images is None or isinstance(unflipped(dataset), AttributeDataset):
             return cls(fingerprint(dataset))
         return cls(fingerprint(dataset), dataset.stored_images.digest())
@@ -33,6 +35,8 @@ def fingerprint(dataset: Dataset) -> str:
     digest, rows = hashlib.sha256(), dataset.rows
     for column in (rows.label, *rows.attributes, *rows.strata):
         digest.update((column.codes.astype(np.int64) if column.numbers is None else column.numbers).tobytes())
+        if column.known is not None:
+            digest.update(column.known.tobytes())
     digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
     for helper in (dataset.editor, dataset.context_model):
         digest.update(getattr(helper, "digest", "").encode())

@@ -17,6 +17,8 @@ from cdplugin.datasets.interface import Dataset
 
 def with_counterfactuals(dataset: Dataset, *, editor: Any = None, val_flipped: bool = False) -> Dataset:
     """Options that every dataset takes."""
+    if editor is not None and dataset.rows.is_known is not None and not dataset.rows.is_known.any():
+        raise UserError("An editor changes a row's attribute, and this data has none. Name one, or drop editor=.")
     if isinstance(editor, str):
         editor = editor_named(editor, dataset)
     elif editor is not None and not callable(editor):

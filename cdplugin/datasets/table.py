@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,13 @@ from cdplugin.core.options import Count, Index, Probability, Share
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.pairs import pair_editor
+from cdplugin.datasets.table_attributes import (
+    attribute_column,
+    continuous_among,
+    no_attribute,
+    with_columns_of,
+    words_column,
+)
 from cdplugin.datasets.table_inputs import table_inputs
 from cdplugin.datasets.table_splits import hold_out, plant, table_splits
 from cdplugin.files.layouts import Part, parts_of
@@ -42,10 +49,12 @@ class TableDataset(AttributeDataset):
         *,
         path: str | pd.DataFrame,
         label: str,
-        attribute: str,
+        attribute: str | None = None,
         text: str | None = None,
         image: str | None = None,
         features: str | None = None,
+        attribute_words: str | None = None,
+        attribute_path: str | None = None,
         continuous: str | None = None,
         label_map: str | dict[Any, Any] | None = None,
         threshold: Share | None = None,
@@ -58,6 +67,7 @@ class TableDataset(AttributeDataset):
         holdout: str | None = None,
         correlation: Probability | None = None,
         missing: Missing = "error",
+        missing_attribute: Literal["error", "keep"] = "error",
         encoding: str | None = None,
         header: bool = True,
         min_group_size: Count | None = None,
@@ -66,19 +76,30 @@ class TableDataset(AttributeDataset):
         parts, reading = _parts(path, val_path, test_path, split), Reading(encoding, header)
         inputs = table_inputs(text, image, features, parts[0], reading, root_dir)
         others = [name for name in (split, pair, *split_names(contexts), *split_names(keep_together)) if name]
-        wanted = [*inputs.columns, label, *split_names(attribute), *others]
+        wanted = [*inputs.columns, label, *([] if attribute_path else split_names(attribute)), *others]
         table = replace(Table.of_parts(parts, wanted, (), reading, inputs.intact), input_rules=input_rules)
+        if attribute_path:
+            table, names = with_columns_of(attribute_path, attribute, table, label)
+        else:
+            names = table.expand(split_names(attribute))
         if input_rules > 1:
             table = with_class_names(table, table.class_names)
 
-        names = table.expand(split_names(attribute))
-        real = _continuous(continuous, label, names)
+        real = continuous_among(names, continuous, label)
         filled = inputs.settle_columns(table, label, names, table.expand(others))
         remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
-        table = table.complete([label, *names, split] if split else [label, *names], filled, remedy)
+        required = [label, *([] if missing_attribute == "keep" else names), *([split] if split else [])]
+        advice = dict.fromkeys(names, f"{remedy}, or missing_attribute=keep to have their attribute inferred")
+        table = table.complete(required, filled, remedy, advice)
         recoded, n_unmapped = _recoded(table, label, [name for name in names if name not in real], threshold, label_map)
         table = table.only(np.isin(table.positions, recoded.positions))  # a feature keeps its shares
-        rows = Rows.build(recoded.labels(label), [recoded.attribute(name, name in real) for name in names])
+        labels, attributes = recoded.labels(label), [attribute_column(recoded, name, name in real) for name in names]
+        if attribute_words is not None:
+            if not text:
+                raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN.")
+            attributes.append(words_column(table, attribute_words, inputs.columns))
+        rows = Rows.build(labels, attributes or [no_attribute(len(table))])
+        _check_complete(rows, pair=pair, contexts=contexts, holdout=holdout, correlation=correlation)
 
         copies, rng = inputs.copies(table), np.random.default_rng(data_seed)
         pairs = _pairs(table, pair, rows) if pair else np.arange(len(table))
@@ -127,13 +148,10 @@ def _parts(path: Any, val_path: Any, test_path: Any, split_column: str | None) -
     return parts
 
 
-def _continuous(option: str | None, label: str, attributes: list[str]) -> list[str]:
-    if folded(label) in map(folded, attributes) or len(set(map(folded, attributes))) < len(attributes):
-        raise UserError("The input, the label and each attribute must be different columns.")
-    named = set(map(folded, split_names(option)))
-    if not named <= set(map(folded, attributes)):
-        raise UserError(f"continuous={option} must name columns that attribute= lists too.")
-    return [name for name in attributes if folded(name) in named]
+def _check_complete(rows: Rows, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and rows.is_known is not None:
+            raise UserError(f"{name} needs an attribute on every row. Give one, or drop {name}.")
 
 
 def _recoded(

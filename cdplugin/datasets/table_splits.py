@@ -34,6 +34,8 @@ def table_splits(
     `pairs` and `copies` point each row to the first of its kind. Rows that share a value of `together` stay together.
     """
     strata = rows.y * len(rows.z.values) + rows.z.codes
+    if rows.is_known is not None:  # so that each split gets its share of the labels
+        strata = 2 * strata + rows.is_known
     firsts = {name: table.pair_ids(name) for name in together}
     units = linked_units(pairs, copies, *firsts.values())
     splits = _marked_splits(table, column) if column else _splits_of_files(table)

@@ -50,6 +50,11 @@ def acc_wg(predictions: Predictions) -> float:
     return float(np.fmin.reduce(group_accuracies(predictions)))
 
 
+def worst_class_accuracy(predictions: Predictions) -> float:
+    _, label, sizes = np.unique(predictions.y, return_inverse=True, return_counts=True)
+    return float((np.bincount(label, predictions.pred == predictions.y) / sizes).min())
+
+
 @metric(lower_is_better=True)
 def corr_within_y(predictions: Predictions) -> dict[str, float]:
     """|Correlation| of the predicted probability with the attribute, within each class."""

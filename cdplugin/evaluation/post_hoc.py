@@ -20,6 +20,7 @@ def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
     counts = read_versioned_json(predictions_folder / SCHEMA)["train_counts"]
     if counts is None:
         raise UserError(
-            "Correction after training needs an attribute with few values. Train PriorCorrectedERM instead."
+            "Correction after training needs an attribute with few values, of which training saw labels. "
+            "Train PriorCorrectedERM instead."
         )
     return offset_table(np.array(counts), prior)

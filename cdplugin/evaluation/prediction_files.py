@@ -9,6 +9,7 @@ import numpy as np
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
+from cdplugin.files.records import Records
 from cdplugin.files.stored import FORMAT, SCHEMA, read_versioned_json
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import csv_text, write_json, write_text
@@ -29,31 +30,43 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
     for column in (*rows.attributes, *rows.strata):
         columns[f"attribute:{column.name}"] = column.codes
         columns[f"value:{column.name}"] = column.names() if column.numbers is None else column.numbers
+    if rows.is_known is not None:
+        columns["inferred"] = (~rows.is_known).astype(int)
     write_text(path, csv_text(list(columns), zip(*(c.tolist() for c in columns.values()), strict=True)))
 
 
-def write_schema(folder: Path, rows: Rows, train_counts: np.ndarray) -> None:
+def write_schema(folder: Path, tested: Rows, trained_on: Rows, train_counts: np.ndarray) -> None:
+    """The two sets of rows differ where training had an inferred attribute, and the test rows have the true one."""
+    can_correct = tested.has_few_contexts and tested.z.values == trained_on.z.values
+    schema = {"format": FORMAT, "classes": tested.classes, **_names_of(tested)}
+    schema["train_counts"] = train_counts.tolist() if can_correct else None
+    if trained_on.is_known is not None:
+        schema["inferred"] = _names_of(trained_on)
+    write_json(folder / SCHEMA, schema)
+
+
+def _names_of(rows: Rows) -> dict[str, Any]:
     def described(columns: tuple[Column, ...]) -> list[dict[str, Any]]:
         return [{"name": c.name, "values": c.values, "continuous": c.numbers is not None} for c in columns]
 
-    schema = {
-        "format": FORMAT,
-        "classes": rows.classes,
+    return {
         "attributes": described(rows.attributes),
         "strata": described(rows.strata),
         "z": rows.z.values,
         "groups": rows.group.values,
         "min_group_size": rows.min_group_size,
-        "train_counts": train_counts.tolist() if rows.has_few_contexts else None,
     }
-    write_json(folder / SCHEMA, schema)
 
 
 def read_predictions(path: Path) -> Predictions:
     """Without its schema.json a file still opens, with codes for names and z as its one attribute."""
     schema = read_versioned_json(path.with_name(SCHEMA)) if path.with_name(SCHEMA).exists() else None
+    is_inferred = bool(Records(path, [], ["inferred"]).names)
+    if schema and is_inferred:
+        schema |= schema.get("inferred", {})
     continuous = [f"value:{c['name']}" for c in (schema["attributes"] if schema else []) if c["continuous"]]
-    table = Table.read(path, [*_REQUIRED, *continuous], ["offset_*", "train_weight", "attribute:*"])
+    table = Table.read(path, [*_REQUIRED, *continuous], ["offset_*", "train_weight", "attribute:*", "inferred"])
+    known = table.numbers("inferred") == 0 if is_inferred else None
 
     def matrix(prefix: str) -> np.ndarray | None:
         names = sorted(table.matches[f"{prefix}*"], key=lambda name: (len(name), name))
@@ -72,6 +85,7 @@ def read_predictions(path: Path) -> Predictions:
                 tuple(c["values"]),
                 codes(f"attribute:{c['name']}"),
                 table.numbers(f"value:{c['name']}") if c["continuous"] else None,
+                known,
             )
             for c in described
         )
@@ -85,6 +99,6 @@ def read_predictions(path: Path) -> Predictions:
         attributes, strata = columns(schema["attributes"]), columns(schema["strata"])
         rows = Rows(codes("id"), label, attributes, strata, z, group, schema["min_group_size"])
     else:
-        rows = Rows(codes("id"), label, (z,), (), z, group, 1)
+        rows = Rows(codes("id"), label, (replace(z, known=known),), (), z, group, 1)
     train_weight = table.numbers("train_weight") if "train_weight" in table else None
     return Predictions(rows, logits, Column("pred", label.values, codes("pred")).codes, matrix("offset_"), train_weight)

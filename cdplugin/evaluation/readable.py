@@ -37,14 +37,17 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
         return [title, *cells]
 
     last = list(splits.values())[-1]
-    groups = list(last["acc_by_group"])
-    if len(groups) > _MOST_GROUPS_SHOWN:
-        groups = sorted((g for g in groups if last["count_by_group"][g]), key=last["acc_by_group"].get)[:5]
+    groups = _groups_to_show(last)
+    for summary in splits.values():
+        if summary.get("n_inferred") and not summary["acc_by_group"].keys() & last["acc_by_group"].keys():
+            groups += [group for group in _groups_to_show(summary) if group not in groups]
     lines = [
         line("average accuracy", "acc_avg"),
         *(line(f"WILDS's {name}", name) for name in OFFICIAL_FIGURES),
         line("worst-group accuracy", "acc_wg"),
         *(line(f"  {group}", "acc_by_group", group) for group in groups),
+        line("worst group of labelled rows", "acc_wg_known"),
+        line("worst-class accuracy", "acc_wc"),
     ]
     if any(shown(s.get("wilds_acc_wg", s["acc_wg"])) != shown(s["acc_wg"]) for s in splits.values()):
         lines.append(line("WILDS's own worst group", "wilds_acc_wg"))
@@ -57,8 +60,18 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
         line("  after temperature scaling", "ece_scaled"),
         line("  of the corrected output G", "ece_corrected"),
     ]
-    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst", "|corr", "  y:"))]
-    return [["", *splits], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known]
+    known = [
+        cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst-group", "|corr", "  y:"))
+    ]
+    header = [f"{split} (inferred groups)" if summary.get("n_inferred") else split for split, summary in splits.items()]
+    return [["", *header], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known]
+
+
+def _groups_to_show(summary: Summary) -> list[str]:
+    groups = list(summary["acc_by_group"])
+    if len(groups) <= _MOST_GROUPS_SHOWN:
+        return groups
+    return sorted((g for g in groups if summary["count_by_group"][g]), key=summary["acc_by_group"].get)[:5]
 
 
 def left_out_note(summary: Summary) -> str | None:
@@ -89,5 +102,10 @@ def notes_on(splits: Mapping[str, Summary]) -> Iterator[str]:
     for split, summary in splits.items():
         if summary["is_constant"]:
             yield f"Warning: on {split} the model predicts one class only, so a low flip rate means nothing."
+        if summary.get("n_inferred"):
+            yield (
+                f"In {split}, the attribute is inferred for {summary['n_inferred']:,} of {summary['n']:,} rows. "
+                "Figures by group and correlations are only as right as that inference."
+            )
         if note := left_out_note(summary):
             yield f"In {split}, {note}"

@@ -10,7 +10,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.evaluation import calibration
 from cdplugin.evaluation.correlations import Correlations
 from cdplugin.evaluation.intervals import INTERVALS_VERSION, intervals
-from cdplugin.evaluation.metrics import group_accuracies
+from cdplugin.evaluation.metrics import acc_wg, group_accuracies
 from cdplugin.evaluation.predictions import Predictions
 
 Summary = dict[str, Any]
@@ -30,6 +30,11 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
             summary[name] = _as_numbers(name, value)
     if pairs is not None:
         summary["n_pairs"] = len(pairs.flips())
+    if (known := predictions.rows.is_known) is not None:
+        summary["n_inferred"] = int((~known).sum())
+        if known.any() and not known.all():
+            labelled = Predictions(predictions.rows.take(np.flatnonzero(known)), None, predictions.pred[known])
+            summary["acc_wg_known"] = acc_wg(labelled)
     summary["is_constant"] = bool((predictions.pred == predictions.pred[0]).all())
     summary["acc_by_group"] = _by_group(predictions, group_accuracies(predictions))
     summary["count_by_group"] = _by_group(predictions, predictions.rows.groups.sizes())

@@ -37,9 +37,10 @@ def cut_shares(table: Table, columns: Sequence[str], threshold: float) -> tuple[
     """A share from `threshold` up becomes 1, and the rest 0. Also returns which of the columns held shares."""
     cut = []
     for name in columns:
-        shares = table.as_numbers(table.cells[name])
-        if ((shares >= 0) & (shares <= 1)).all() and not np.isin(shares, [0, 1]).all():
-            table = table.with_column(name, np.where(is_at_least(shares, threshold), "1", "0"))
+        shares, is_empty = table.as_numbers(table.cells[name]), table.is_missing(name)
+        given = shares[~is_empty]
+        if ((given >= 0) & (given <= 1)).all() and not np.isin(given, [0, 1]).all():
+            table = table.with_column(name, np.select([is_empty, is_at_least(shares, threshold)], ["", "1"], "0"))
             cut.append(name)
     return table, cut
 

@@ -12,6 +12,7 @@ FORMAT = 1
 RESULTS = "results.json"
 SETTINGS = "run.json"
 CHECKPOINT = "resume.pt"
+ATTRIBUTES = "attributes.pt"
 FAILURE = "failure.txt"
 LOG = "log.txt"
 OUTPUT = "output.txt"

@@ -164,8 +164,17 @@ class Table:
     def texts(self, name: str) -> list[str]:
         return self.cells[name].tolist()
 
-    def complete(self, categories: Sequence[str], texts: Sequence[str] = (), remedy: str | None = "") -> "Table":
-        """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them."""
+    def complete(
+        self,
+        categories: Sequence[str],
+        texts: Sequence[str] = (),
+        remedy: str | None = "",
+        remedies: Mapping[str, str] | None = None,
+    ) -> "Table":
+        """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them.
+
+        `remedies` has other advice for some columns.
+        """
         empty = {name: (self.cells[name] == "").to_numpy(bool) for name in texts}
         empty |= {name: self.is_missing(name) for name in categories}
         for name, mask in empty.items():
@@ -173,7 +182,9 @@ class Table:
                 first = int(mask.argmax())
                 numbers = self.cells.index[mask & (self.origin_of_row == self.origin_of_row[first])].tolist()
                 place = f"{self.origin(first).name} {listing(numbers, 5)}"
-                raise UserError(f"{place}: {name!r} is empty or missing. Fill it in{remedy}.")
+                raise UserError(
+                    f"{place}: {name!r} is empty or missing. Fill it in{(remedies or {}).get(name, remedy)}."
+                )
         dropped = np.logical_or.reduce(list(empty.values()))
         if dropped.all():
             raise UserError(f"{self.where(0)} and every other one has an empty cell.")

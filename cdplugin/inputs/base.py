@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from cdplugin.core.choices import Modality
+from cdplugin.inputs.scaling import tf_idf, unit_scaled
 
 
 class InputKind(ABC):
@@ -18,6 +21,7 @@ class InputKind(ABC):
     recipe: Mapping[str, Any]  # the flags that fine-tune a pretrained model
     is_in_files: bool  # whether a cell names a file, so that the input is large and is read when it is needed
     has_random_transforms: bool
+    coarse_name: str  # what its `coarse_features` are
     rows_a_shard: int  # of frozen features, which are saved shard by shard
     length_a_batch: int  # for a frozen encoder on a CPU: the most that its inputs' first dimensions may add up to
 
@@ -36,6 +40,11 @@ class InputKind(ABC):
     @abstractmethod
     def coarse_features(self, inputs: Iterable[Any]) -> Any:
         """A sparse matrix that is quick to compute and needs no pretrained model."""
+
+    def scaled_features(self, inputs: Iterable[Any], train: np.ndarray) -> Any:
+        """The same with rows of a length of about 1, on the scale of the inputs at the positions `train`."""
+        coarse = self.coarse_features(inputs)
+        return tf_idf(coarse, train) if self.coarse_name == "words" else unit_scaled(coarse.toarray(), train)
 
     @abstractmethod
     def load(self, cell: Any) -> Any:

@@ -22,6 +22,7 @@ class FeaturesKind(InputKind):
     recipe = {}  # there is no pretrained model to fine-tune
     is_in_files = False
     has_random_transforms = False
+    coarse_name = "the features"
     rows_a_shard = 4096
     length_a_batch = 2**20  # numbers
 

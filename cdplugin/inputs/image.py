@@ -34,6 +34,7 @@ class ImageKind(InputKind):
     }
     is_in_files = True
     has_random_transforms = True
+    coarse_name = "coarse pixels"
     rows_a_shard = 256
     length_a_batch = 48  # channels, which makes 16 images
 

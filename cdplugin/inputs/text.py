@@ -34,6 +34,7 @@ class TextKind(InputKind):
     }
     is_in_files = False
     has_random_transforms = False
+    coarse_name = "words"
     rows_a_shard = 4096
     length_a_batch = 2048  # tokens
 

@@ -21,6 +21,7 @@ class TextPairKind(InputKind):
     recipe = TEXT.recipe
     is_in_files = False
     has_random_transforms = False
+    coarse_name = "words"
     rows_a_shard = TEXT.rows_a_shard
     length_a_batch = TEXT.length_a_batch
 

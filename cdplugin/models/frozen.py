@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -52,8 +53,14 @@ class FrozenFeatures(Preprocess):
     def once(self, inputs: Sequence[Any]) -> list[Tensor]:
         return list(torch.from_numpy(self._encoder(self._encoder.preprocess.once(inputs))))
 
-    def matrix(self, keys: Sequence[bytes]) -> Tensor:
-        return self._cache.matrix(keys)
+    def of_rows(self, rows: np.ndarray, get_input: Callable[[int], Any], images: StoredImages | None) -> Tensor:
+        """The features of a dataset's rows, as a matrix. `images` are the files of its first rows."""
+        is_stored, keys = rows < (len(images.paths) if images else 0), []
+        if images:
+            keys += self.keys_of_images(images, rows[is_stored].tolist())
+        keys += self.keys_of_inputs(map(get_input, rows[~is_stored].tolist()))
+        order = np.argsort(np.argsort(~is_stored, kind="stable"))
+        return self._cache.matrix([keys[i] for i in order.tolist()])
 
     def keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
         """Computes the features that are missing, a shard at a time."""

@@ -60,7 +60,8 @@ def _group_table(standings: list[Standing]) -> ReportTable:
         for s, row in zip(standings, means, strict=True)
     ]
     subtitle = f"The {len(shown)} hardest of {len(groups)} groups." if len(shown) < len(groups) else ""
-    return ReportTable("Test accuracy by group", subtitle, header, rows, [])
+    is_inferred = standings[0].method.first.split("test").get("n_inferred")
+    return ReportTable(f"Test accuracy by {'inferred ' if is_inferred else ''}group", subtitle, header, rows, [])
 
 
 def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:

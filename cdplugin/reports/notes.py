@@ -19,6 +19,7 @@ _BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolutio
 def notes_on(board: Board) -> list[str]:
     notes = [
         *board.notes,
+        *_inferred_groups(board),
         *_smallest_group(board),
         *_groups_left_out(board),
         *_exact_heads(board),
@@ -59,6 +60,17 @@ def chosen_settings(method: Method) -> str:
     return ", ".join(f"{key}={value}" for key, value in method.chosen.items())
 
 
+def _inferred_groups(board: Board) -> Iterator[str]:
+    if board.has_inferred_groups:
+        test = board.methods[0].first.split("test")
+        yield (
+            f"The attribute is inferred for {test['n_inferred']:,} of {test['n']:,} test rows, so every figure by "
+            "group is only as right as that inference. Label the test rows for true ones."
+        )
+    elif names := [method.name for method in board.methods if method.first.split("val").get("n_inferred")]:
+        yield f"Test scores use the true attribute, but validation groups are inferred for {listing(names, 4)}."
+
+
 def _smallest_group(board: Board) -> Iterator[str]:
     run = board.methods[0].first
     sizes = [(n, group) for group, n in run.split("test")["count_by_group"].items() if n]
@@ -95,7 +107,7 @@ def _exact_heads(board: Board) -> Iterator[str]:
     if exact:
         by_sgd = [method.name for method in board.methods if "l2" not in method.first.results]
         but = f", except for {listing(by_sgd)}, trained by SGD" if by_sgd else ""
-        yield f"The heads are fitted exactly{but}. An exact fit is the same for every seed."
+        yield f"The heads are fitted exactly{but}. Their seeds differ only where rows or labels are drawn."
 
 
 def _unequal_budgets(board: Board) -> Iterator[str]:

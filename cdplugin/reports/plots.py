@@ -46,15 +46,23 @@ def board_plots(standings: list[Standing], colors: Mapping[str, str]) -> bytes:
             _curve(curves, standing.method, color)
             reliability.plot(*_reliability(standing.method), "-o", color=color, markersize=3, linewidth=1.3)
         trade_off.set(
-            title="Worst group against average", xlabel="test average accuracy", ylabel="test worst-group accuracy"
+            title="Worst group against average", xlabel="test average accuracy", ylabel=_worst(standings, "test")
         )
-        curves.set(title="Learning curves", xlabel="epoch", ylabel="validation worst-group accuracy")
+        curves.set(title="Learning curves", xlabel="epoch", ylabel=_worst(standings, "val"))
         curves.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         reliability.set(title="Reliability of the saved models", xlabel="confidence", ylabel="test accuracy")
         reliability.set(xlim=(min(0.5, reliability.get_xlim()[0]), 1), ylim=(min(0.4, reliability.get_ylim()[0]), 1.01))
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
+
+
+def _worst(standings: list[Standing], split: str) -> str:
+    are_inferred = [standing.method.first.split(split).get("n_inferred") for standing in standings]
+    title = f"{'validation' if split == 'val' else split} worst-group accuracy"
+    if not any(are_inferred):
+        return title
+    return f"{title} ({'inferred' if all(are_inferred) else 'some inferred'})"
 
 
 def _curve(axes: Any, method: Method, color: str) -> None:

@@ -55,6 +55,8 @@ def _ranking(title: str, board: Board, others: list[dict[str, Any]], notes: list
         config = method.first.config
         model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model}"
         validation = "half fits the head" if method.first.results.get("fits_on_validation") else "selects"
+        if not method.first.results.get("is_validation_held_out", True):
+            validation = "fits the head"
         score = _ours(method, {"split": "test", "metric": "acc_wg"})
         rows.append([Cell(method.name), score, Cell(model), Cell(validation), Cell("this sweep")])
     rows.sort(key=lambda row: -(row[1].value or 0))

@@ -69,6 +69,11 @@ class Board:
     subtitle: str
     methods: list[Method]
     notes: list[str]
+    rule: str = "val_metric"
+
+    @property
+    def has_inferred_groups(self) -> bool:
+        return any(method.first.split("test").get("n_inferred") for method in self.methods)
 
 
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
@@ -88,7 +93,9 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
         model = f"frozen {config.model}" if config.freeze_featurizer else config.model
         title = f"{results['dataset']} · {model}"
         digest = results["data"].get("images", results["data"]["fingerprint"])
-        boards.append(Board(title, ", ".join([*facts, f"data {digest[:8]}"]), methods, notes))
+        boards.append(Board(title, ", ".join([*facts, f"data {digest[:8]}"]), methods, notes, rule))
+        if boards[-1].has_inferred_groups:
+            boards[-1].title += " · inferred groups"
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
 
 
@@ -123,9 +130,11 @@ def _by_images(runs: list[Finished]) -> list[list[Finished]]:
 
 
 def _method_name(run: Finished) -> str:
-    """Numbers are tuned; any other option, and the host, makes a method of its own."""
+    """Numbers are tuned; any other option, a budget of labels or the host makes a method of its own."""
     options = sorted(run.config.algorithm_kwargs.items())
     variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options if isinstance(v, str | bool)]
+    if run.config.attribute_labels != "all":
+        variant.append(f"labels={run.config.attribute_labels}")
     if run.config.wilds_dir:
         variant.append("in WILDS")
     return f"{run.config.algorithm} ({', '.join(variant)})" if variant else run.config.algorithm

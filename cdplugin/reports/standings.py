@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 from cdplugin.evaluation.intervals import intervals_of
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES, single_value
 from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.runs.label_use import in_words, labels_used, reads_attribute
 
 METRICS = {"acc_avg": "test", "acc_wg": "test", "corr_within_y": "test", "flip_rate": "test_flipped", "ece": "test"}
 # Those that only some datasets have.
@@ -46,25 +47,45 @@ class Standing(NamedTuple):
     gain: Estimate  # in worst-group accuracy over ERM
     seconds: float
     needs: str
+    labels: dict[str, int]  # the attribute labels that it used of the training and the validation split
 
 
 def standings(board: Board) -> list[Standing]:
-    by_name = {method.name: method for method in board.methods}
     rows = []
     for method in board.methods:
-        picks = list(method.picks.values())
-        same_host = "ERM (in WILDS)" if "in WILDS" in method.name else "ERM"
-        erm = by_name.get(same_host) or by_name.get("ERM") or by_name.get("ERM (in WILDS)")
+        picks, erm, labels = list(method.picks.values()), _erm_for(method, board), _labels_of(method, board.rule)
+        other_needs = [word for word in picks[0].results["needs"] if word != "attribute labels"]
         rows.append(
             Standing(
                 method,
                 {name: _estimate(picks, name) for name in _SPLIT_OF},
                 Estimate() if erm is None or erm is method else _gain(method, erm),
                 float(np.mean([pick.results["train_seconds"] for pick in picks])),
-                ", ".join(picks[0].results["needs"]),
+                ", ".join(filter(None, [in_words(labels), *other_needs])),
+                labels,
             )
         )
     return sorted(rows, key=lambda row: -np.nan_to_num(row.metrics["acc_wg"].mean, nan=-1))
+
+
+def _erm_for(method: Method, board: Board) -> Method | None:
+    """With the same labels and host if there is one, and otherwise with every label and in the built-in runner."""
+    own = method.first.config
+
+    def likeness(erm: Method) -> tuple[bool, ...]:
+        config = erm.first.config
+        has_same_host = bool(config.wilds_dir) == bool(own.wilds_dir)
+        return config.attribute_labels == own.attribute_labels, config.attribute_labels == "all", has_same_host
+
+    return max((one for one in board.methods if one.first.config.algorithm == "ERM"), key=likeness, default=None)
+
+
+def _labels_of(method: Method, rule: str) -> dict[str, int]:
+    """A search's winner and an exact head's strength were chosen by the run's own metric, whatever the rule."""
+    results = method.first.results
+    is_by_own_metric = rule in ("val_metric", "last_epoch") or method.is_searched or "l2" in results
+    reads_own = is_by_own_metric and reads_attribute(method.first.config.val_metric)
+    return labels_used(results, rule == "worst_group" or reads_own)
 
 
 def _value(pick: Pick, name: str) -> float:

@@ -15,6 +15,7 @@ from cdplugin.reports.selection import Board
 from cdplugin.reports.standings import FURTHER_METRICS, METRICS, Estimate, Standing
 
 CSV_START = ("board", "data", "method", "status", "seeds")
+_BY_GROUP = ("Worst group", "Worst group, 95%", "Gain over ERM", "Correlation", "Without its bias")
 LEGEND = (
     "Test scores, as mean ± deviation over seeds. A group is a label with an attribute value. Correlation is that of "
     "the predicted probability with the attribute, in the class where it is largest. Flip rate is the share of "
@@ -83,6 +84,8 @@ def leaderboard_table(board: Board, standings: list[Standing]) -> ReportTable:
     cells = {title: [cell(standing) for standing in standings] for title, cell in columns.items()}
     if [cell.text for cell in cells["WILDS's worst group"]] == [cell.text for cell in cells["Worst group"]]:
         del cells["WILDS's worst group"]
+    if board.has_inferred_groups:
+        cells = {f"{title} (inferred)" if title in _BY_GROUP else title: column for title, column in cells.items()}
     cells = {title: column for title, column in cells.items() if any(cell.text != "-" for cell in column)}
     rows = [list(row) for row in zip(*cells.values(), strict=True)]
     return ReportTable(board.title, board.subtitle, list(cells), rows, notes_on(board), warnings_of(board))
@@ -106,6 +109,8 @@ def as_csv(boards: list[tuple[Board, list[Standing]]], unfinished: list[Unfinish
         "chosen",
         "run",
         *_columns(further),
+        "train_labels",
+        "val_labels",
     ]
     rows: list[list[Any]] = []
     for board, standings in boards:
@@ -114,7 +119,7 @@ def as_csv(boards: list[tuple[Board, list[Standing]]], unfinished: list[Unfinish
             row = [board.title, board.subtitle, s.method.name, status, len(s.method.picks)]
             row += _numbers([*(s.metrics[name] for name in METRICS), s.gain])
             row += [s.seconds, s.needs, chosen_settings(s.method), s.method.best_run(out)]
-            rows.append(row + _numbers([s.metrics[name] for name in further]))
+            rows.append([*row, *_numbers([s.metrics[name] for name in further]), s.labels["train"], s.labels["val"]])
     rows += [["", "", run.description, run.reason, *[""] * (len(header) - 4)] for run in unfinished]
     return csv_text(header, rows)
 

@@ -7,7 +7,7 @@ from cdplugin.core.user_code import loose_file
 from cdplugin.files.text import file_digest
 from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 
-PATH_OPTIONS = ("path", "val_path", "test_path", "split_path")
+PATH_OPTIONS = ("path", "val_path", "test_path", "split_path", "attribute_path")
 _HOW_A_FILE_IS_OPENED = (*PATH_OPTIONS, "encoding")  # what comes out of it counts instead
 
 

@@ -54,6 +54,11 @@ class RunConfig:
     version: str | None = _data("of a WILDS dataset")
     split_scheme: str = _data("of a WILDS dataset", default="official")
     frac: Share = _data("use this share of every split", default=1.0)
+    attribute_labels: Literal["all", "val", "none"] | Count = _data(
+        "the attribute labels that training and selection may see: all, val, none, or N validation rows; "
+        "the others are inferred, and test scores use the true ones",
+        default="all",
+    )
     transform: Transform | None = _data("preprocessing")
     additional_train_transform: Literal["weak"] | None = _data("random flips and crops")
     target_resolution: tuple[Count, ...] | None = _data("image height and width")

@@ -63,6 +63,7 @@ OUR_FLAGS = (
     "preset",
     "input_rules",
     "solver",
+    "attribute_labels",
 )
 # These mean nothing to --solver exact.
 SGD_FLAGS = (

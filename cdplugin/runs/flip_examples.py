@@ -6,6 +6,7 @@ import numpy as np
 
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.flipped import FlippedTest
+from cdplugin.datasets.inferred import as_given
 from cdplugin.datasets.interface import input_kind
 from cdplugin.runs.scoring import Logits, Scorer
 
@@ -15,11 +16,12 @@ N_FLIPPED_PAIRS = 8
 def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]:
     """The flipped pairs in which the less confident member is most confident, at most one for each id."""
     pairs = scorer.pairs("test" + FLIPPED, logits)
-    assert isinstance(scorer.dataset, FlippedTest) and pairs is not None and pairs.log_probabilities is not None
+    dataset = as_given(scorer.dataset)
+    assert isinstance(dataset, FlippedTest) and pairs is not None and pairs.log_probabilities is not None
     rows, n_test = np.r_[scorer.splits["test"], scorer.splits["test" + FLIPPED]], len(scorer.splits["test"])
     confidence = np.exp(pairs.log_probabilities.max(axis=1))
     original_of = {int(row): i for i, row in enumerate(rows[:n_test])}
-    twins = [(original_of[scorer.dataset.source_of(int(rows[i]))], i) for i in range(n_test, len(rows))]
+    twins = [(original_of[dataset.source_of(int(rows[i]))], i) for i in range(n_test, len(rows))]
     flips = [(original, edited) for original, edited in twins if pairs.pred[original] != pairs.pred[edited]]
     best_of_each: dict[int, tuple[int, int]] = {}
     for original, edited in sorted(flips, key=lambda pair: -confidence[list(pair)].min()):
@@ -31,7 +33,7 @@ def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]
             "context": pairs.rows.z.values[pairs.z[i]],
             "pred": pairs.rows.classes[pairs.pred[i]],
             "confidence": float(confidence[i]),
-            **kind.preview(scorer.dataset.get_input(int(rows[i]))),
+            **kind.preview(dataset.get_input(int(rows[i]))),
         }
 
     return [

@@ -17,6 +17,7 @@ from cdplugin.datasets.identity import DataIdentity
 from cdplugin.files.locking import exclusive
 from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
 from cdplugin.files.stored import (
+    ATTRIBUTES,
     CHECKPOINT,
     FAILURE,
     FLIPPED_PAIRS,
@@ -36,7 +37,7 @@ from cdplugin.runs.run_log import RunLog
 
 _SHAPE_AN_EVALUATION = [
     *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
-    *("max_token_length", "transform", "target_resolution", "resize_scale"),
+    *("attribute_labels", "max_token_length", "transform", "target_resolution", "resize_scale"),
 ]
 _SCHEDULES_OVER_ALL_EPOCHS = (*PER_STEP_SCHEDULES, "FixMatchLR")
 # What these come to, when they are not typed, has not been the same in every release.
@@ -51,6 +52,7 @@ class RunFolder:
         self.config, self.path = config, Path(config.log_dir)
         self.allows_colons = True
         self.recorded: dict[str, Any] = {}  # run.json, for a command that continues or evaluates a run
+        self.infers_attributes = False  # known once the data is loaded
         self.wandb_id = uuid.uuid4().hex[:12]
 
     def model_file(self, epoch: int | str) -> Path:
@@ -167,6 +169,8 @@ class RunFolder:
         if not self.config.eval_only:
             (self.path / FAILURE).unlink(missing_ok=True)
             record = {"format": FORMAT, "config": self.config.as_stored(), **data._asdict(), "model_revision": revision}
+            if self.infers_attributes:
+                record["infers_attributes"] = True
             if self.config.use_wandb or "wandb_id" in self.recorded:
                 record["wandb_id"] = self.wandb_id
             write_json(self.path / SETTINGS, record)
@@ -201,6 +205,8 @@ class RunFolder:
         targets = [self.path / RESULTS]
         if not config.eval_only:
             targets += [self.path / name for name in (SETTINGS, CHECKPOINT, LOG)]
+            if self.infers_attributes:
+                targets.append(self.path / ATTRIBUTES)
             if not is_in_a_sweep(self.path):  # which notes there why a run never began
                 targets.append(self.path / FAILURE)
         if not config.eval_only or config.wilds_dir:

@@ -8,6 +8,7 @@ from typing import Any
 from cdplugin.core.errors import UserError
 from cdplugin.files.names import EpochFile, epoch_files
 from cdplugin.files.stored import (
+    ATTRIBUTES,
     CHECKPOINT,
     FAILURE,
     FLIPPED_PAIRS,
@@ -63,9 +64,17 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
             files.append(path)
     if has_settings or has_results or has_wilds_log:
         files.append(folder / LOG)
+    if has_settings and infers_attributes(folder):
+        files.append(folder / ATTRIBUTES)
     if has_settings:
         files += [folder / CHECKPOINT, folder / FAILURE, folder / SETTINGS]
     return [path for path in files if path.is_file()]
+
+
+def infers_attributes(folder: Path) -> bool:
+    with suppress(UserError):
+        return bool(read_versioned_json(folder / SETTINGS).get("infers_attributes"))
+    return False
 
 
 def is_stage(folder: Path) -> bool:

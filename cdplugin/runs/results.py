@@ -15,6 +15,7 @@ import cdplugin
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.inferred import InferredDataset
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import details
@@ -23,6 +24,7 @@ from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.flip_examples import most_confident_flips
 from cdplugin.runs.history import History
+from cdplugin.runs.label_use import in_words, labels_used
 from cdplugin.runs.scoring import Logits, Scorer
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Results:
         validation = scorer.predictions("val", logits)
         assert validation.logits is not None
         temperature = fit_temperature(validation.logits, validation.y)
-        write_schema(folder / PREDICTIONS, scorer.dataset.rows, scorer.train_counts)
+        write_schema(folder / PREDICTIONS, scorer.tested.rows, scorer.dataset.rows, scorer.train_counts)
         splits = {}
         for split in logits:
             predictions = scorer.predictions(split, logits)
@@ -71,7 +73,9 @@ class Results:
             "train_seconds": history.train_seconds,
             "algorithm_defaults": scorer.algorithm_defaults,
             "needs": list(self.needs),
+            "requires": scorer.requires,
             "fits_on_validation": scorer.fits_on_validation,
+            "is_validation_held_out": scorer.is_validation_held_out,
             "classes": scorer.dataset.rows.classes,
             "model": None if self.spec is None else asdict(self.spec),
             "data": {
@@ -86,6 +90,9 @@ class Results:
         }
         if history.l2 is not None:
             results["l2"] = history.l2
+        if isinstance(scorer.dataset, InferredDataset):
+            results["inference"] = {key: value for key, value in scorer.dataset.record.items() if key != "warnings"}
+        results["labels_used"] = labels_used(results)
         write_json(folder / RESULTS, results)
         log_results(results, folder)
 
@@ -121,10 +128,11 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
         if len(results["l2"]["path"]) == 1:
             how = ""
     log.info(
-        "\n%s on %s, seed %s: %s. Brackets are 95%% intervals.\n%s\nResults: %s",
+        "\n%s on %s, seed %s: %s. Brackets are 95%% intervals.\n%s\nTraining and selection used %s.\nResults: %s",
         *(results[key] for key in ("algorithm", "dataset", "seed")),
         chosen + how,
         readable(results["splits"]),
+        in_words(labels_used(results)) or "no attribute labels",
         folder / RESULTS,
     )
     if results["config"].get("save_best") and results["model"] and not results["config"].get("is_stage"):

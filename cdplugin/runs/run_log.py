@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from tqdm import tqdm
@@ -56,3 +57,15 @@ class RunLog(logging.Handler):
         finally:
             logger.handlers, logger.propagate = handlers, propagate
             logger.setLevel(level)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Afterwards the list holds what was warned of meanwhile."""
+    logger, listener, warnings = logging.getLogger("cdplugin"), BufferingHandler(sys.maxsize), list[str]()
+    logger.addHandler(listener)
+    try:
+        yield warnings
+    finally:
+        logger.removeHandler(listener)
+    warnings += [record.getMessage() for record in listener.buffer if record.levelno >= logging.WARNING]

@@ -9,20 +9,24 @@ import torch
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import options_of
+from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.flipped import unflipped
+from cdplugin.datasets.inferred import is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
+from cdplugin.evaluation.metrics import worst_class_accuracy
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.label_use import WORST_CLASS
 
 Logits = Mapping[str, np.ndarray]  # by split, in dataset order
 log = logging.getLogger(__name__)
 
 
 class Scorer:
-    """Scores the held-out splits. It leaves out `refit_rows`, on which a last layer was fitted, and their pairs."""
+    """Scores the held-out splits. It leaves out the half of validation that refits a last layer, and its pairs."""
 
     def __init__(
         self,
@@ -37,13 +41,16 @@ class Scorer:
         self.evaluated = _evaluated_splits(list(splits), config)
         options = options_of(type(algorithm)).values() if algorithm is not None else ()
         self.algorithm_defaults = {one.name: one.default for one in options if isinstance(one.default, int | float)}
-        self.fits_on_validation = refit_rows is not None
+        self.requires = [] if algorithm is None else sorted(algorithm.requires)
+        self.fits_on_validation = refit_rows is not None and bool(np.isin(refit_rows, splits["val"]).any())
+        self.is_validation_held_out = refit_rows is None or not np.isin(splits["val"], refit_rows).all()
         self.scored = {split: np.arange(len(splits[split])) for split in self.evaluated}  # positions in each split
-        if refit_rows is not None:
+        if refit_rows is not None and self.is_validation_held_out:
             ids = dataset.rows.id
             for split in {"val", "val" + FLIPPED} & set(self.evaluated):
                 self.scored[split] = np.flatnonzero(~np.isin(ids[splits[split]], ids[refit_rows]))
-        self._rows = {split: dataset.rows.take(splits[split][kept]) for split, kept in self.scored.items()}
+        self.tested = tested_dataset(dataset, splits)
+        self._rows = {split: self._rows_of(split) for split in self.scored}
         self.train_counts = dataset.rows.take(splits["train"]).counts()
         self._corrections = {split: self._correction(algorithm, split) for split in self.evaluated}
         self._check_val_metric()
@@ -61,27 +68,28 @@ class Scorer:
     def summary(self, split: str, logits: Logits) -> Summary:
         predictions = self.predictions(split, logits)
         own = summarise(predictions, self.pairs(split, logits))
-        return own | self._wilds_metrics(self.splits[split][self.scored[split]], predictions, own)
+        if self.config.val_metric == WORST_CLASS:
+            own[WORST_CLASS] = worst_class_accuracy(predictions)
+        source, ids = unflipped(self.source_of(split)), self.splits[split][self.scored[split]]
+        return own | _wilds_metrics(source, self.source_of(split).metadata_array[ids], predictions, own)
+
+    def source_of(self, split: str) -> Dataset:
+        """The dataset whose attribute the split is scored by."""
+        return self.tested if is_test(split) else self.dataset
 
     def train_summary(self, ids: np.ndarray, y: np.ndarray, z: np.ndarray, logits: np.ndarray) -> Summary:
         """`y` and `z` are those that the model was trained on, after any edit."""
         predictions = Predictions.of(self.dataset.rows.edited(ids, y, z), logits)
         own = summarise(predictions)
-        return own | self._wilds_metrics(ids, predictions, own)
+        return own | _wilds_metrics(unflipped(self.dataset), self.edited_metadata(ids, y, z), predictions, own)
 
-    def _wilds_metrics(self, ids: np.ndarray, predictions: Predictions, own: Summary) -> Summary:
-        """A WILDS benchmark's official figures. Where its worst group is not ours, both are kept."""
-        source = unflipped(self.dataset)
-        if isinstance(source, AttributeDataset):
-            return {}
-        # A flipped dataset keeps the original's metadata columns in front.
-        metadata = self.edited_metadata(ids, predictions.y, predictions.z)[:, : source.metadata_array.shape[1]]
-        results, _ = source.eval(torch.from_numpy(predictions.pred), torch.from_numpy(predictions.y), metadata)
-        official = {key: float(value) for key, value in results.items() if ":" not in key and key != "acc_avg"}
-        return {f"wilds_{key}" if key in own else key: value for key, value in official.items()}
+    def _rows_of(self, split: str) -> Rows:
+        source = self.source_of(split)
+        rows = source.rows.take(self.splits[split][self.scored[split]])
+        return rows if source is self.dataset else rows.as_labelled()
 
     def _correction(self, algorithm: Algorithm | None, split: str) -> dict[str, np.ndarray | None]:
-        rows = self._rows[split]
+        rows = self.dataset.rows.take(self.splits[split][self.scored[split]])  # as the algorithm knows them
         offsets = None if algorithm is None else algorithm.offsets(rows)
         if offsets is None or not rows.has_few_contexts:
             return {"offsets": offsets}
@@ -97,7 +105,7 @@ class Scorer:
         scheduled = None if self.config.wilds_dir else self.config.scheduler_metric_name
         for flag, wanted in (("--val_metric", name), ("--scheduler_metric_name", scheduled)):
             if wanted is not None and wanted not in row:
-                raise unknown(flag, wanted, sorted(row, key=lambda key: ":" in key))
+                raise unknown(flag, wanted, sorted([*row, WORST_CLASS], key=lambda key: ":" in key))
         if np.isnan(row[name]):
             raise UserError(
                 f"--val_metric {name} is undefined on this validation split: its groups are empty or under "
@@ -105,6 +113,16 @@ class Scorer:
             )
         if name.startswith(("flip_rate", "corr_within_y")):
             log.warning("Selecting on %s alone rewards a constant model. Check the accuracy beside it.", name)
+
+
+def _wilds_metrics(source: Dataset, metadata: torch.Tensor, predictions: Predictions, own: Summary) -> Summary:
+    """A WILDS benchmark's official figures. Where its worst group is not ours, both are kept."""
+    if isinstance(source, AttributeDataset):
+        return {}
+    metadata = metadata[:, : source.metadata_array.shape[1]]  # a flipped dataset keeps the original's columns in front
+    results, _ = source.eval(torch.from_numpy(predictions.pred), torch.from_numpy(predictions.y), metadata)
+    official = {key: float(value) for key, value in results.items() if ":" not in key and key != "acc_avg"}
+    return {f"wilds_{key}" if key in own else key: value for key, value in official.items()}
 
 
 def _evaluated_splits(splits: list[str], config: RunConfig) -> list[str]:

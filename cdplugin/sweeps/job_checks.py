@@ -35,6 +35,8 @@ def checked_job(flags: dict[str, Any], digest_of: Callable[[Path], str]) -> Job:
         settings["input_rules"] = typed["input_rules"]
     if settings.get("solver") == "sgd":
         del settings["solver"]
+    if settings.get("attribute_labels") == "all":
+        del settings["attribute_labels"]
     dataset_options = typed.get("dataset_kwargs", {})
     for option in PATH_OPTIONS:
         if path := dataset_options.get(option):

@@ -5,19 +5,19 @@ from typing import Annotated, Any, get_args, get_origin
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.exact_head import L2_PATH
 from cdplugin.core.options import options_of
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.runs.settings import implied_flags
 from cdplugin.runs.solvers import has_linear_head
 from cdplugin.sweeps.job_checks import is_of_the_checkout
 from cdplugin.sweeps.ranges import Range, is_range
-from cdplugin.training.exact import L2_PATH
 
 Place = tuple[str, ...]  # a flag, or a flag and one of its options
 # Runs that differ in one of these are not compared by their validation scores.
 _NEVER_SEARCHED = (
     *("dataset_kwargs", "version", "split_scheme", "frac", "input_rules", "model", "preset", "freeze_featurizer"),
-    *("solver", "wilds_dir", "val_metric", "val_metric_decreasing"),
+    *("solver", "wilds_dir", "val_metric", "val_metric_decreasing", "attribute_labels"),
 )
 _IN_A_CHECKOUT = {
     "groupDRO": {"group_dro_step_size": {"loguniform": [1e-3, 1e-1]}},
@@ -107,9 +107,12 @@ def _declared(flags: Mapping[str, Any]) -> dict[Place, Range]:
         return {(flag,): Range.read(flag, written) for flag, written in _IN_A_CHECKOUT.get(name, {}).items()}
     algorithm = registry.algorithms.load(name)
     options, space = options_of(algorithm), dict[Place, Range]()
-    if not isinstance(algorithm.search_space, Mapping):
+    declared = algorithm.search_space
+    if callable(declared):
+        declared = declared(flags.get("algorithm_kwargs", {}))
+    if not isinstance(declared, Mapping):
         raise UserError(f'The search_space of {name} must be a dict, such as {{"lr": {{"loguniform": [1e-5, 1e-3]}}}}.')
-    for key, written in algorithm.search_space.items():
+    for key, written in declared.items():
         if key not in options and key not in FLAGS and key not in CHECKOUT_ONLY:
             raise unknown(f"key in the search_space of {name},", key, [*options, *FLAGS])
         place = ("algorithm_kwargs", key) if key in options else (key,)

@@ -7,6 +7,7 @@ import numpy as np
 from cdplugin.causal.priors import count_table
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Rows
+from cdplugin.datasets.inferred import is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
 
 THIN_GROUP = 20
@@ -20,14 +21,16 @@ def describe(dataset: Dataset, splits: Splits) -> None:
     log.info("Rows: %s", ", ".join(f"{split} {len(index):,}" for split, index in splits.items()))
     train = dataset.rows.take(splits["train"])
     if train.has_few_contexts:
-        log.info("Training rows by label and attribute:\n%s", count_table(train, train.counts()))
+        attribute = "attribute" if train.is_known is None or train.is_known.all() else "inferred attribute"
+        log.info("Training rows by label and %s:\n%s", attribute, count_table(train, train.counts()))
     for split, index in splits.items():
-        rows = dataset.rows.take(index)
+        rows = (tested_dataset(dataset, splits) if is_test(split) else dataset).rows.take(index)
         _warn_of_absent_labels(split, rows)
+        name = split if rows.is_known is None or rows.is_known.all() else f"{split} (inferred groups)"
         if rows.min_group_size > 1:
-            _log_groups_left_out(split, rows)
+            _log_groups_left_out(name, rows)
         else:
-            _warn_of_small_groups(split, rows)
+            _warn_of_small_groups(name, rows)
 
 
 def _warn_of_absent_labels(split: str, rows: Rows) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cdplugin.algorithms.base import Algorithm
 
-HOOKS = ("build", "prepare", "augment", "views", "loss", "objective", "refit")
+HOOKS = ("build", "rows_to_train_on", "prepare", "augment", "views", "loss", "objective", "refit")
 log = logging.getLogger(__name__)
 
 

@@ -1,4 +1,4 @@
-"""A last layer that an algorithm fits on half of validation. It is scored and saved, but never trained on."""
+"""A last layer that an algorithm fits on held-out rows. It is scored and saved, but never trained on."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cdplugin.algorithms.arguments import HeldOut
 from cdplugin.algorithms.base import Algorithm
-from cdplugin.core.errors import UserError, listing
+from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.splitting import stratified_splits
 from cdplugin.models.base import Classifier
@@ -18,24 +18,41 @@ from cdplugin.runs.config import RunConfig
 from cdplugin.training.hooks import own_hook
 
 Head = dict[str, Tensor]  # the last layer's entries of the model's state dict
+_SOURCES = {
+    "half_val": "half of validation",
+    "all_val": "validation",
+    "left_out": "the training rows that it leaves out",
+}
 log = logging.getLogger(__name__)
 
 
-def rows_to_refit_on(algorithm: Algorithm, dataset: Dataset, val: np.ndarray, config: RunConfig) -> np.ndarray | None:
-    """Half of the validation rows `val`, or None for an algorithm that does not refit."""
+def rows_to_refit_on(
+    algorithm: Algorithm, dataset: Dataset, val: np.ndarray, left_out: np.ndarray, config: RunConfig
+) -> np.ndarray | None:
+    """Rows of `val`, or the training rows that were `left_out`. None for an algorithm that does not refit."""
     if own_hook(algorithm, "refit") is None:
         return None
-    rows, rng = dataset.rows.take(val), np.random.default_rng(0)
-    is_refit = stratified_splits(rows.group.codes, rng, rows.id, ["val", "refit"], config.input_rules) == "refit"
-    if absent := sorted(set(rows.classes) - set(rows.label.names()[is_refit])):
+    if algorithm.refit_on not in _SOURCES:
+        raise unknown(f"refit_on of {config.algorithm},", str(algorithm.refit_on), _SOURCES)
+    if algorithm.refit_on == "half_val":
+        rows, rng = dataset.rows.take(val), np.random.default_rng(0)
+        chosen = val[stratified_splits(rows.group.codes, rng, rows.id, ["val", "refit"], config.input_rules) == "refit"]
+        n_others = len(val) - len(chosen)
+        log.info("%d validation rows refit the last layer; the other %d select the epoch.", len(chosen), n_others)
+    elif algorithm.refit_on == "all_val":
+        chosen = val
+        log.warning(
+            "The last layer is fitted on all of validation, so its validation scores are not held out. They run high, "
+            "and cannot be compared with another method's."
+        )
+    else:
+        chosen = left_out
+    if absent := sorted(set(dataset.rows.classes) - set(dataset.rows.label.names()[chosen])):
         raise UserError(
-            f"{config.algorithm} fits on half of validation, where no row has the label {listing(absent)}. "
+            f"{config.algorithm} fits on {_SOURCES[algorithm.refit_on]}, where no row has the label {listing(absent)}. "
             "Correct that label if it is a typo, or add rows."
         )
-    log.info(
-        "%d validation rows refit the last layer; the other %d select the epoch.", is_refit.sum(), (~is_refit).sum()
-    )
-    return val[is_refit]
+    return chosen
 
 
 def refitted_head(

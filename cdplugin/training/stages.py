@@ -26,6 +26,7 @@ TrainStage = Callable[[Mapping[str, Any], Path, np.ndarray], np.ndarray]
 NOT_INHERITED = ("algorithm", "algorithm_kwargs", "log_dir", "resume", "overwrite", "use_wandb", "wandb_kwargs")
 _SHARED_WITH_THE_RUN = (
     *("dataset", "dataset_kwargs", "root_dir", "download", "version", "split_scheme", "frac", "input_rules"),
+    "attribute_labels",
     *("wilds_dir", "device", "precision", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch"),
 )
 log = logging.getLogger(__name__)

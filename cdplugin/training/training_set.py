@@ -7,12 +7,16 @@ import numpy as np
 
 from cdplugin.algorithms.arguments import TrainingSummary
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.datasets.inferred import InferredDataset
 from cdplugin.datasets.interface import Dataset
 from cdplugin.runs.config import RunConfig
 
 
 def groupby_fields(dataset: Dataset, fields: Sequence[str]) -> list[str]:
     """In metadata order: in any other, WILDS's grouper swaps the groups' names."""
+    if isinstance(dataset, InferredDataset):  # a field that is hidden gives way to the attribute that the run has
+        hidden = set(dataset.given.metadata_fields) - set(dataset.metadata_fields)
+        fields = ["z" if field in hidden else field for field in fields]
     for field in fields:
         if field not in dataset.metadata_fields:
             raise unknown("--groupby_fields entry", field, dataset.metadata_fields)

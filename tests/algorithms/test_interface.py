@@ -133,7 +133,9 @@ def test_a_loose_file_in_a_folder_and_its_requirements_on_the_board(name):
     flags = write_method("requires = {'val_attribute'}; needs = ('patience',)", "methods/mine.py")
     train(f"{flags} --algorithm {name}")
     assert support.shell("cdplugin report logs") == 0
-    assert pd.read_csv("logs/leaderboard.csv").needs.tolist() == ["attribute labels, validation data, patience"]
+    assert pd.read_csv("logs/leaderboard.csv").needs.tolist() == [
+        "attribute labels (30 validation), validation data, patience"
+    ]
 
 
 def test_a_sweep_runs_a_loose_method_again_once_its_file_has_changed():

@@ -61,7 +61,6 @@ def test_a_notebook_shows_a_table_in_which_names_stay_text(reviews):
         ({"algorithm": "ERM", "prior": "paper"}, "Unknown argument of fit, 'prior'"),
         ({"label": [0, 1]}, "label has 2 rows"),
         ({"text": None}, "one of text=COLUMN"),
-        ({"attribute": None}, "an attribute"),
         ({"wilds_dir": "x"}, "process of its own"),
         ({"resume": True}, "needs the log_dir"),
     ],

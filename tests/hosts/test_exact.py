@@ -16,9 +16,9 @@ from sklearn.linear_model import LogisticRegression
 from cdplugin import Algorithm, load_run
 from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.algorithms.reweighted import Reweighted
+from cdplugin.core.exact_head import L2_PATH, fit_path
 from cdplugin.hosts.builtin.exact_epoch import ExactEpoch
 from cdplugin.runs.solvers import obstacle_to_exact
-from cdplugin.training.exact import L2_PATH, fit_path
 from tests import support
 from tests.support import TABLE, shell, summary_of, train, whole_batch
 

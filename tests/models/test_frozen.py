@@ -148,7 +148,7 @@ def test_texts_that_another_run_held_are_computed_afterwards(tiny_bert, monkeypa
         keys = features.keys_of_inputs(texts)
     alone = FrozenFeatures(spec, {}, torch.device("cpu"), None)
     assert order == keys[2:] + keys[:2]
-    torch.testing.assert_close(features.matrix(keys), torch.stack([alone(text) for text in texts]))
+    torch.testing.assert_close(features._cache.matrix(keys), torch.stack([alone(text) for text in texts]))
 
 
 @pytest.mark.parametrize("can_export", [True, False])

@@ -79,13 +79,9 @@ class FeatureInputs(Inputs):
 
     def __init__(self, dataset: Dataset, features: FrozenFeatures, rows: np.ndarray) -> None:
         super().__init__(dataset, features)
-        images, keys = dataset.stored_images, []
-        is_stored = rows < (len(images.paths) if images else 0)
-        if images:
-            keys += features.keys_of_images(images, rows[is_stored].tolist())
-        keys += features.keys_of_inputs(map(dataset.get_input, rows[~is_stored].tolist()))
-        self._matrix, self._position = features.matrix(keys), np.full(len(dataset), len(rows))
-        self._position[np.r_[rows[is_stored], rows[~is_stored]]] = np.arange(len(rows))
+        self._matrix = features.of_rows(rows, dataset.get_input, dataset.stored_images)
+        self._position = np.full(len(dataset), len(rows))
+        self._position[rows] = np.arange(len(rows))
 
     def __getitem__(self, row: int) -> Tensor:
         return self._matrix[self._position[row]]

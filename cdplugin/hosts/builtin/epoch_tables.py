@@ -69,4 +69,6 @@ def _algo_row(learner: Learner, id: np.ndarray, y: np.ndarray, z: np.ndarray, lo
             means = np.bincount(group, values, n_groups) / sizes
         row |= {f"{name}_group:{g}": float(means[g]) for g in range(n_groups)} | {f"{name}_avg": float(values.mean())}
     row["objective"] = row["loss_avg"]
+    if (known := learner.inputs.dataset.rows.is_known) is not None:
+        row["n_inferred"] = int((~known[id]).sum())
     return row | {f"count_group:{g}": int(sizes[g]) for g in range(n_groups)} | {"count": len(y)}

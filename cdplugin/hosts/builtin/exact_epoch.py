@@ -10,11 +10,11 @@ from torch import nn
 
 from cdplugin.algorithms.arguments import Batch, Outputs
 from cdplugin.core.errors import UserError
+from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.evaluation.summary import flat
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.runs.history import ranked
 from cdplugin.runs.scoring import Logits, Scorer
-from cdplugin.training.exact import L2_PATH, Fit, fit_path
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ class ExactEpoch:
     def __init__(self, learner: Learner, scorer: Scorer, validation_logits: Callable[[], Logits]) -> None:
         self._learner, self._scorer, self._validation_logits = learner, scorer, validation_logits
         self._config, train, device = learner.config, learner.train, learner.processes.device
-        codes = (train.id, train.y, train.z, train.group)
+        codes = [array[learner.subsample.kept] for array in (train.id, train.y, train.z, train.group)]
         self._batch = Batch(*(torch.from_numpy(array).to(device) for array in codes))
-        self._features = learner.model.features(learner.inputs.batch(train.id).to(device)).detach()
+        self._features = learner.model.features(learner.inputs.batch(codes[0]).to(device)).detach()
 
     def run(self) -> tuple[Seen, dict[str, Any]]:
         """The training rows under the chosen head, and the `l2` entry of results.json."""

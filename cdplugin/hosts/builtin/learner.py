@@ -41,6 +41,7 @@ from cdplugin.runs.config import RunConfig
 from cdplugin.training.hooks import edits_inputs, own_hook
 from cdplugin.training.stages import Stages
 from cdplugin.training.step import Step
+from cdplugin.training.subsampling import Subsample
 from cdplugin.training.visits import Visitor
 
 log = logging.getLogger(__name__)
@@ -64,13 +65,14 @@ class Learner:
         dataset: Dataset,
         splits: Splits,
         train: TrainingSummary,
+        subsample: Subsample,
         algorithm: Algorithm,
         spec: ModelSpec,
         config: RunConfig,
         processes: Processes,
         groups: EditedGroups,
     ) -> None:
-        self.spec, self.groups = spec, groups
+        self.spec, self.groups, self.subsample = spec, groups, subsample
         self.train, self.algorithm, self.config, self.processes = train, algorithm, config, processes
         self.n_batches = len(epoch_batches(train, config, 0))
         self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
@@ -118,7 +120,9 @@ class Learner:
 
     def batches(self, epoch: int, start: int = 0, positions: list[np.ndarray] | None = None) -> Iterator[TrainingBatch]:
         if positions is None:
-            positions = epoch_batches(self.train, self.config, epoch)
+            positions = [
+                self.subsample.in_place_of(drawn, epoch) for drawn in epoch_batches(self.train, self.config, epoch)
+            ]
         self.model.train()
         batches = TrainingBatches(
             self.inputs, self.train, self._visitor, positions, self.config, epoch, self.processes, self.groups

@@ -42,8 +42,9 @@ class ProgressLines:
 
 def log_epoch(epoch: int, loss: float, summaries: Mapping[str, Summary], is_best: bool) -> None:
     def figures(summary: Summary) -> str:
-        names = ("acc_avg", *OFFICIAL_FIGURES, "acc_wg", "corr_within_y", "flip_rate")
-        return "  ".join(f"{name} {shown(single_value(summary, name))}" for name in names if name in summary)
+        names = ("acc_avg", *OFFICIAL_FIGURES, "acc_wg", "acc_wc", "corr_within_y", "flip_rate")
+        text = "  ".join(f"{name} {shown(single_value(summary, name))}" for name in names if name in summary)
+        return f"{text}  (inferred groups)" if summary.get("n_inferred") else text
 
     log.info(
         "Epoch %d  loss %.4f  val: %s%s", epoch, loss, figures(summaries["val"]), "  (best so far)" if is_best else ""

@@ -37,11 +37,13 @@ from cdplugin.runs.scoring import Scorer
 from cdplugin.runs.settings import resolve
 from cdplugin.runs.solvers import obstacle_to_exact
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
 from cdplugin.training.describing import describe
 from cdplugin.training.model_spec import model_spec
 from cdplugin.training.refitting import rows_to_refit_on
 from cdplugin.training.requirements import build_algorithm, needs_of
 from cdplugin.training.stages import NOT_INHERITED, Stages
+from cdplugin.training.subsampling import Subsample
 from cdplugin.training.training_set import groupby_fields, training_summary
 
 log = logging.getLogger(__name__)
@@ -79,11 +81,14 @@ def assemble(folder: RunFolder, dataset: Dataset, splits: Splits, processes: Pro
     grouper = CombinatorialGrouper(dataset, groupby_fields(dataset, config.groupby_fields))
     train = training_summary(dataset, splits["train"], grouper, config)
     algorithm = build_algorithm(train, config)
-    refit_rows = rows_to_refit_on(algorithm, dataset, splits["val"], config)
+    subsample = Subsample(algorithm, train, config)
+    refit_rows = rows_to_refit_on(algorithm, dataset, splits["val"], subsample.left_out, config)
     scorer = Scorer(dataset, splits, config, algorithm, refit_rows)
     used = {split: splits[split] for split in ("train", *scorer.evaluated)}
     spec = with_revision(model_spec(dataset, config), config.model_kwargs, folder.recorded.get("model_revision"))
-    learner = Learner(dataset, used, train, algorithm, spec, config, processes, EditedGroups(dataset, grouper))
+    learner = Learner(
+        dataset, used, train, subsample, algorithm, spec, config, processes, EditedGroups(dataset, grouper)
+    )
     return Loop(learner, scorer, folder, refit_rows)
 
 
@@ -104,11 +109,16 @@ def _run_in(folder: RunFolder, run_log: RunLog, dataset: Dataset, splits: Splits
     config, data = folder.config, DataIdentity.of(dataset)
     check_idle_flags(config, input_kind(dataset), has_gpu=best_device().type != "cpu")
     folder.check_same_run(data)
+    folder.infers_attributes = lacks_labels(dataset, config)
     processes.on_main(lambda: folder.check_room(splits))
     is_resumed = config.resume and not config.eval_only
     has_checkpoint = (folder.path / CHECKPOINT).exists()
     if is_resumed and not has_checkpoint and _report_if_finished(folder):
         return None
+    requires = registry.algorithms.load(config.algorithm).requires
+    dataset = as_the_run_sees_it(
+        dataset, splits, folder, requires, processes.device, lambda own: processes.gathered(own)[0]
+    )
     loop = assemble(folder, dataset, splits, processes)
     learner, hardware = loop.learner, hardware_of(processes.device, processes.count)
     log.info("%s with %s on %s (%s).", config.algorithm, config.model, hardware, config.precision)
@@ -125,6 +135,7 @@ def _run_in(folder: RunFolder, run_log: RunLog, dataset: Dataset, splits: Splits
         log.info("There is nothing to resume in %s, so this run starts afresh.", folder.path)
     checkpoint = read_checkpoint(folder) if is_resumed and has_checkpoint else None
     processes.on_main(begin)
+    processes.on_main(lambda: keep_attributes(dataset, folder))
     stages = Stages(config, learner.train, partial(_train_stage, loop), processes.on_main)
     learner.prepare(stages)
     loop.history.train_seconds = stages.train_seconds

@@ -16,7 +16,8 @@ import torch
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.datasets.identity import DataIdentity
-from cdplugin.datasets.interface import Dataset, find_input_kind
+from cdplugin.datasets.inferred import InferredDataset
+from cdplugin.datasets.interface import Dataset, find_input_kind, splits_of
 from cdplugin.datasets.loading import load_dataset
 from cdplugin.files.stored import CHECKPOINT, RESULTS
 from cdplugin.hosts.wilds.configuring import config_of, configure, typed_flags
@@ -39,11 +40,13 @@ from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
+from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
 from cdplugin.training.describing import describe
 from cdplugin.training.model_spec import model_spec
 from cdplugin.training.refitting import rows_to_refit_on
 from cdplugin.training.requirements import build_algorithm, needs_of
 from cdplugin.training.stages import Stages, TrainStage
+from cdplugin.training.subsampling import Subsample
 from cdplugin.training.training_set import groupby_fields, training_summary
 
 Original = Callable[..., Any]
@@ -59,10 +62,10 @@ class CheckoutRun:
         their_algorithms: list[str],
         their_models: list[str],
         train_stage: TrainStage,
-        is_stage: bool = False,
+        parent: "CheckoutRun | None" = None,
     ) -> None:
         self.our_flags, self._their_algorithms, self._their_models = our_flags, their_algorithms, their_models
-        self._train_stage, self._is_stage = train_stage, is_stage
+        self._train_stage, self._parent, self._is_stage = train_stage, parent, parent is not None
         self.log, self.models = RunLog(), Models(their_models)
         self.opened = ExitStack()  # to be closed when the script ends
         self.dataset: Dataset | None = None  # stays None for a dataset that is not single-label classification
@@ -113,22 +116,33 @@ class CheckoutRun:
     ) -> Any:
         if unlabeled:
             return their_dataset(original, dataset, version, unlabeled, options)
-        if dataset in registry.datasets:
+        loaded: Any
+        if self._parent is not None and isinstance(self._parent.dataset, InferredDataset):
+            loaded = self.dataset = self._parent.dataset
+        elif dataset in registry.datasets:
             location = {key: options.pop(key) for key in ("root_dir", "download", "split_scheme") if key in options}
             loaded = load_dataset(dataset, options, version=version, input_rules=self.config.input_rules, **location)
             self.dataset = loaded
         else:
             theirs = their_dataset(original, dataset, version, unlabeled, options)
-            self.dataset = with_our_rows(theirs, options, self.settings, is_required=self._is_ours)
+            is_required = self._is_ours or self.config.attribute_labels != "all"
+            self.dataset = with_our_rows(theirs, options, self.settings, is_required)
             loaded = theirs if self.dataset is None else self.dataset
         kind = None if self.dataset is None else find_input_kind(self.dataset)
         check_idle_flags(self.config, kind, has_gpu=torch.cuda.is_available())
+        self._folder.infers_attributes = self.dataset is not None and lacks_labels(self.dataset, self.config)
         self._folder.check_room(loaded.split_dict)
-        if self.dataset is not None:
-            self._data = DataIdentity.of(loaded)
-            if self.config.groupby_fields:
-                self.settings.groupby_fields = groupby_fields(loaded, self.config.groupby_fields)
-        return loaded
+        if self.dataset is None:
+            return loaded
+        self._data = DataIdentity.of(loaded)
+        if self._folder.infers_attributes:
+            self._folder.check_same_run(self._data)  # before its stored attributes are read
+            requires = registry.algorithms.load(self.config.algorithm).requires if self._is_ours else ()
+            splits = splits_of(loaded, self.config.frac)
+            self.dataset = as_the_run_sees_it(loaded, splits, self._folder, requires, self.settings.device)
+        if self.config.groupby_fields:
+            self.settings.groupby_fields = groupby_fields(self.dataset, self.config.groupby_fields)
+        return self.dataset
 
     def get_train_loader(self, original: Original, loader: str, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if self.dataset is not None and getattr(dataset, "dataset", None) is self.dataset:
@@ -161,7 +175,8 @@ class CheckoutRun:
         if self._is_ours:
             train = training_summary(self.dataset, splits["train"], train_grouper, config_of(config))
             algorithm = build_algorithm(train, self.config)
-            refit_rows = rows_to_refit_on(algorithm, self.dataset, splits["val"], self.config)
+            subsample = self._tagged.subsample = Subsample(algorithm, train, config_of(config))
+            refit_rows = rows_to_refit_on(algorithm, self.dataset, splits["val"], subsample.left_out, self.config)
         scorer = Scorer(self.dataset, splits, self.config, algorithm, refit_rows)
         config.eval_splits = [split for split in scorer.evaluated if split != "val" or config.eval_only]
         as_erm = Namespace(**{**vars(config), "algorithm": "ERM"})
@@ -190,6 +205,7 @@ class CheckoutRun:
         self._steering = Steering(arguments["best_val_metric"], self.config.val_metric_decreasing)
         if self._tagged is None:
             return original(**arguments)
+        keep_attributes(self._tagged.dataset, self._folder)
         if self._ours is not None:
             stages = Stages(self.config, self._ours.train, self._train_stage)
             self._ours.prepare(stages)

@@ -36,7 +36,7 @@ class ScriptRuns:
         asked_of_us, asked_of_wilds = peek(arguments_of(flags), *OUR_FLAGS)
         our_flags |= asked_of_us | {"input_rules": parent.config.input_rules}
         _, inherited = peek(argv[1:], *NOT_INHERITED, *(flags.keys() & FLAGS.keys()))
-        self.current = CheckoutRun(our_flags, *self._their_names, self._train_stage, is_stage=True)
+        self.current = CheckoutRun(our_flags, *self._their_names, self._train_stage, parent)
         sys.argv = [argv[0], *inherited, *asked_of_wilds, f"--log_dir={folder}", "--resume"]
         try:
             # The script seeds torch for the stage, and leaves gradients off.

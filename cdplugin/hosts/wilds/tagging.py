@@ -10,6 +10,7 @@ from cdplugin.causal.protocols import Example
 from cdplugin.datasets.base import WILDSSubset  # by way of our package, which patches wilds first
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.interface import find_input_kind
+from cdplugin.training.subsampling import Subsample
 from cdplugin.training.visits import Visitor
 
 ROW, CONTEXT = -2, -1  # the added metadata columns
@@ -21,12 +22,15 @@ class TaggedSubset(WILDSSubset):
     def __init__(self, subset: WILDSSubset) -> None:
         super().__init__(subset.dataset, subset.indices, subset.transform, subset.do_transform_y)
         self.visitor: Visitor | None = None
+        self.subsample: Subsample | None = None
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers must see it change
         self._edited_metadata = EditedMetadata(subset.dataset)
         kind = find_input_kind(subset.dataset)
         self._is_random = kind is None or kind.has_random_transforms
 
     def __getitem__(self, idx: int) -> tuple[Any, Tensor, Tensor]:
+        if self.subsample is not None:
+            idx = int(self.subsample.in_place_of(np.asarray(idx), int(self.epoch)))
         row = int(self.indices[idx])
         z = int(self.dataset.rows.z.codes[row])
         if self.visitor is None:

@@ -25,7 +25,9 @@ class Fit(NamedTuple):
     is_converged: bool
 
 
-def fit_path(features: Any, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float]) -> list[Fit]:
+def fit_path(
+    features: Any, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float], has_bias: bool = True
+) -> list[Fit]:
     """For each strength, the head that minimises loss(logits) + strength / 2 · |weight|². The bias is free.
 
     `features` is a tensor, or one of SciPy's sparse matrices.
@@ -43,6 +45,8 @@ def fit_path(features: Any, loss: Callable[[Tensor], Tensor], n_classes: int, st
             value = loss(logits.float().to(device) if device.type == "mps" else logits)
         (by_logit,) = torch.autograd.grad(value, logits)
         gradient = torch.column_stack([_product(by_logit.T, features) + strength * weight, by_logit.sum(dim=0)])
+        if not has_bias:
+            gradient[:, -1] = 0
         return value.item() + strength / 2 * weight.square().sum().item(), gradient.cpu().numpy().ravel()
 
     flat, fits = np.zeros(shape).ravel(), []

@@ -1,0 +1,45 @@
+"""The conditional MMD penalty (Veitch, D'Amour, Yadlowsky and Eisenstein, 2021)."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.options import NonNegative, Positive
+
+
+class ConditionalMMD(Algorithm):
+    """Cross-entropy, plus the distance between the outputs for the attribute's values within each class.
+
+    A plain batch rarely holds a minority row, so batches are drawn evenly from the groups. The cross-entropy
+    is weighted back to the training split, so that the penalty is all that differs from ERM.
+    """
+
+    requires = frozenset({"train_attribute"})
+    defaults = {"uniform_over_groups": True}
+    search_space = {"penalty": {"loguniform": [0.1, 100]}, "bandwidth": {"loguniform": [1, 10]}}
+    weight: Tensor
+
+    def __init__(self, train: TrainingSummary, *, penalty: NonNegative = 10.0, bandwidth: Positive = 10.0) -> None:
+        super().__init__(train)
+        self.penalty, self.bandwidth = penalty, bandwidth
+        self.register_buffer("weight", torch.from_numpy(train.by_id(1 / train.weight)), persistent=False)
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        risk = (self.weight[batch.id] * F.cross_entropy(logits, batch.y, reduction="none")).mean()
+        return risk + self.penalty * conditional_mmd(logits.log_softmax(dim=1), batch.y, batch.z, self.bandwidth)
+
+
+def conditional_mmd(outputs: Tensor, y: Tensor, z: Tensor, bandwidth: float) -> Tensor:
+    """The squared MMD under a Gaussian kernel: averaged over a class's pairs of values, and summed over classes."""
+    kernel = torch.exp(-(outputs[:, None] - outputs[None]).square().sum(dim=2) / (2 * bandwidth**2))
+    cells, cell_of_row = torch.stack([y, z], dim=1).unique(dim=0, return_inverse=True)
+    members = F.one_hot(cell_of_row).to(kernel)
+    members = members / members.sum(dim=0)
+    mean_kernel = members.T @ kernel @ members  # between each two cells
+    within = mean_kernel.diagonal()
+    distances = within[:, None] + within[None] - 2 * mean_kernel
+    is_same_class = cells[:, None, 0] == cells[None, :, 0]
+    n_values = is_same_class.sum(dim=1, keepdim=True)
+    return (distances * is_same_class / (n_values * (n_values - 1)).clamp(min=1)).sum()

@@ -1,0 +1,23 @@
+"""Subsampling groups (Idrissi, Arjovsky, Pezeshki and Lopez-Paz, 2022)."""
+
+import numpy as np
+
+from cdplugin.algorithms.arguments import TrainingSummary
+from cdplugin.algorithms.base import Algorithm
+
+
+class SUBG(Algorithm):
+    """ERM, with every group cut to the size of the smallest.
+
+    It has no option, so a search varies the rate and the weight decay alone.
+    """
+
+    requires = frozenset({"train_attribute"})
+
+    def __init__(self, train: TrainingSummary) -> None:
+        super().__init__(train)
+        self._ids_by_group = [train.id[train.group == group] for group in np.unique(train.group)]
+
+    def rows_to_train_on(self, rng: np.random.Generator) -> np.ndarray:
+        size = min(map(len, self._ids_by_group))
+        return np.concatenate([rng.choice(ids, size, replace=False) for ids in self._ids_by_group])

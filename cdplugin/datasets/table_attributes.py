@@ -1,0 +1,73 @@
+"""The attributes of a user's table: its own columns, those of a file beside it, words, or none at all."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
+from cdplugin.files.records import folded
+from cdplugin.files.tables import Table, split_names
+from cdplugin.files.writing import unprotect
+from cdplugin.inputs.words import has_any
+
+CHECK = "label_check"  # the column of an attribute_path that repeats each row's label
+log = logging.getLogger(__name__)
+
+
+def continuous_among(attributes: list[str], option: str | None, label: str) -> list[str]:
+    if folded(label) in map(folded, attributes) or len(set(map(folded, attributes))) < len(attributes):
+        raise UserError("The input, the label and each attribute must be different columns.")
+    named = set(map(folded, split_names(option)))
+    if not named <= set(map(folded, attributes)):
+        raise UserError(f"continuous={option} must name columns that attribute= lists too.")
+    return [name for name in attributes if folded(name) in named]
+
+
+def with_columns_of(path: str, attribute: str | None, table: Table, label: str) -> tuple[Table, list[str]]:
+    """The table with the attributes from a file that has one row for each of its own, and their names."""
+    if not attribute:
+        raise UserError("attribute_path needs attribute=COLUMN, which names a column of that file.")
+    beside = Table.read(path, split_names(attribute), [CHECK])
+    remedy = "It must have one row for each row of the data, in the same order. If cdplugin scan wrote it, scan again."
+    if len(beside) != len(table):
+        raise UserError(f"{path} has {len(beside):,} rows, and the data has {len(table):,}. {remedy}")
+    if CHECK in beside:
+        differs = np.array([unprotect(cell) for cell in beside.texts(CHECK)]) != np.array(table.texts(label))
+        if differs.any():
+            raise UserError(f"{beside.where(int(differs.argmax()))}: this row's label is not the data's. {remedy}")
+    names = beside.expand(split_names(attribute))
+    for name in names:
+        if name in table:
+            raise UserError(f"{name!r} is a column of {path} and also one that the data uses. Rename one.")
+        table = table.with_column(name, beside.texts(name))
+    return table, names
+
+
+def attribute_column(table: Table, name: str, is_continuous: bool) -> Column:
+    """A row with an empty cell is unknown."""
+    known = ~table.is_missing(name)
+    if known.all():
+        return table.attribute(name, is_continuous)
+    if not known.any():
+        raise UserError(f"{name!r} is empty in every row. Label some rows, or drop it from attribute=.")
+    log.info("%d of %d rows have a value of %s.", known.sum(), len(known), name)
+    return table.only(known).attribute(name, is_continuous).spread(known)
+
+
+def words_column(table: Table, listed: str, text_columns: Sequence[str]) -> Column:
+    found, absent = has_any(listed, text_columns, [table.texts(column) for column in text_columns])
+    if found.all() or not found.any():
+        raise UserError(
+            f"{'Every' if found.any() else 'No'} row has one of attribute_words={listed}, so they tell no rows apart. "
+            "They are matched as whole words, in any letter case."
+        )
+    if absent:
+        log.warning("attribute_words lists %s, which no row has.", listing(absent))
+    log.info("%d of %d rows have one of attribute_words.", found.sum(), len(found))
+    return Column("has_words", ("no", "yes"), found.astype(np.int64))
+
+
+def no_attribute(n_rows: int) -> Column:
+    return Column("attribute", ("unknown",), np.zeros(n_rows, np.int64), known=np.zeros(n_rows, bool))

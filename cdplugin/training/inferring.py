@@ -1,0 +1,107 @@
+"""Fills in the attribute where a run has no label of it, and says how far to trust the result."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cdplugin.causal.attribute_probe import probe_quality, probed
+from cdplugin.causal.contexts import ColumnContexts
+from cdplugin.causal.protocols import Example
+from cdplugin.causal.twins import discover
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
+from cdplugin.datasets.interface import Dataset
+
+Inferred = tuple[list[Column], dict[str, Any]]  # the attributes of every row, and facts for results.json
+_RELIABLE_ACCURACY = 0.75
+_FEWEST_LABELS_A_GROUP = 3
+_MOST_MINORITY = 0.25
+log = logging.getLogger(__name__)
+
+
+def by_probe(
+    dataset: Dataset, attributes: Sequence[Column], rows: np.ndarray, n_fitted: int, features: Any
+) -> Inferred:
+    """`features` are those of the dataset's `rows`. The probe learns from the known ones among the first `n_fitted`."""
+    y, filled, qualities, doubts = dataset.rows.y[rows], [], {}, []
+    for column in attributes:
+        assert column.known is not None
+        labelled = np.flatnonzero(column.known[rows[:n_fitted]])
+        if not len(labelled):
+            raise UserError(f"No training or validation row has a value of {column.name!r}. Label some, or drop it.")
+        z, codes = column.codes[rows[labelled]], column.codes.copy()
+        codes[rows] = np.where(column.known[rows], codes[rows], probed(features, labelled, y[labelled], z))
+        filled.append(replace(column, codes=codes))
+        quality = probe_quality(features[labelled], y[labelled], z)
+        qualities[column.name] = {"n_labels": len(labelled), **quality._asdict()}
+        log.info(
+            "A probe fills in %s from %d labels. On held-out labels it is right for %.0f%% of a group on average, "
+            "and for %.0f%% of the worst, which has %d.",
+            *(column.name, len(labelled), 100 * quality.mean, 100 * quality.worst, quality.n_worst),
+        )
+        shape = len(dataset.rows.classes), len(column.values)
+        sizes = np.bincount(np.ravel_multi_index((y[labelled], z), shape), minlength=shape[0] * shape[1])
+        if sizes.min() < _FEWEST_LABELS_A_GROUP:
+            label, value = np.unravel_index(sizes.argmin(), shape)
+            group = f"{column.name}={column.values[value]} in class {dataset.rows.classes[label]}"
+            doubts.append(f"{group} has {sizes.min()} label(s)")
+        elif quality.worst < _RELIABLE_ACCURACY:
+            doubts.append(f"{column.name} is right for {quality.worst:.0%} of its worst group")
+    if doubts:
+        log.warning(
+            "The inferred attribute looks unreliable: %s. Label more rows of the rare groups, or use features that "
+            "show the attribute better.",
+            "; ".join(doubts[:3]) + (f" and {len(doubts) - 3} more" if len(doubts) > 3 else ""),
+        )
+    return filled, {"method": "probe", "probe": qualities}
+
+
+def by_twins(dataset: Dataset, rows: np.ndarray, n_train: int, n_fitted: int, features: Any, seed: int) -> Inferred:
+    """The first `n_train` of `rows` are training rows, and those up to `n_fitted` validation rows."""
+    y, nobody = dataset.rows.y[rows], np.zeros(len(dataset), bool)
+    found = discover(features, y, np.arange(n_train), np.arange(n_train, n_fitted), np.random.default_rng(seed))
+    codes = np.zeros(len(dataset), np.int64)
+    if found is None:
+        log.warning(
+            "No attribute could be inferred: XRM's twins found no minority rows in some class. The groups are the "
+            "classes, so a method can only balance those, and worst-class accuracy selects. Label some rows instead."
+        )
+        return [Column("cue", ("none found",), codes, known=nobody)], {"method": "classes"}
+    codes[rows] = found.z
+    shares = np.bincount(y[:n_train], (found.z != y)[:n_train]) / np.bincount(y[:n_train])
+    by_class = dict(zip(dataset.rows.classes, shares.tolist(), strict=True))
+    log.info(
+        "With no attribute labels, XRM's twins infer one (rate %g, %.0f%% of labels changed). It disagrees with the "
+        "label in this share of training rows: %s. No label checks that it is the shortcut that you have in mind.",
+        *(found.rate, 100 * found.changed_share, listing([f"{name} {share:.0%}" for name, share in by_class.items()])),
+    )
+    if shares.max() > _MOST_MINORITY:
+        log.warning(
+            "The inferred attribute looks unreliable: it disagrees with the label in %.0f%% of one class. The twins "
+            "have probably found hard rows and not a shortcut, and training against those does harm. Label some rows, "
+            "or look for the shortcut with cdplugin scan.",
+            100 * shares.max(),
+        )
+    column = Column("cue", tuple(f"like {name}" for name in dataset.rows.classes), codes, known=nobody)
+    record = {"rate": found.rate, "changed_share": found.changed_share, "minority_share": by_class}
+    return [column], {"method": "twins", "twins": record}
+
+
+def by_editor(dataset: Dataset, rows: np.ndarray, algorithm: str) -> Inferred:
+    """An editor has contexts of its own, with which the twins' attribute would not agree."""
+    editor, model, codes = dataset.editor, dataset.context_model, np.zeros(len(dataset), np.int64)
+    if editor is not None and hasattr(editor, "context_of"):
+        codes[rows] = [editor.context_of(dataset.get_input(row)) or 0 for row in rows.tolist()]
+    elif model is not None and not isinstance(model, ColumnContexts):
+        codes[rows] = [np.argmax(model(Example(row, dataset.get_input(row), None, None))) for row in rows.tolist()]
+    elif not getattr(editor, "ignores_assumed", False):
+        raise UserError(
+            f"With no attribute labels, {algorithm} cannot tell which of its editor's contexts a row is in. "
+            "Give it some, as with --attribute_labels 200."
+        )
+    log.info("With no attribute labels, each row's context is taken from the editor.")
+    nobody = np.zeros(len(dataset), bool)
+    return [replace(c, known=nobody) for c in dataset.rows.attributes_at(codes)], {"method": "editor"}
