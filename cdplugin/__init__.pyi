@@ -11,6 +11,7 @@ from .api.estimator import PriorCorrectedClassifier as PriorCorrectedClassifier
 from .api.estimator import worst_group_scorer as worst_group_scorer
 from .api.fitting import fit as fit
 from .api.inference import load_run as load_run
+from .api.scanning import scan as scan
 from .causal.paper_models import appendix_model as appendix_model
 from .causal.paper_models import review_model as review_model
 from .causal.protocols import Example as Example

@@ -24,7 +24,8 @@ from cdplugin.evaluation.readable import figure_rows, notes_on, readable
 from cdplugin.files.arrays import one_column, order_conflict
 from cdplugin.files.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, read_versioned_json
 from cdplugin.files.tables import code_of
-from cdplugin.models.base import ModelSpec
+from cdplugin.inputs.base import InputKind
+from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.tokens import batches_by_length, to_device
@@ -113,25 +114,28 @@ class Run:
 
         export_run(Run(self.log_dir, "cpu"), Path(out), to)  # a copy, since exporting changes its layers
 
-    @torch.no_grad()
     def logits_of(self, inputs: Iterator[Any]) -> np.ndarray:
-        """For inputs that are prepared already. Nothing is kept of them."""
-        preprocess, kind = self.model.preprocess, self.inputs.kind
-        parts = [np.empty((0, len(self.classes)))]
-        while chunk := list(islice(inputs, _IMAGES_AT_ONCE if kind.is_in_files else _OTHERS_AT_ONCE)):
-            items, logits = preprocess.once(chunk), np.empty((len(chunk), len(self.classes)))
-            batches = [np.arange(len(items))]
-            if preprocess.varies_in_length:
-                batches = batches_by_length([len(item) for item in items], kind.length_a_batch)
-            for positions in batches:
-                batch = to_device(preprocess.collate([items[i] for i in positions]), self._device)
-                logits[positions] = self.model(batch).cpu().numpy()
-            parts.append(logits)
-        return np.concatenate(parts)
+        return logits_of(self.model, self.inputs.kind, inputs, len(self.classes))
 
     def _title(self) -> str:
         model = f"frozen {self.config.model}" if self.config.freeze_featurizer else self.config.model
         return printable(f"{self.config.algorithm} with {model}, in {self.log_dir}. Brackets are 95% intervals.")
+
+
+@torch.no_grad()
+def logits_of(model: Classifier, kind: InputKind, inputs: Iterator[Any], n_classes: int) -> np.ndarray:
+    """For inputs that are prepared already. Nothing is kept of them."""
+    preprocess, device, parts = model.preprocess, next(model.parameters()).device, [np.empty((0, n_classes))]
+    while chunk := list(islice(inputs, _IMAGES_AT_ONCE if kind.is_in_files else _OTHERS_AT_ONCE)):
+        items, logits = preprocess.once(chunk), np.empty((len(chunk), n_classes))
+        batches = [np.arange(len(items))]
+        if preprocess.varies_in_length:
+            batches = batches_by_length([len(item) for item in items], kind.length_a_batch)
+        for positions in batches:
+            batch = to_device(preprocess.collate([items[i] for i in positions]), device)
+            logits[positions] = model(batch).cpu().numpy()
+        parts.append(logits)
+    return np.concatenate(parts)
 
 
 def load_run(log_dir: str | os.PathLike[str], device: str | None = None) -> Run:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import cdplugin
-from cdplugin.cli import audit, export, listing, predict, report, sweep, wilds_evaluate, worksheet
+from cdplugin.cli import audit, export, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
 from cdplugin.cli.exits import exit_status
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.runs.flags import Parser
@@ -44,9 +44,11 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="cdplugin", description="Measure and remove shortcuts. To train one model, use run_expt.py.")
+    parser = Parser(
+        prog="cdplugin", description="Find, measure and remove shortcuts. To train one model, use run_expt.py."
+    )
     parser.add_argument("--version", action="version", version=cdplugin.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listing, sweep, report, wilds_evaluate, audit, worksheet, predict, export):
+    for module in (listing, scan, sweep, report, wilds_evaluate, audit, worksheet, predict, export):
         module.add_to(commands)
     return parser

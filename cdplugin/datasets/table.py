@@ -1,6 +1,5 @@
 """The user's own data as a dataset."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -25,14 +24,12 @@ from cdplugin.datasets.table_attributes import (
 from cdplugin.datasets.table_inputs import table_inputs
 from cdplugin.datasets.table_splits import hold_out, plant, table_splits
 from cdplugin.files.layouts import Part, parts_of
-from cdplugin.files.recoding import LabelMap, cut_shares, with_class_names
+from cdplugin.files.recoding import recoded, with_class_names
 from cdplugin.files.records import folded
 from cdplugin.files.source import Reading
 from cdplugin.files.tables import Table, split_names
 from cdplugin.inputs.kinds import KINDS
 from cdplugin.inputs.text import TEXT
-
-log = logging.getLogger(__name__)
 
 
 class TableDataset(AttributeDataset):
@@ -91,9 +88,9 @@ class TableDataset(AttributeDataset):
         required = [label, *([] if missing_attribute == "keep" else names), *([split] if split else [])]
         advice = dict.fromkeys(names, f"{remedy}, or missing_attribute=keep to have their attribute inferred")
         table = table.complete(required, filled, remedy, advice)
-        recoded, n_unmapped = _recoded(table, label, [name for name in names if name not in real], threshold, label_map)
-        table = table.only(np.isin(table.positions, recoded.positions))  # a feature keeps its shares
-        labels, attributes = recoded.labels(label), [attribute_column(recoded, name, name in real) for name in names]
+        final, n_unmapped = recoded(table, label, [name for name in names if name not in real], threshold, label_map)
+        table = table.only(np.isin(table.positions, final.positions))  # a feature keeps its shares
+        labels, attributes = final.labels(label), [attribute_column(final, name, name in real) for name in names]
         if attribute_words is not None:
             if not text:
                 raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN.")
@@ -152,18 +149,6 @@ def _check_complete(rows: Rows, **options: Any) -> None:
     for name, value in options.items():
         if value is not None and rows.is_known is not None:
             raise UserError(f"{name} needs an attribute on every row. Give one, or drop {name}.")
-
-
-def _recoded(
-    table: Table, label: str, attributes: list[str], threshold: float | None, label_map: Any
-) -> tuple[Table, int]:
-    """The table with its final labels and attributes, and the number of rows that `label_map` dropped."""
-    if threshold is not None:
-        table, cut = cut_shares(table, [label, *attributes], threshold)
-        if not cut:
-            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
-        log.info("threshold=%g makes 0 or 1 of %s.", threshold, listing(cut))
-    return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)
 
 
 def _pairs(table: Table, column: str, rows: Rows) -> np.ndarray:

@@ -38,7 +38,7 @@ def table_splits(
         strata = 2 * strata + rows.is_known
     firsts = {name: table.pair_ids(name) for name in together}
     units = linked_units(pairs, copies, *firsts.values())
-    splits = _marked_splits(table, column) if column else _splits_of_files(table)
+    splits = given_splits(table, column)
     if splits is None:
         splits = stratified_splits(strata, rng, units, input_rules=table.input_rules)
         if together and len(set(splits.tolist())) < len(_TITLES):
@@ -64,6 +64,11 @@ def table_splits(
         _take_from_training(splits, strata, units, _AN_EIGHTH, rng, table.input_rules)
         log.warning("No row is marked as validation, so an eighth of the training rows serve as it.")
     return splits, units
+
+
+def given_splits(table: Table, column: str | None) -> np.ndarray | None:
+    """Those that the column or the files' names state, if any do."""
+    return _marked_splits(table, column) if column else _splits_of_files(table)
 
 
 def hold_out(splits: np.ndarray, rows: Rows, units: np.ndarray, value: str) -> None:

@@ -82,6 +82,18 @@ class LabelMap:
         return found[0] if found else ""
 
 
+def recoded(
+    table: Table, label: str, attributes: list[str], threshold: float | None, label_map: Any
+) -> tuple[Table, int]:
+    """The table with its final labels and attributes, and the number of rows that `label_map` dropped."""
+    if threshold is not None:
+        table, cut = cut_shares(table, [label, *attributes], threshold)
+        if not cut:
+            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
+        log.info("threshold=%g makes 0 or 1 of %s.", threshold, listing(cut))
+    return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)
+
+
 def _pairs_in(text: str) -> list[tuple[Any, Any]]:
     if text.lstrip().startswith("{"):
         try:

@@ -1,24 +1,22 @@
-"""The self-contained page. Jinja escapes every value, and the page's policy forbids any request."""
+"""The page of a report."""
 
 import base64
-import hashlib
 import re
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, FileSystemLoader
 
 from cdplugin.files.stored import FLIPPED_PAIRS, PREDICTIONS, read_versioned_json
 from cdplugin.reports.plots import board_plots
+from cdplugin.reports.rendering import rendered
 from cdplugin.reports.selection import Board
 from cdplugin.reports.standings import Standing
 from cdplugin.reports.tables import Cell, ReportTable, leaderboard_table
 
 MOST_PLOTTED_BOARDS = 20
 _MOST_GROUPS, _PAIRS_SHOWN = 8, 3
-_FOLDER = Path(__file__).parent / "page"
 _COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb3", "#8c6d31", "#b2182b", "#1b7f8c"]
 
 
@@ -38,12 +36,7 @@ def render_page(
         }
         for i, (board, standings) in enumerate(boards)
     ]
-    script, style = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("sort.js", "style.css"))
-    environment = Environment(loader=FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return environment.get_template("page.html").render(
-        title=title, intro=intro, sections=sections, others=others, script=script, script_hash=script_hash, style=style
-    )
+    return rendered("page.html", title=title, intro=intro, sections=sections, others=others)
 
 
 def _group_table(standings: list[Standing]) -> ReportTable:

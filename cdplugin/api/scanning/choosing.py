@@ -1,0 +1,60 @@
+"""Which cues the first half of the rows suggests, with near-duplicates merged."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cdplugin.api.scanning.cues import Cue, Cues
+from cdplugin.evaluation.leaning import Counts
+
+MOST_SUGGESTED = 20
+_MOST_CONSIDERED = 200
+_LEAST_Z = 2.0
+_ALIKE = 0.6  # the absolute correlation of two cues' rows from which they are one
+_CLEARLY_STRONGER = 1.1
+
+
+@dataclass
+class Suggestion:
+    """A cue, the class that it points to, and the cues that were merged into it."""
+
+    index: int
+    cue: Cue
+    tied_class: int
+    rows: np.ndarray  # whether each row has it
+    alike: list[Cue] = field(default_factory=list)
+
+
+def suggestions(cues: Cues, counts: Counts) -> list[Suggestion]:
+    ties = counts.ties()
+    tied_class, kept = ties.argmax(axis=1), list[Suggestion]()
+    strength = np.where(ties.max(axis=1) > _LEAST_Z, counts.leanings(tied_class), 0)
+    of_word = {(cue.field, cue.name): i for i, cue in enumerate(cues.cues) if cue.kind == "word"}
+
+    def adds_nothing(index: int) -> bool:
+        """True of a phrase that is no stronger than one of its words."""
+        cue = cues.cues[index]
+        words = [of_word.get((cue.field, word)) for word in cue.name.split()] if cue.kind == "phrase" else []
+        alike = [word for word in words if word is not None and tied_class[word] == tied_class[index]]
+        return any(strength[index] < _CLEARLY_STRONGER * strength[word] for word in alike)
+
+    ranked = [
+        i for i in np.argsort(-strength, kind="stable").tolist() if strength[i] > _LEAST_Z and not adds_nothing(i)
+    ]
+    for index in ranked[:_MOST_CONSIDERED]:
+        new = Suggestion(index, cues.cues[index], int(tied_class[index]), cues.rows_with(index))
+        position = next((i for i, old in enumerate(kept) if _are_alike(old, new)), None)
+        if position is None:
+            kept += [new] if len(kept) < MOST_SUGGESTED else []
+        elif kept[position].cue.kind == "cluster" and new.cue.kind == "column":  # a name says more than examples
+            new.alike, kept[position] = [kept[position].cue, *kept[position].alike], new
+        else:
+            kept[position].alike.append(new.cue)
+    return kept
+
+
+def _are_alike(one: Suggestion, other: Suggestion) -> bool:
+    if one.cue.family is not None and one.cue.family == other.cue.family:
+        return True
+    a, b, both = one.rows.mean(), other.rows.mean(), (one.rows & other.rows).mean()
+    return bool((both - a * b) ** 2 >= _ALIKE**2 * a * (1 - a) * b * (1 - b))

@@ -1,0 +1,47 @@
+"""cdplugin scan."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from cdplugin.cli.command import add_command, add_reading_flags
+from cdplugin.core.choices import Missing
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import Share
+from cdplugin.runs.flags import typed_as
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, "scan", print_scan)
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a table, or a folder of shards or images")
+    add("--label", metavar="COLUMN", required=True)
+    add("--text", metavar="COLUMN", help="for pairs: a,b")
+    add("--image", metavar="COLUMN")
+    add("--features", metavar="COLUMNS", help="numbers, categories or a column of vectors")
+    add(
+        "--model", help="a run's folder, a Hugging Face classifier, or module:function (default: a quick one is fitted)"
+    )
+    add("--encoder", help="for images, the pretrained model whose features are clustered (default: a ResNet-18)")
+    add("--split", metavar="COLUMN", help="leaves out the rows that it marks as test")
+    add("--label_map", metavar="MAP", help="such as 1-2:bad,4-5:good; other rows are dropped and counted")
+    add("--threshold", type=typed_as(Share), metavar="T", help="a share of raters is positive from here up")
+    add("--missing", choices=get_args(Missing), help="what to do with a row that has no input or label")
+    add_reading_flags(parser)
+    add("--out", type=Path, default=Path("scan"), help="the folder for the page (default: scan)")
+    add("--root_dir", metavar="DIR", help="where the features of images are cached (default: data)")
+    add("--json", action="store_true", help="print the findings as JSON")
+
+
+def print_scan(file: Path, json: bool, **options: Any) -> None:
+    """Find the cues that a model leans on and fails without.
+
+    It needs no attribute. It ends with the command that trains against the strongest cue.
+    """
+    if sum(options[name] is not None for name in ("text", "image", "features")) != 1:
+        raise UserError("Name the input with one of --text, --image and --features.")
+    from cdplugin.api.scanning import scan
+    from cdplugin.files.writing import strict_json
+    from cdplugin.reports.scan_text import for_a_terminal
+
+    found = scan(file, **{name: value for name, value in options.items() if value is not None})
+    print(strict_json(found, ensure_ascii=True) if json else for_a_terminal(found))

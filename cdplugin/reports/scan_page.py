@@ -1,0 +1,49 @@
+"""The page of a scan."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from cdplugin.core.errors import UserError
+from cdplugin.files.writing import write_text
+from cdplugin.reports.rendering import rendered
+from cdplugin.reports.scan_text import FAIR_CUES, Scan, candidates_table, nothing_found, summary_of, title_of
+
+_PAGE, _MARK = "scan.html", b'<meta name="generator" content="cdplugin scan">'
+
+
+def check_room_for_page(out: Path) -> None:
+    """A scan replaces an earlier one's page, but no other file of that name."""
+    path = out / _PAGE
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file, and a scan needs a folder. Choose another --out.")
+    if path.exists() and (path.is_dir() or _MARK not in path.read_bytes()):
+        raise UserError(f"{path} is not from an earlier scan, and would be replaced. Move it, or choose another --out.")
+
+
+def write_page(scan: Scan, out: Path) -> Path:
+    sections = [
+        {
+            **one,
+            "title": title_of(one, scan),
+            "examples": [_marked(example, one) for example in one["examples"]],
+            "typical": [_marked(example, one) for example in one["typical"]],
+        }
+        for one in scan["candidates"]
+    ]
+    intro = [*summary_of(scan), FAIR_CUES if sections else nothing_found(scan)]
+    title = f"Shortcuts in {scan['data']}"
+    write_text(
+        out / _PAGE, rendered("scan.html", title=title, intro=intro, table=candidates_table(scan), sections=sections)
+    )
+    return (out / _PAGE).resolve()
+
+
+def _marked(example: Scan, candidate: Scan) -> dict[str, Any]:
+    """With its text as pieces, each with whether it is the cue."""
+    pieces = [example.get("text", "")]
+    if candidate["kind"] in ("word", "phrase") and example["has_cue"]:
+        words = [rf"\b{word}\b" if word[0].isalnum() else re.escape(word) for word in candidate["name"].split()]
+        pattern = r"[\s,:]*".join(words).replace("'", "['’]")
+        pieces = re.split(f"({pattern})", pieces[0], flags=re.IGNORECASE)
+    return {**example, "pieces": [(piece, i % 2 == 1) for i, piece in enumerate(pieces)]}

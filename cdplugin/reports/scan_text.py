@@ -1,0 +1,97 @@
+"""A scan in words, for a terminal and for its page."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from cdplugin.core.errors import for_terminal, listing, printable
+from cdplugin.files.writing import aligned
+from cdplugin.reports.tables import Cell, ReportTable
+
+Scan = Mapping[str, Any]
+FAIR_CUES = (
+    'A strong cue may be a fair one: "great" predicts a good review for a good reason. The data cannot tell which. '
+    "Read the examples, and train only against a cue that should not decide the label."
+)
+_LEGEND = (
+    "Tie is the share of rows with that label, with the cue and without it. The accuracies are the model's where cue "
+    "and label disagree, in each of the two ways, and where they agree. Brackets are 95% intervals."
+)
+_MOST_PRINTED, _EXAMPLES_PRINTED = 10, 3
+
+
+def summary_of(scan: Scan) -> list[str]:
+    model = scan["model"] or "A quick cross-fitted model"
+    n_tested = len(scan["candidates"]) + len(scan["unconfirmed"])
+    return [
+        f"{model} is right on {scan['accuracy']:.1%} of the confirming rows of {scan['data']}.",
+        f"Of {scan['n_cues']:,} cues, {scan['rows']['suggesting']:,} rows suggested {n_tested}. The other "
+        f"{scan['rows']['confirming']:,} rows confirm {len(scan['candidates']) or 'none'}, allowing for that number.",
+        *scan["notes"],
+    ]
+
+
+def nothing_found(scan: Scan) -> str:
+    names = [title_of(one, scan) for one in scan["unconfirmed"]]
+    hint = f" Suggested but not confirmed: {listing(names, 5)}." if names else ""
+    return (
+        "No shortcut is confirmed. That does not prove that there is none: a cue shows only if the model errs on "
+        f"enough rows where it disagrees with the label.{hint}"
+    )
+
+
+def title_of(candidate: Scan, scan: Scan) -> str:
+    name = f'"{candidate["name"]}"' if candidate["kind"] in ("word", "phrase") else candidate["name"]
+    is_one_of_two = len(scan["fields"]) > 1 and candidate["kind"] != "column"
+    return f"{name} in {candidate['field']}" if is_one_of_two else name
+
+
+def candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
+    header = ["Cue", "Kind", "Points to", "Tie", "Cue, other label", "Label, no cue", "Agree", "Strength"]
+    rows = []
+    for rank, one in enumerate(scan["candidates"][:most], 1):
+        tie, accuracy = one["label_share"], one["accuracy"]
+        rows.append(
+            [
+                Cell(f"{rank}. {title_of(one, scan)}"),
+                Cell(one["kind"]),
+                Cell(one["label"]),
+                Cell(f"{tie['with_cue']['value']:.0%} / {tie['without_cue']['value']:.0%}", tie["with_cue"]["value"]),
+                _accuracy(accuracy["cue_with_other_label"]),
+                _accuracy(accuracy["label_without_cue"]),
+                Cell(f"{accuracy['agree']['value']:.2f}", accuracy["agree"]["value"]),
+                Cell(f"{one['strength']:.1f}", one["strength"]),
+            ]
+        )
+    return ReportTable("Confirmed cues", "", header, rows, [_LEGEND])
+
+
+def for_a_terminal(scan: Scan) -> str:
+    """It ends with the command for the strongest cue."""
+    candidates, page = scan["candidates"], f"Page, with examples and each cue's command: {scan['page']}"
+    opening = "\n".join(map(printable, summary_of(scan)))
+    if not candidates:
+        return "\n\n".join([opening, printable(nothing_found(scan))])
+    table, first = candidates_table(scan, _MOST_PRINTED), candidates[0]
+    lines = [aligned([table.header, *([cell.text for cell in row] for row in table.rows)], left=3), *table.notes]
+    if len(candidates) > _MOST_PRINTED:
+        lines.append(f"The page has {len(candidates) - _MOST_PRINTED} more.")
+    examples = [f"Mistakes where {title_of(first, scan)} and the label disagree:"]
+    for example in first["examples"][:_EXAMPLES_PRINTED]:
+        is_text = bool(scan["fields"])
+        shown = (
+            textwrap.shorten(example["text"], 110, placeholder=" ...")
+            if is_text
+            else ", ".join(map(": ".join, example["cells"].items()))
+        )
+        examples.append(f"  {example['where']}, {example['label']} taken for {example['pred']}. {shown}")
+    closing = [printable(page), printable(f"To train against {title_of(first, scan)}:"), first["command"]]
+    parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), FAIR_CUES, "\n".join(closing)]
+    return for_terminal("\n\n".join(parts))
+
+
+def _accuracy(share: Scan) -> Cell:
+    if not share["n"]:
+        return Cell("-")
+    low, high = share["interval"]
+    return Cell(f"{share['value']:.2f} [{low:.2f}, {high:.2f}] of {share['n']:,}", share["value"])
