@@ -28,11 +28,12 @@ class JTT(Algorithm):
     def prepare(self, run_stage: RunStage) -> None:
         first = run_stage(n_epochs=self.first_epochs)
         is_wrong = first.pred != first.y
+        weight = np.where(is_wrong, self.upweight, 1.0)
         if is_wrong.any():
-            log.info("The first stage gets %d of %d training rows wrong.", is_wrong.sum(), len(is_wrong))
+            share = 100 * weight[is_wrong].sum() / weight.sum()
+            log.info("The first stage errs on %d training rows, which get %.0f%% of the weight.", is_wrong.sum(), share)
         else:
             log.warning("The first stage gets no training row wrong, so JTT trains as ERM. Lower first_epochs or --lr.")
-        weight = np.where(is_wrong, self.upweight, 1.0)
         weight /= np.average(weight, weights=self._train.weight)  # so that the rate keeps its scale
         self.register_buffer("weight", torch.from_numpy(self._train.by_id(weight)), persistent=False)
 

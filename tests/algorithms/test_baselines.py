@@ -1,15 +1,32 @@
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from cdplugin import HeldOut, get_dataset, load_run
+from cdplugin.algorithms import dfr_paper
+from cdplugin.algorithms.afr import AFR, row_weights
+from cdplugin.algorithms.conditional_mmd import ConditionalMMD, conditional_mmd
 from cdplugin.algorithms.dfr import DFR
 from cdplugin.algorithms.group_dro import GroupDRO
+from cdplugin.algorithms.jtt import JTT
 from cdplugin.algorithms.reweighted import Reweighted
+from cdplugin.algorithms.subg import SUBG
 from cdplugin.core.patches import average_over_groups
+from cdplugin.hosts.builtin.learner import Learner
+from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
-from tests.support import from_counts, summary_of, train, whole_batch
+from tests.support import TABLE, assert_same_run, from_counts, predicted, summary_of, train, whole_batch
+
+BASELINES = [
+    "JTT --algorithm_kwargs upweight=2",
+    "AFR",
+    "SUBG",
+    "ConditionalMMD",
+    "DFR --algorithm_kwargs recipe=paper",
+]
 
 
 @pytest.mark.parametrize(("by", "expected"), [("group", [0.5, 0.5]), ("class", [0.4, 2 / 3])])
@@ -49,3 +66,108 @@ def test_dfr_is_never_selected_on_the_rows_that_it_fitted(monkeypatch):
     assert results["fits_on_validation"] and len(fitted) == len(scored) == 90 and not fitted & scored
     test, digits = pd.read_csv("logs/predictions/test.csv"), get_dataset("colored_digits")
     assert load_run("logs").predict([digits.get_input(i) for i in test.id]) == test.pred.astype(str).tolist()
+
+
+def test_jtt_weights_the_first_stages_errors():
+    summary, asked = summary_of([0, 0, 1, 1], [0, 0, 0, 0]), {}
+    algorithm = JTT(summary, first_epochs=3, upweight=5)
+    algorithm.prepare(lambda **flags: asked.update(flags) or predicted(summary.y, summary.z, [0, 1, 1, 1]))
+    logits = torch.tensor([[0.5, 0.5], [0.25, 0.75], [0.5, 0.5], [0.5, 0.5]]).log()
+    expected = (3 * math.log(2) + 5 * math.log(4)) / 8  # the weights are 1, 5, 1 and 1
+    assert algorithm.loss(logits, whole_batch(summary)).item() == pytest.approx(expected) and asked == {"n_epochs": 3}
+
+
+def test_afrs_weights_halve_with_each_quarter_of_confidence_and_balance_the_classes():
+    logits = np.log([[0.75, 0.25], [0.25, 0.75], [0.5, 0.5]])
+    expected = np.array([1 / 8 / 2, 1 / 2 / 2, 1 / 4 / 1])
+    assert row_weights(logits, np.array([0, 0, 1]), 4 * math.log(2)) == pytest.approx(expected / expected.sum())
+
+
+def test_afr_moves_the_head_until_the_penalty_holds_it():
+    """With the logit difference d·x, the objective is log(1 + exp(-d)) + penalty · (d - 1)² / 2, least at d = log 9."""
+    summary, penalty = summary_of([0, 1], [0, 0]), 0.1 / (math.log(9) - 1)
+    x, first = np.array([[-1.0], [1.0]]), np.array([[-0.5], [0.5]])
+    held_out = HeldOut(x, summary.id, summary.y, summary.z, summary.group, first, None)
+    weight, bias = AFR(summary, penalty=penalty).refit(held_out)
+    assert weight[1, 0] - weight[0, 0] == pytest.approx(math.log(9), abs=1e-3) and bias is None
+
+
+def test_subg_cuts_every_group_to_the_smallest():
+    summary = summary_of(*from_counts([[9, 3], [2, 6]]))
+    kept = SUBG(summary).rows_to_train_on(np.random.default_rng(0))
+    assert len(set(kept)) == 8 and np.bincount(summary.group[kept]).tolist() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("name", "n_kept"), [("AFR", 168), ("SUBG", None)])
+def test_training_sees_the_kept_rows_alone_for_as_many_steps_as_erm(name, n_kept, monkeypatch):
+    frame, seen, fitted, refit = pd.DataFrame(support.review_rows()), [], set(), AFR.refit
+    frame["split"] = np.where(frame.index < 210, "train", np.where(frame.index < 250, "val", "test"))
+    frame.to_csv("reviews.csv")
+    loss = AFR.loss
+    monkeypatch.setattr(
+        {"AFR": AFR, "SUBG": SUBG}[name], "loss", lambda *given: seen.extend(given[2].id.tolist()) or loss(*given)
+    )
+    monkeypatch.setattr(AFR, "refit", lambda self, rows: fitted.update(rows.id.tolist()) or refit(self, rows))
+    results = train(f"{TABLE} split=split --algorithm {name} --n_epochs 2")
+    assert len(seen) == 2 * 210 and not results["fits_on_validation"]
+    assert len(set(seen)) == (n_kept or 4 * frame[:210].groupby(["rating", "topic"]).size().min())
+    assert fitted == (set(range(210)) - set(seen) if name == "AFR" else set())
+
+
+def test_conditional_mmd_compares_values_within_a_class_and_never_across():
+    outputs = torch.tensor([[0.0], [0.0], [2.0], [7.0], [9.0], [9.0], [50.0]])
+    y, z = torch.tensor([0, 0, 0, 1, 1, 1, 2]), torch.tensor([0, 0, 1, 0, 0, 1, 1])
+    k = math.exp(-2)  # the kernel at a distance of 2
+    first, second = 1 + 1 - 2 * k, (2 + 2 * k) / 4 + 1 - 2 * (k + 1) / 2
+    assert conditional_mmd(outputs, y, z, bandwidth=1).item() == pytest.approx(first + second)
+
+
+def test_conditional_mmd_undoes_its_even_sampling_in_the_cross_entropy():
+    summary = summary_of([0, 0], [0, 1], weight=np.array([0.5, 2]))
+    logits = torch.tensor([[0.25, 0.75], [0.75, 0.25]]).log()
+    risk = (2 * math.log(4) + math.log(4 / 3) / 2) / 2
+    mmd = 2 - 2 * math.exp(-2 * math.log(3) ** 2 / 2)
+    loss = ConditionalMMD(summary, penalty=3, bandwidth=1).loss(logits, whole_batch(summary))
+    assert loss.item() == pytest.approx(risk + 3 * mmd)
+
+
+def test_dfrs_published_recipe_averages_balanced_l1_fits(monkeypatch):
+    """A balanced subsample has 40 rows with x = ±1. Its L1 optimum has 40 · C · sigmoid(-w) = 1, so w = log 9."""
+    monkeypatch.setattr(dfr_paper, "INVERSE_PENALTIES", (0.01, 0.25))  # at the first, every weight is 0
+    y, z = from_counts([[50, 10], [10, 30]])
+    weight, _ = dfr_paper.published_head(np.column_stack([2.0 * y - 1, 2.0 * z - 1]), y, 2 * y + z, has_bias=False)
+    assert weight[1] - weight[0] == pytest.approx([math.log(9), 0], abs=1e-2)
+
+
+def test_dfrs_published_recipe_says_that_its_validation_score_is_not_held_out(refused):
+    results = train("--algorithm DFR --algorithm_kwargs recipe=paper --n_epochs 1")
+    assert results["is_validation_held_out"] is False and len(pd.read_csv("logs/predictions/val.csv")) == 180
+    refused("run_expt.py --algorithm DFR --algorithm_kwargs recipe=paper inverse_penalty=1 --log_dir b", "own penalty")
+
+
+@pytest.mark.parametrize("algorithm", BASELINES)
+def test_a_baseline_resumes_exactly(algorithm, monkeypatch):
+    support.write_csv(support.review_rows())
+    flags = f"{TABLE} --algorithm {algorithm} --n_epochs 2 --batch_size 32 --checkpoint_every 2 --resume"
+    learn, steps, last_step = Learner.learn, [], None
+
+    def counted(*arguments):
+        steps.append(learn(*arguments))
+        if len(steps) == last_step:
+            raise KeyboardInterrupt
+        return steps[-1]
+
+    monkeypatch.setattr(Learner, "learn", counted)
+    train(flags, "unbroken")
+    last_step = 2 * len(steps) - 4  # within the last epoch of the next run
+    assert support.shell(f"run_expt.py {flags}") == 130
+    train(flags)
+    assert_same_run("unbroken", "logs")
+
+
+@pytest.mark.checkout
+@pytest.mark.parametrize("algorithm", BASELINES)
+def test_a_baseline_trains_in_a_checkout(algorithm):
+    support.write_csv(support.review_rows())
+    results = support.train_in(support.REAL, f"{TABLE} --algorithm {algorithm} --n_epochs 6 --batch_size 16")
+    assert results["splits"]["test"]["acc_avg"] > 0.65
