@@ -124,6 +124,21 @@ def predict(size: float) -> str:
     return "\n".join(lines)
 
 
+def scan(size: float) -> str:
+    """Texts of 20 words from a Zipf distribution. Three tell the label, and one is planted."""
+    rng, n = np.random.default_rng(0), round(100_000 * size)
+    y, chances = np.arange(n) % 2, 1 / np.arange(1, 30_001)
+    words = rng.choice(len(chances), (n, 16), p=chances / chances.sum())
+    fair = 2 * rng.integers(200, size=(n, 3)) + (y[:, None] ^ (rng.random((n, 3)) < 0.2))
+    with open("texts.csv", "w") as file:
+        print("body,label", file=file)
+        for label, common, telling in zip(y.tolist(), words.tolist(), fair.tolist(), strict=True):
+            last = "planted" if rng.random() < (0.9 if label else 0.1) else "w0"
+            print(*(f"w{i}" for i in common), *(f"t{i}" for i in telling), f"{last},{label}", file=file)
+    figures = command(*CDPLUGIN, "scan", "texts.csv", "--text=body", "--label=label")
+    return f"cdplugin scan on {n:,} texts of 20 words: {figures}"
+
+
 def prior(size: float) -> str:
     n_rows, n_reviewers = round(250_000 * size), round(4000 * size)
     setup = _REVIEWERS.format(n_rows=n_rows, n_reviewers=n_reviewers)
@@ -157,7 +172,7 @@ def report(size: float) -> str:
 
 
 CASES: dict[str, Callable[[float], str]] = {
-    case.__name__: case for case in (usage, loss, reviews, audit, predict, prior, rows, report)
+    case.__name__: case for case in (usage, loss, reviews, audit, predict, scan, prior, rows, report)
 }
 
 if __name__ == "__main__":

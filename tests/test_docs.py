@@ -128,7 +128,7 @@ def test_the_gpu_check_on_a_tiny_model():
 def results_data(real_data, tiny_bert, tiny_resnet):
     """The results page's files, and its sweeps with tiny encoders."""
     Path("data").mkdir()
-    for file in real_data.glob("*.gz"):
+    for file in [*real_data.glob("*.gz"), *real_data.glob("*.parquet")]:
         Path("data", file.name).symlink_to(file)
     with tarfile.open("data/pacs64.tar.gz") as tar:
         tar.extractall("data", filter="data")
@@ -159,7 +159,7 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
-        cases, n_lines = ([], 12) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
+        cases, n_lines = ([], 13) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
         printed = subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01", *cases])
         assert printed.count(b"\n") == n_lines
     elif "intervals.py" in command:

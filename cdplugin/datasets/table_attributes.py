@@ -7,7 +7,7 @@ import numpy as np
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
-from cdplugin.files.records import folded
+from cdplugin.files.records import folded, value_key
 from cdplugin.files.tables import Table, split_names
 from cdplugin.files.writing import unprotect
 from cdplugin.inputs.words import has_any
@@ -34,7 +34,8 @@ def with_columns_of(path: str, attribute: str | None, table: Table, label: str) 
     if len(beside) != len(table):
         raise UserError(f"{path} has {len(beside):,} rows, and the data has {len(table):,}. {remedy}")
     if CHECK in beside:
-        differs = np.array([unprotect(cell) for cell in beside.texts(CHECK)]) != np.array(table.texts(label))
+        pairs = zip(beside.texts(CHECK), table.texts(label), strict=True)
+        differs = np.array([value_key(unprotect(noted)) != value_key(own) for noted, own in pairs])
         if differs.any():
             raise UserError(f"{beside.where(int(differs.argmax()))}: this row's label is not the data's. {remedy}")
     names = beside.expand(split_names(attribute))

@@ -1,19 +1,29 @@
 """Words and phrases as cues. What `scan` finds, `attribute_words` must find again, so both split texts here."""
 
-import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.files.records import folded
 
-# A word keeps its apostrophes. Any mark counts as a word, but for the two that write a list of them.
-_WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s,:]")
+# A word keeps its apostrophes and, unlike under re, its vowel signs. A Chinese character counts as a word,
+# and so does any mark but the two that write a list of words.
+_WORD = regex.compile(r"[^\W\p{Han}]+(?:['’][^\W\p{Han}]+)*|[^\s,:]")
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.casefold().replace("’", "'"))
+    return _WORD.findall(unicodedata.normalize("NFC", text.casefold()).replace("’", "'"))
+
+
+def spans_of(phrase: str, text: str) -> list[tuple[int, int]]:
+    """Where the word or phrase starts and ends, each time that the text has it."""
+    wanted, matches = words_of(phrase), list(_WORD.finditer(text))
+    words = ["".join(words_of(match[0])) for match in matches]
+    starts = [i for i in range(len(words)) if words[i : i + len(wanted)] == wanted]
+    return [(matches[i].start(), matches[i + len(wanted) - 1].end()) for i in starts]
 
 
 def has_any(listed: str, columns: Sequence[str], texts: Sequence[Sequence[str]]) -> tuple[np.ndarray, list[str]]:

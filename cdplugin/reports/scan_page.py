@@ -1,11 +1,11 @@
 """The page of a scan."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError
 from cdplugin.files.writing import write_text
+from cdplugin.inputs.words import spans_of
 from cdplugin.reports.rendering import rendered
 from cdplugin.reports.scan_text import FAIR_CUES, Scan, candidates_table, nothing_found, summary_of, title_of
 
@@ -41,9 +41,10 @@ def write_page(scan: Scan, out: Path) -> Path:
 
 def _marked(example: Scan, candidate: Scan) -> dict[str, Any]:
     """With its text as pieces, each with whether it is the cue."""
-    pieces = [example.get("text", "")]
+    text, pieces, done = example.get("text", ""), [], 0
     if candidate["kind"] in ("word", "phrase") and example["has_cue"]:
-        words = [rf"\b{word}\b" if word[0].isalnum() else re.escape(word) for word in candidate["name"].split()]
-        pattern = r"[\s,:]*".join(words).replace("'", "['’]")
-        pieces = re.split(f"({pattern})", pieces[0], flags=re.IGNORECASE)
-    return {**example, "pieces": [(piece, i % 2 == 1) for i, piece in enumerate(pieces)]}
+        for start, end in spans_of(candidate["name"], text):
+            start = max(start, done)  # a phrase may overlap itself
+            pieces += [(text[done:start], False), (text[start:end], True)]
+            done = end
+    return {**example, "pieces": [*pieces, (text[done:], False)]}

@@ -25,7 +25,8 @@ def shortcut(n, correlation, n_classes=2):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_scikit_learns_own_checks():
+def test_scikit_learns_own_checks(monkeypatch):
+    monkeypatch.setattr("cdplugin.api.estimator.L2_PATH", (1.0, 0.1))  # the checks fit many times
     outcomes = check_estimator(PriorCorrectedClassifier())
     assert len(outcomes) > 40 and {one["status"] for one in outcomes} <= {"passed", "skipped"}
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import cdplugin
-from cdplugin.inputs.words import has_any
+from cdplugin.inputs.words import has_any, spans_of
 from tests import support
 from tests.support import shell
 
@@ -53,6 +53,7 @@ def test_two_commands_lead_from_a_bare_file_to_a_model_that_ignores_a_planted_wo
     assert shell(SCAN) == 0
     printed = capsys.readouterr().out
     assert '1. "zorp"' in printed and "may be a fair one" in printed
+    assert "<mark>zorp</mark>" in Path("scan/scan.html").read_text()
     fixed = run_printed(printed.splitlines()[-1])
     erm = cdplugin.fit(notes, text="body", label="rating", algorithm="ERM", model="bag_of_words", val_metric="acc_avg")
     fresh = [text for text in planted(n=3000)[0].body[1200:] if text.endswith("zorp")]
@@ -107,6 +108,8 @@ def test_length_goes_into_a_file_of_cues_that_survives_dropped_rows(capsys, refu
     test = pd.read_csv(run_printed(first["command"], "--n_epochs 1").log_dir / "predictions/test.csv")
     assert (test.z == is_long[test.id]).all()
 
+    frame.assign(rating=frame.rating.str.upper()).to_csv("notes.csv", index=False)  # the same labels
+    assert shell(f"{first['command']} --n_epochs 1 --log_dir capitals") == 0
     frame[::-1].to_csv("notes.csv", index=False)
     refused(f"{first['command']} --log_dir other", "is not the data's", "scan again")
 
@@ -120,7 +123,7 @@ def test_a_column_is_preferred_to_the_cluster_that_shows_it(capsys):
     found = scanned("cdplugin scan rows.parquet --features v --label kind", capsys)
     first = found["candidates"][0]
     assert first["options"] == {"attribute": "site"} and any("cluster" in name for name in first["alike"])
-    assert "copy gives the label away" in found["notes"][0]
+    assert "copy gives the label away" in found["notes"][0] and "notes" in found["notes"][1]
     run = run_printed(first["command"])
     assert names(
         cdplugin.scan(
@@ -216,6 +219,20 @@ def test_mistakes(flags, phrase, notes, refused):
 def test_attribute_words_are_whole_words_in_any_case(listed, expected):
     texts = [["No!", "nothing at  all", "I Don’t know", "at"], ["x", "x", "x", "all, no."]]
     assert has_any(listed, ["a", "b"], texts)[0].tolist() == list(map(bool, expected))
+
+
+@pytest.mark.parametrize(
+    ("phrase", "text", "expected"),
+    [
+        ("café", "Cafe\u0301, cafés", ["Cafe\u0301"]),
+        ("don't go", "DON’T,  go", ["DON’T,  go"]),
+        ("कि", "किताब कि", ["कि"]),
+        ("不好", "这个不好用", ["不好"]),
+    ],
+)
+def test_words_in_other_spellings_and_scripts(phrase, text, expected):
+    assert [text[start:end] for start, end in spans_of(phrase, text)] == expected
+    assert has_any(phrase, ["body"], [[text, "other"]])[0].tolist() == [True, False]
 
 
 def test_the_suffixes_come_first_on_real_reviews(real_data):

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from cdplugin.api.scanning.rows import ScannedRows
+from cdplugin.core.errors import listing
 from cdplugin.core.rows import MOST_JOINT_VALUES
 from cdplugin.inputs.words import words_of
 
@@ -58,7 +59,13 @@ def text_cues(rows: ScannedRows) -> Iterator[Cues]:
 
 
 def column_cues(rows: ScannedRows) -> Cues:
-    return Cues.of((found for name in rows.other_columns for found in _of_column(name, rows)), len(rows))
+    cues = Cues.of((found for name in rows.other_columns for found in _of_column(name, rows)), len(rows))
+    if unused := [name for name in rows.other_columns if name not in {cue.field for cue in cues.cues}]:
+        rows.notes.append(
+            f"No cue is taken from {listing(unused, 5)}. A column must hold only numbers, or a value that "
+            f"{FEWEST_ROWS} rows have and {FEWEST_ROWS} lack."
+        )
+    return cues
 
 
 def cluster_cues(rows: ScannedRows, features: np.ndarray) -> Cues:
