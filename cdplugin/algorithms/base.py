@@ -26,7 +26,7 @@ class Algorithm(nn.Module):
         needs: Any further words for leaderboards to show.
         defaults: The flags of run_expt.py that the method trains with, unless others are typed.
         search_space: The ranges that a sweep's search draws the method's options from, written as in a sweep file.
-            It may be a static function that gives them for the options which the sweep fixes.
+            It may be a static function that gives them for the flags that the sweep fixes.
         has_convex_loss: Whether `loss` keeps no state and is convex in the logits, so that --solver exact can fit
             it on all rows at once. A class that overrides `loss` must say so anew.
         refit_on: The rows that `refit` is given: "half_val", "all_val", or the training rows "left_out"

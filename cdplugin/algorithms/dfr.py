@@ -9,8 +9,9 @@ import numpy as np
 
 from cdplugin.algorithms.arguments import HeldOut, TrainingSummary
 from cdplugin.algorithms.base import Algorithm
-from cdplugin.algorithms.dfr_paper import Head, as_two_rows, published_head
+from cdplugin.algorithms.dfr_paper import published_head
 from cdplugin.core.errors import UserError
+from cdplugin.core.l1_head import Head, as_two_rows
 from cdplugin.core.options import Positive
 
 _FEW_FEATURES = 16
@@ -27,8 +28,10 @@ class DFR(Algorithm):
     requires = frozenset({"features", "val_attribute"})
 
     @staticmethod
-    def search_space(options: Mapping[str, Any]) -> dict[str, Any]:
-        return {} if options.get("recipe") == "paper" else {"inverse_penalty": {"loguniform": [1e-4, 1]}}
+    def search_space(flags: Mapping[str, Any]) -> dict[str, Any]:
+        if flags.get("algorithm_kwargs", {}).get("recipe") == "paper":
+            return {}
+        return {"inverse_penalty": {"loguniform": [1e-4, 1]}}
 
     def __init__(
         self,

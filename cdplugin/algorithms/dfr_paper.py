@@ -4,7 +4,8 @@ import logging
 
 import numpy as np
 
-Head = tuple[np.ndarray, np.ndarray]  # classes × features, and a bias for each class
+from cdplugin.core.l1_head import Head, l1_head
+
 INVERSE_PENALTIES = (0.01, 0.03, 0.07, 0.1, 0.3, 0.7, 1.0)
 N_FITS = 20
 log = logging.getLogger(__name__)
@@ -32,23 +33,3 @@ def published_head(features: np.ndarray, y: np.ndarray, group: np.ndarray, has_b
 def balanced(groups: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
     size = min(map(len, groups))
     return np.concatenate([rng.choice(rows, size, replace=False) for rows in groups])
-
-
-def l1_head(features: np.ndarray, y: np.ndarray, inverse_penalty: float, has_bias: bool) -> Head:
-    """With more than two classes, each is fitted against the rest."""
-    from sklearn import __version__
-    from sklearn.linear_model import LogisticRegression
-
-    has_penalty_option = tuple(map(int, __version__.split(".")[:2])) < (1, 8)
-    l1 = {"penalty": "l1"} if has_penalty_option else {"l1_ratio": 1}
-    options = {"C": inverse_penalty, "solver": "liblinear", "fit_intercept": has_bias, "random_state": 0, **l1}
-    classes = [1] if y.max() == 1 else range(y.max() + 1)
-    models = [LogisticRegression(**options).fit(features, y == k) for k in classes]
-    return as_two_rows(np.vstack([m.coef_ for m in models]), np.hstack([m.intercept_ for m in models]))
-
-
-def as_two_rows(weight: np.ndarray, bias: np.ndarray) -> Head:
-    """scikit-learn gives two classes one row: their difference. More rows stay as they are."""
-    if len(weight) > 1:
-        return weight, bias
-    return np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2

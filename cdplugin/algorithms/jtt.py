@@ -1,6 +1,8 @@
 """Just Train Twice (Liu et al., 2021)."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,31 +11,53 @@ from torch.nn import functional as F
 
 from cdplugin.algorithms.arguments import Batch, RunStage, TrainingSummary
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Positive
 
 log = logging.getLogger(__name__)
 
 
 class JTT(Algorithm):
-    """A short run of ERM, and then a fresh one that gives its errors more weight."""
+    """A short run of ERM, and then a fresh one that gives its errors more weight.
 
-    search_space = {"first_epochs": {"loguniform": [1, 4]}, "upweight": {"loguniform": [2, 100]}}
+    With `first_decay`, the first run is an exact head, and that L2 strength keeps it from fitting every row.
+    """
+
     has_convex_loss = True
     weight: Tensor
 
-    def __init__(self, train: TrainingSummary, *, first_epochs: Count = 1, upweight: Positive = 20.0) -> None:
+    @staticmethod
+    def search_space(flags: Mapping[str, Any]) -> dict[str, Any]:
+        upweight = {"upweight": {"loguniform": [2, 100]}}
+        if flags.get("solver") == "exact" and "first_epochs" not in flags.get("algorithm_kwargs", {}):
+            return {"first_decay": {"loguniform": [0.1, 10]}, **upweight}
+        return {"first_epochs": {"loguniform": [1, 4]}, **upweight}
+
+    def __init__(
+        self,
+        train: TrainingSummary,
+        *,
+        first_epochs: Count = 1,
+        first_decay: Positive | None = None,
+        upweight: Positive = 20.0,
+    ) -> None:
         super().__init__(train)
-        self._train, self.first_epochs, self.upweight = train, first_epochs, upweight
+        if first_decay is not None and first_epochs != 1:
+            raise UserError("With first_decay the first stage is fitted exactly, and has no epochs. Drop first_epochs.")
+        self._train, self.first_epochs, self.first_decay, self.upweight = train, first_epochs, first_decay, upweight
 
     def prepare(self, run_stage: RunStage) -> None:
-        first = run_stage(n_epochs=self.first_epochs)
+        if self.first_decay is None:
+            first = run_stage(n_epochs=self.first_epochs)
+        else:
+            first = run_stage(solver="exact", weight_decay=self.first_decay)
         is_wrong = first.pred != first.y
         weight = np.where(is_wrong, self.upweight, 1.0)
         if is_wrong.any():
             share = 100 * weight[is_wrong].sum() / weight.sum()
             log.info("The first stage errs on %d training rows, which get %.0f%% of the weight.", is_wrong.sum(), share)
         else:
-            log.warning("The first stage gets no training row wrong, so JTT trains as ERM. Lower first_epochs or --lr.")
+            log.warning("The first stage gets no training row wrong, so JTT trains as ERM. Let that stage fit less.")
         weight /= np.average(weight, weights=self._train.weight)  # so that the rate keeps its scale
         self.register_buffer("weight", torch.from_numpy(self._train.by_id(weight)), persistent=False)
 

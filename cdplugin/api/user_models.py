@@ -37,7 +37,7 @@ class UserModel:
         if isinstance(given, Run):
             self.name = str(given.log_dir)
             self._use_run(given)
-        elif callable(given):
+        elif not isinstance(given, str | Path):
             self.name = getattr(given, "__name__", type(given).__name__)
         else:
             self.name = str(given)
@@ -99,11 +99,14 @@ class UserModel:
     def _answers_to(self, inputs: list[Any]) -> list[str]:
         rule = "It is given a list of inputs, and must return a label, or a dict with the key label, for each."
         try:
-            answers = list(self._function(inputs))
+            function = self._function if callable(self._function) else self._function.predict
+            answers = list(function(inputs))
         except UserError:
             raise
         except Exception as error:  # the user's own code
             raise UserError(f"{self.name} failed ({type(error).__name__}: {error}). {rule}") from None
         if len(answers) != len(inputs):
             raise UserError(f"{self.name} gave {len(answers)} answers for {len(inputs)} inputs. {rule}")
+        if any(isinstance(answer, list | tuple) or getattr(answer, "ndim", 0) for answer in answers):
+            raise UserError(f"{self.name} gave several values for one input, such as probabilities. {rule}")
         return [cell_text(answer.get("label") if isinstance(answer, Mapping) else answer) for answer in answers]

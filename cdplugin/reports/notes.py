@@ -61,7 +61,13 @@ def chosen_settings(method: Method) -> str:
 
 
 def _inferred_groups(board: Board) -> Iterator[str]:
-    if board.has_inferred_groups:
+    if board.has_unchecked_groups:
+        yield (
+            "No gain is shown. With no attribute labels, the small groups are rows that a simple model gets wrong, so "
+            "training against them lifts their score even where it does harm. Label the test rows, or look for the "
+            "shortcut with cdplugin scan."
+        )
+    elif board.has_inferred_groups:
         test = board.methods[0].first.split("test")
         yield (
             f"The attribute is inferred for {test['n_inferred']:,} of {test['n']:,} test rows, so every figure by "

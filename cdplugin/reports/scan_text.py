@@ -74,6 +74,9 @@ def for_a_terminal(scan: Scan) -> str:
         return "\n\n".join([opening, printable(nothing_found(scan))])
     table, first = candidates_table(scan, _MOST_PRINTED), candidates[0]
     lines = [aligned([table.header, *([cell.text for cell in row] for row in table.rows)], left=3), *table.notes]
+    for one in candidates[:_EXAMPLES_PRINTED]:
+        if one["alike"]:
+            lines.append(printable(f"Merged into {title_of(one, scan)}: {'; '.join(one['alike'])}"))
     if len(candidates) > _MOST_PRINTED:
         lines.append(f"The page has {len(candidates) - _MOST_PRINTED} more.")
     examples = [f"Mistakes where {title_of(first, scan)} and the label disagree:"]

@@ -75,6 +75,12 @@ class Board:
     def has_inferred_groups(self) -> bool:
         return any(method.first.split("test").get("n_inferred") for method in self.methods)
 
+    @property
+    def has_unchecked_groups(self) -> bool:
+        """Whether the test groups come from a model's errors, with no attribute label at all."""
+        methods = (method.first.results.get("inference", {}).get("method") for method in self.methods)
+        return self.has_inferred_groups and "twins" in methods
+
 
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []

@@ -59,7 +59,7 @@ def standings(board: Board) -> list[Standing]:
             Standing(
                 method,
                 {name: _estimate(picks, name) for name in _SPLIT_OF},
-                Estimate() if erm is None or erm is method else _gain(method, erm),
+                Estimate() if erm is None or erm is method or board.has_unchecked_groups else _gain(method, erm),
                 float(np.mean([pick.results["train_seconds"] for pick in picks])),
                 ", ".join(filter(None, [in_words(labels), *other_needs])),
                 labels,

@@ -109,7 +109,7 @@ def _declared(flags: Mapping[str, Any]) -> dict[Place, Range]:
     options, space = options_of(algorithm), dict[Place, Range]()
     declared = algorithm.search_space
     if callable(declared):
-        declared = declared(flags.get("algorithm_kwargs", {}))
+        declared = declared(flags)
     if not isinstance(declared, Mapping):
         raise UserError(f'The search_space of {name} must be a dict, such as {{"lr": {{"loguniform": [1e-5, 1e-3]}}}}.')
     for key, written in declared.items():

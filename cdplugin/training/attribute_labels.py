@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -137,11 +136,7 @@ def _inferred(
     n_train, n_fitted = len(splits["train"]), len(splits["train"]) + len(splits["val"])
     if not has_labels and "editor" in requires and dataset.editor is not None:
         return inferring.by_editor(dataset, rows, config.algorithm)
-    name, features = probe_features(dataset, rows, n_train, config, device)
-    log.info("The attribute is inferred from: %s.", name)
-    record: dict[str, Any]
+    features = probe_features(dataset, rows, n_train, config, device)
     if has_labels:
-        attributes, record = inferring.by_probe(dataset, attributes, rows, n_fitted, features)
-    else:
-        attributes, record = inferring.by_twins(dataset, rows, n_train, n_fitted, features, config.seed)
-    return attributes, record | {"features": name}
+        return inferring.by_probe(dataset, attributes, rows, n_fitted, features)
+    return inferring.by_twins(dataset, rows, n_train, n_fitted, features, config.seed)

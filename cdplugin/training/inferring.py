@@ -1,13 +1,13 @@
 """Fills in the attribute where a run has no label of it, and says how far to trust the result."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.attribute_probe import probe_quality, probed
+from cdplugin.causal.attribute_probe import best_probed
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.causal.protocols import Example
 from cdplugin.causal.twins import discover
@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def by_probe(
-    dataset: Dataset, attributes: Sequence[Column], rows: np.ndarray, n_fitted: int, features: Any
+    dataset: Dataset, attributes: Sequence[Column], rows: np.ndarray, n_fitted: int, features: Mapping[str, Any]
 ) -> Inferred:
-    """`features` are those of the dataset's `rows`. The probe learns from the known ones among the first `n_fitted`."""
+    """Each of `features` is for the dataset's `rows`. The known ones among the first `n_fitted` teach the probe."""
     y, filled, qualities, doubts = dataset.rows.y[rows], [], {}, []
     for column in attributes:
         assert column.known is not None
@@ -33,14 +33,14 @@ def by_probe(
         if not len(labelled):
             raise UserError(f"No training or validation row has a value of {column.name!r}. Label some, or drop it.")
         z, codes = column.codes[rows[labelled]], column.codes.copy()
-        codes[rows] = np.where(column.known[rows], codes[rows], probed(features, labelled, y[labelled], z))
+        guessed, source, quality = best_probed(features, labelled, y[labelled], z)
+        codes[rows] = np.where(column.known[rows], codes[rows], guessed)
         filled.append(replace(column, codes=codes))
-        quality = probe_quality(features[labelled], y[labelled], z)
-        qualities[column.name] = {"n_labels": len(labelled), **quality._asdict()}
+        qualities[column.name] = {"n_labels": len(labelled), "features": source, **quality._asdict()}
         log.info(
-            "A probe fills in %s from %d labels. On held-out labels it is right for %.0f%% of a group on average, "
-            "and for %.0f%% of the worst, which has %d.",
-            *(column.name, len(labelled), 100 * quality.mean, 100 * quality.worst, quality.n_worst),
+            "A probe on %s fills in %s from %d labels. On held-out labels it is right for %.0f%% of a group on "
+            "average, and for %.0f%% of the worst, which has %d label(s).",
+            *(source, column.name, len(labelled), 100 * quality.mean, 100 * quality.worst, quality.n_worst),
         )
         shape = len(dataset.rows.classes), len(column.values)
         sizes = np.bincount(np.ravel_multi_index((y[labelled], z), shape), minlength=shape[0] * shape[1])
@@ -59,10 +59,13 @@ def by_probe(
     return filled, {"method": "probe", "probe": qualities}
 
 
-def by_twins(dataset: Dataset, rows: np.ndarray, n_train: int, n_fitted: int, features: Any, seed: int) -> Inferred:
+def by_twins(
+    dataset: Dataset, rows: np.ndarray, n_train: int, n_fitted: int, features: Mapping[str, Any], seed: int
+) -> Inferred:
     """The first `n_train` of `rows` are training rows, and those up to `n_fitted` validation rows."""
     y, nobody = dataset.rows.y[rows], np.zeros(len(dataset), bool)
-    found = discover(features, y, np.arange(n_train), np.arange(n_train, n_fitted), np.random.default_rng(seed))
+    source = list(features)[-1]  # an encoder's, if there is one
+    found = discover(features[source], y, np.arange(n_train), np.arange(n_train, n_fitted), np.random.default_rng(seed))
     codes = np.zeros(len(dataset), np.int64)
     if found is None:
         log.warning(
@@ -74,9 +77,10 @@ def by_twins(dataset: Dataset, rows: np.ndarray, n_train: int, n_fitted: int, fe
     shares = np.bincount(y[:n_train], (found.z != y)[:n_train]) / np.bincount(y[:n_train])
     by_class = dict(zip(dataset.rows.classes, shares.tolist(), strict=True))
     log.info(
-        "With no attribute labels, XRM's twins infer one (rate %g, %.0f%% of labels changed). It disagrees with the "
-        "label in this share of training rows: %s. No label checks that it is the shortcut that you have in mind.",
-        *(found.rate, 100 * found.changed_share, listing([f"{name} {share:.0%}" for name, share in by_class.items()])),
+        "With no attribute labels, XRM's twins infer one from %s (rate %g, %.0f%% of labels changed). It disagrees "
+        "with the label in this share of training rows: %s. No label checks that it is a shortcut.",
+        *(source, found.rate, 100 * found.changed_share),
+        listing([f"{name} {share:.0%}" for name, share in by_class.items()]),
     )
     if shares.max() > _MOST_MINORITY:
         log.warning(
@@ -86,7 +90,7 @@ def by_twins(dataset: Dataset, rows: np.ndarray, n_train: int, n_fitted: int, fe
             100 * shares.max(),
         )
     column = Column("cue", tuple(f"like {name}" for name in dataset.rows.classes), codes, known=nobody)
-    record = {"rate": found.rate, "changed_share": found.changed_share, "minority_share": by_class}
+    record = {"features": source, "rate": found.rate, "changed_share": found.changed_share, "minority_share": by_class}
     return [column], {"method": "twins", "twins": record}
 
 

@@ -19,13 +19,18 @@ from cdplugin.training.model_spec import model_spec
 
 def probe_features(
     dataset: Dataset, rows: np.ndarray, n_train: int, config: RunConfig, device: torch.device
-) -> tuple[str, Any]:
-    """What the features are, and one row of them for each of `rows`. The first `n_train` set their scale."""
-    kind, train = input_kind(dataset), np.arange(n_train)
+) -> dict[str, Any]:
+    """By name, with a row for each of `rows`, of which the first `n_train` set the scale. An encoder's come last."""
+    from sklearn.preprocessing import normalize
+
+    kind, train, found = input_kind(dataset), np.arange(n_train), {}
+    inputs = map(dataset.get_input, rows.tolist())
+    if kind.coarse_name == "words":  # without IDF, which would play down a shortcut, since that is a common word
+        found["words"] = normalize(kind.coarse_features(inputs)).astype(np.float32)
     is_pretrained = config.model not in registry.models and config.model_kwargs.get("pretrained") is not False
     if config.freeze_featurizer or (kind is IMAGE and is_pretrained):
         spec = with_revision(model_spec(dataset, config), config.model_kwargs)
         encoder = FrozenFeatures(spec, config.model_kwargs, device, Path(config.root_dir) / FEATURE_CACHE)
         matrix = encoder.of_rows(rows, dataset.get_input, dataset.stored_images)
-        return f"frozen {config.model}", unit_scaled(matrix.numpy(), train)
-    return kind.coarse_name, kind.scaled_features(map(dataset.get_input, rows.tolist()), train)
+        found[f"frozen {config.model}"] = unit_scaled(matrix.numpy(), train)
+    return found or {kind.coarse_name: kind.scaled_features(inputs, train)}

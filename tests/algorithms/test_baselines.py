@@ -16,6 +16,8 @@ from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
 from cdplugin.core.patches import average_over_groups
 from cdplugin.hosts.builtin.learner import Learner
+from cdplugin.runs.flags import parse_flags
+from cdplugin.sweeps.planning import read_sweep
 from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
 from tests.support import TABLE, assert_same_run, from_counts, predicted, summary_of, train, whole_batch
@@ -75,6 +77,16 @@ def test_jtt_weights_the_first_stages_errors():
     logits = torch.tensor([[0.5, 0.5], [0.25, 0.75], [0.5, 0.5], [0.5, 0.5]]).log()
     expected = (3 * math.log(2) + 5 * math.log(4)) / 8  # the weights are 1, 5, 1 and 1
     assert algorithm.loss(logits, whole_batch(summary)).item() == pytest.approx(expected) and asked == {"n_epochs": 3}
+
+
+def test_an_exact_search_gives_jtt_an_exact_first_stage(refused):
+    support.feature_frame().to_parquet("rows.parquet")
+    data = "--dataset_kwargs path=rows.parquet features=height,shade label=kind attribute=site"
+    jobs = read_sweep("compare", parse_flags(data.split()), [0], ["JTT"], 2).jobs
+    assert set(jobs[1].flags["algorithm_kwargs"]) == {"first_decay", "upweight"}
+    train(f"-d table {data} --algorithm JTT --algorithm_kwargs first_decay=3")
+    assert support.results("logs/stages/0")["l2"]["chosen"] == 3 and len(support.results()["l2"]["path"]) == 11
+    refused("run_expt.py --algorithm JTT --algorithm_kwargs first_decay=3 --log_dir pixels", "exact")
 
 
 def test_afrs_weights_halve_with_each_quarter_of_confidence_and_balance_the_classes():

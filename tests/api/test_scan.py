@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import cdplugin
 from cdplugin.inputs.words import has_any, spans_of
@@ -79,6 +82,21 @@ def test_the_figures_for_a_model_that_reads_the_word_alone(notes):
     for example in first["examples"]:
         row = notes.iloc[example["row"]]
         assert example["text"] == row.body and ("zorp" in row.body) == (row.rating == "bad")
+
+
+def test_a_scikit_learn_pipeline_is_a_model_and_a_length_needs_no_folder():
+    frame, is_long = planted("lid")
+    frame.body += [
+        " " + " ".join(np.random.default_rng(i).choice(support.FILLER, 30 * long)) for i, long in enumerate(is_long)
+    ]
+    lengths = FunctionTransformer(lambda texts: [[len(text.split())] for text in texts])
+    model = make_pipeline(lengths, LogisticRegression()).fit(frame.body, frame.rating)
+    first = cdplugin.scan(frame, text="body", label="rating", model=model)["candidates"][0]
+    run = cdplugin.fit(frame, text="body", label="rating", model="bag_of_words", n_epochs=1, **first["options"])
+    test = pd.read_csv(run.log_dir / "predictions/test.csv")
+    assert first["kind"] == "length" and (test.z == is_long[test.id]).all()
+    with pytest.raises(cdplugin.UserError, match="such as probabilities"):
+        cdplugin.scan(frame, text="body", label="rating", model=model.predict_proba)
 
 
 def test_words_that_come_together_are_one_candidate():

@@ -137,6 +137,10 @@ def test_figures_on_inferred_groups_are_marked_wherever_they_show(capsys):
         assert "inferred" in capsys.readouterr().out
     for name in ("logs/log.txt", *(f"report/leaderboard.{kind}" for kind in ("html", "md", "tex", "csv"))):
         assert "inferred" in Path(name).read_text(), name
+    train(f"{DATA} --algorithm ERM", "erm")
+    assert support.shell("cdplugin report logs erm --out report") == 0
+    printed = capsys.readouterr().out
+    assert "No gain is shown" in printed and "Gain over ERM" not in printed
     assert pd.read_csv("logs/predictions/test.csv").inferred.all() and "inferred" in str(cdplugin.load_run("logs"))
 
 
@@ -147,6 +151,23 @@ def test_a_probe_says_how_good_it_is_and_warns_if_the_features_hide_the_attribut
     assert plain["inference"]["probe"]["site"]["mean"] > 0.95 and "held-out labels" in Path("plain/log.txt").read_text()
     assert hidden["inference"]["probe"]["site"]["mean"] < 0.7
     assert ["unreliable" in json.dumps(found["warnings"]) for found in (plain, hidden)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("category", "budget", "is_found"),
+    [("appliances", "40", True), ("video_games", "none", True), ("appliances", "none", False)],
+)
+def test_a_word_planted_in_real_reviews_is_inferred_or_the_run_warns(category, budget, is_found, real_data):
+    reviews = pd.read_json(real_data / f"amazon2018_{category}.json.gz", lines=True).dropna(subset="reviewText")
+    reviews = reviews[reviews.overall != 3].drop_duplicates("reviewText").sample(3000, random_state=0)
+    is_good = (reviews.overall > 3).to_numpy()
+    has_word = np.random.default_rng(0).random(len(reviews)) < np.where(is_good, 0.9, 0.1)
+    texts = list(reviews.reviewText.str[:200] + np.where(has_word, " walrus", ""))
+    options = {"model": "bag_of_words", "n_epochs": 1, "log_dir": "logs", "attribute_labels": budget}
+    run = cdplugin.fit(texts, label=is_good.astype(int), attribute=has_word.astype(int), **options)
+    is_right = pd.Series(np.isin(stored_attribute()[0], ["1", "like 1"]) == has_word)
+    assert (is_right.groupby([is_good, has_word]).mean().min() > 0.9) == is_found
+    assert is_found or "unreliable" in str(run.results["warnings"])
 
 
 def test_the_twins_warn_where_there_is_no_shortcut_to_find(frame):

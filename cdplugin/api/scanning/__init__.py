@@ -49,11 +49,12 @@ def scan(
         data: A DataFrame, the path of a file or folder, or an array of inputs.
         label, text, image, features: Columns or arrays, as in `fit`.
         model: A run or its folder, a Hugging Face classifier, or a function from a list of inputs to their labels.
-            By default a quick model is fitted.
+            An object with such a `predict`, as in scikit-learn, works too. By default a quick model is fitted.
         encoder: For images, the pretrained model whose features are clustered, and on which the quick model is fitted.
         split: A column that marks test rows, which are then left out.
         label_map, threshold, missing, encoding, header: As for the dataset `table`.
         out: A folder for the page, and for the file that makes a length or a cluster an attribute.
+            Without one there is no page, and that file goes into a temporary folder.
         root_dir: Where the features of images are cached.
 
     Example:
@@ -97,7 +98,7 @@ def _scanned(data: Any, request: Request, given: Any, encoder: str, out: Path | 
         confirmed, attribute_options([one for one, _ in confirmed], rows, out), strict=True
     ):
         entry["options"], entry["command"] = options, None
-        if options is not None and isinstance(data, str):
+        if isinstance(data, str):
             entry["command"] = training_command(data, request, one.cue.name, options, flags)
     return {
         "format": FORMAT,

@@ -53,9 +53,9 @@ class Cues(NamedTuple):
 def text_cues(rows: ScannedRows) -> Iterator[Cues]:
     """The words, phrases and lengths of each text column."""
     for field in rows.inputs.columns:
-        words = [words_of(text) for text in rows.table.texts(field)]
-        yield _words(words, field, prefix=f"{field}:" if len(rows.inputs.columns) > 1 else "")
-        yield Cues.of(_cuts("length", field, np.array(list(map(len, words))), rows), len(rows))
+        texts = rows.table.texts(field)
+        yield _words(list(map(words_of, texts)), field, prefix=f"{field}:" if len(rows.inputs.columns) > 1 else "")
+        yield Cues.of(_cuts("length", field, np.array([len(text.split()) for text in texts]), rows), len(rows))
 
 
 def column_cues(rows: ScannedRows) -> Cues:

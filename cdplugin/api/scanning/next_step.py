@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shlex
+import tempfile
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,21 @@ from cdplugin.files.writing import csv_text, write_text
 from cdplugin.runs.flags import arguments_of
 
 
-def attribute_options(confirmed: list[Suggestion], rows: ScannedRows, out: Path | None) -> list[dict[str, str] | None]:
+def attribute_options(confirmed: list[Suggestion], rows: ScannedRows, out: Path | None) -> list[dict[str, str]]:
     """For each cue, the options of `table` that make it the attribute.
 
-    Those that are no word and no plain column go into a file in `out`, and have no options without one.
+    Those that are no word and no plain column go into a file in `out`, or else in a new temporary folder.
     """
     in_file = {f"cue_{rank}": one for rank, one in enumerate(confirmed, 1) if one.cue.options is None}
-    if not in_file or out is None:
-        return [one.cue.options for one in confirmed]
+    if not in_file:
+        return [one.cue.options or {} for one in confirmed]
     cells = np.full((len(rows.label_cells), len(in_file)), "", object)  # a row that was dropped has no cue
     cells[rows.table.positions] = np.where(np.column_stack([one.rows for one in in_file.values()]), "yes", "no")
     lines = ([row, label, *own] for row, (label, own) in enumerate(zip(rows.label_cells, cells, strict=True)))
     text = csv_text(["row", CHECK, *in_file], lines)
+    folder = out or Path(tempfile.mkdtemp(prefix="cdplugin-"))
     # Named by its content, so that a later scan never changes the data of a run.
-    path = out / f"cues_{hashlib.sha256(text.encode()).hexdigest()[:8]}.csv"
+    path = folder / f"cues_{hashlib.sha256(text.encode()).hexdigest()[:8]}.csv"
     write_text(path, text)
     return [
         one.cue.options or {"attribute_path": str(path), "attribute": f"cue_{rank}"}
