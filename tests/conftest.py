@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run two at a time
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a sweep takes more threads, which must not spin
 
 import torch
 from filelock import FileLock

@@ -174,6 +174,17 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         model = tiny_bert if "--reviews" in command else tiny_resnet
         printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={model}"])
         assert printed.count(b", against ") == 1
+    elif "scans.py" in command:
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], "--shuffles=0"], text=True)
+        reviews, pairs, birds = (line.partition(": ")[2].split("; ") for line in printed.splitlines()[::2])
+        assert set(reviews[:4]) == {f"text:{word}{suffix}" for word in ("the", "and") for suffix in ("xxxx", "yyyy")}
+        assert {"hypothesis:no", "hypothesis:never"} <= set(pairs)
+        assert max(float(cluster[-5:-1]) for cluster in birds[:3]) > 0.7
+    elif re.search("labels.toml|baselines.toml", command):
+        assert support.shell(f"{command} --dry_run") == 0
+        smaller = "Reweighted --frac 0.05" if "labels" in command else "JTT --search 2 --frac 0.1"
+        assert support.shell(f"{command} --seeds 0 --out runs --algorithms {smaller}") == 0
+        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (4 if "labels" in command else 1)
     elif "tau.toml" in command:
         assert support.shell(f"{reduced(command, tiny_bert)} --search 2 --frac 0.1") == 0
         assert "algorithm.tau=" in pd.read_csv("runs/tau/leaderboard.csv").chosen[0]

@@ -251,28 +251,3 @@ def test_attribute_words_are_whole_words_in_any_case(listed, expected):
 def test_words_in_other_spellings_and_scripts(phrase, text, expected):
     assert [text[start:end] for start, end in spans_of(phrase, text)] == expected
     assert has_any(phrase, ["body"], [[text, "other"]])[0].tolist() == [True, False]
-
-
-def test_the_suffixes_come_first_on_real_reviews(real_data):
-    data = cdplugin.get_dataset(
-        "suffix_amazon", path=str(real_data / "amazon2018_video_games.json.gz"), n_per_class=3000
-    )
-    found = cdplugin.scan([data.get_input(i) for i in range(len(data))], label=data.y_array.numpy())
-    assert set(names(found)[:4]) == {"thexxxx", "theyyyy", "andxxxx", "andyyyy"}
-
-
-def test_a_negation_is_in_the_top_five_on_multinli(real_data):
-    pairs = pd.read_csv(real_data / "multinli_part.csv.gz", keep_default_na=False).drop(columns="negation")
-    top = cdplugin.scan(pairs, text="premise,hypothesis", label="label")["candidates"][:5]
-    assert {("hypothesis", "no"), ("hypothesis", "never")} <= {(one["field"], one["name"]) for one in top}
-
-
-def test_a_background_is_in_the_top_three_on_waterbirds(real_data):
-    birds = pd.read_parquet(real_data / "waterbirds_dinov2_small.parquet")
-    top = cdplugin.scan(
-        birds.drop(columns="background"), features="embedding", label="bird", split="split", out="scan"
-    )["candidates"][:3]
-    cues = pd.read_csv(top[0]["options"]["attribute_path"])
-    is_water = birds.background == birds.background[0]
-    ties = [abs((cues[one["options"]["attribute"]] == "yes").corr(is_water)) for one in top]
-    assert max(ties) > 0.7
