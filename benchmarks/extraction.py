@@ -76,9 +76,7 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
     frozen, preprocess = FrozenFeatures(spec, {}, torch.device("cpu"), scratch), build_model(spec, {}).preprocess
 
     def ours(rows: list[int]) -> np.ndarray:
-        if dataset.stored_images:
-            return frozen.matrix(frozen.keys_of_images(dataset.stored_images, rows)).numpy()
-        return frozen.matrix(frozen.keys_of_inputs(map(dataset.get_input, rows))).numpy()
+        return frozen.of_rows(np.array(rows), dataset.get_input, dataset.stored_images).numpy()
 
     def batches(rows: list[int], size: int) -> tuple[list[tuple[torch.Tensor, ...]], np.ndarray]:
         if dataset.stored_images:

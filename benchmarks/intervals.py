@@ -10,8 +10,8 @@ from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.files.writing import aligned
-from cdplugin.reports.selection import Board, Method, Pick
-from cdplugin.reports.standings import standings
+from cdplugin.reports.selection import Method, Pick
+from cdplugin.reports.standings import gain_over
 
 WATERBIRDS = [[2255, 2255], [642, 642]]
 # Rows and true accuracy of each group, as [label][attribute value]. Equal accuracies mean no dependence.
@@ -94,14 +94,13 @@ def gains(sizes: Any, erm: Any, other: Any, n_seeds: int, redrawn: float, n_samp
             by_group = np.bincount(group, is_right) / sizes
             test = {"n": len(group), "acc_avg": is_right.mean(), "acc_wg": by_group.min()}
             test |= {"acc_by_group": dict(enumerate(by_group)), "count_by_group": dict(enumerate(sizes))}
-            results = {"best_epoch": 0, "splits": {"test": test}, "train_seconds": 0, "needs": []}
+            results = {"best_epoch": 0, "splits": {"test": test}}
             picks[seed] = Pick(Path(), results, {"epoch": 0}, (0, 0))
         return Method(name, picks, {}, 1)
 
     truth, found = np.min(other) - np.min(erm), []
     for _ in range(n_samples):
-        board = Board("", "", [method("ERM", erm), method("other", other)], [])
-        gain = next(standing.gain for standing in standings(board) if standing.method.name == "other")
+        gain = gain_over(method("ERM", erm), method("other", other))
         found.append((gain.low <= truth <= gain.high, gain.excludes_zero))
     covered, starred = np.mean(found, axis=0)
     return covered, starred

@@ -59,7 +59,7 @@ def standings(board: Board) -> list[Standing]:
             Standing(
                 method,
                 {name: _estimate(picks, name) for name in _SPLIT_OF},
-                Estimate() if erm is None or erm is method or board.has_unchecked_groups else _gain(method, erm),
+                Estimate() if erm is None or erm is method or board.has_unchecked_groups else gain_over(erm, method),
                 float(np.mean([pick.results["train_seconds"] for pick in picks])),
                 ", ".join(filter(None, [in_words(labels), *other_needs])),
                 labels,
@@ -114,7 +114,7 @@ def _over_rows(pick: Pick, name: str) -> np.ndarray:
     return np.array([centre, *intervals.get(name, [None, None])], float)
 
 
-def _gain(method: Method, erm: Method) -> Estimate:
+def gain_over(erm: Method, method: Method) -> Estimate:
     """Paired by seed, with the test rows' uncertainty on top. One seed says nothing of the others, so it gets none."""
     seeds = sorted(method.picks.keys() & erm.picks.keys())
     gain = Estimate.over_seeds([_value(method.picks[s], "acc_wg") - _value(erm.picks[s], "acc_wg") for s in seeds])

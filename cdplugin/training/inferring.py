@@ -78,16 +78,21 @@ def by_twins(
     by_class = dict(zip(dataset.rows.classes, shares.tolist(), strict=True))
     log.info(
         "With no attribute labels, XRM's twins infer one from %s (rate %g, %.0f%% of labels changed). It disagrees "
-        "with the label in this share of training rows: %s. No label checks that it is a shortcut.",
+        "with the label in this share of training rows: %s.",
         *(source, found.rate, 100 * found.changed_share),
         listing([f"{name} {share:.0%}" for name, share in by_class.items()]),
     )
     if shares.max() > _MOST_MINORITY:
         log.warning(
             "The inferred attribute looks unreliable: it disagrees with the label in %.0f%% of one class. The twins "
-            "have probably found hard rows and not a shortcut, and training against those does harm. Label some rows, "
+            "may have found hard rows and not a shortcut, and training against those can do harm. Label some rows, "
             "or look for the shortcut with cdplugin scan.",
             100 * shares.max(),
+        )
+    else:
+        log.warning(
+            "No label checks that the inferred attribute is a shortcut. If it is the real signal, training against it "
+            "does great harm. Label some rows, or look at the cues with cdplugin scan."
         )
     column = Column("cue", tuple(f"like {name}" for name in dataset.rows.classes), codes, known=nobody)
     record = {"features": source, "rate": found.rate, "changed_share": found.changed_share, "minority_share": by_class}

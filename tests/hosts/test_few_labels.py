@@ -185,6 +185,7 @@ def test_a_resumed_run_keeps_the_groups_that_it_inferred(monkeypatch):
 
 
 @pytest.mark.parametrize("budget", ["none", "60"])
+@pytest.mark.slow
 def test_augmentation_and_flip_rate_work_with_hidden_labels(budget):
     flags = f"--n_epochs 3 --attribute_labels {budget} --algorithm"
     full, erm = (train(f"{flags} {name}", name)["splits"]["test_flipped"] for name in ("FullCDA", "ERM"))
