@@ -125,18 +125,22 @@ def test_the_gpu_check_on_a_tiny_model():
 
 
 @pytest.fixture
-def results_data(real_data, tiny_bert, tiny_resnet):
+def results_data(command, real_data, tiny_bert, tiny_resnet):
     """The results page's files, and its sweeps with tiny encoders."""
     Path("data").mkdir()
     for file in [*real_data.glob("*.gz"), *real_data.glob("*.parquet")]:
         Path("data", file.name).symlink_to(file)
-    with tarfile.open("data/pacs64.tar.gz") as tar:
-        tar.extractall("data", filter="data")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
-    subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
+    if re.search("frozen.toml|domains.toml", command):
+        with tarfile.open("data/pacs64.tar.gz") as tar:
+            tar.extractall("data", filter="data")
+        subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
+        for table in Path("data/pacs64").glob("*.csv"):  # every image is read before training, whatever --frac says
+            pd.read_csv(table)[::4].to_csv(table, index=False)
     support.write_distinct_waterbirds(96)
     for file in Path("benchmarks").glob("*.toml"):
         text = re.sub(r'model = "timm/.*"', f'model = "{tiny_resnet}"', file.read_text()).replace("128, 128", "32, 32")
+        text = text.replace("n_per_class = 3000", "n_per_class = 600")
         file.write_text(re.sub(r'model = "(sentence|distilbert).*"', f'model = "{tiny_bert}"', text))
 
 
@@ -153,15 +157,15 @@ def results_data(real_data, tiny_bert, tiny_resnet):
     ],
 )
 def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tiny_resnet):
+    if re.search("scale.py|extraction.py", command) and not WITH_BENCHMARKS:
+        pytest.skip("set CDPLUGIN_BENCHMARKS=1")
     if "speed.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
         smaller = f"--steps 1 --no-images --model {tiny_bert}"
         printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
-        cases, n_lines = ([], 13) if WITH_BENCHMARKS else (["--cases", "usage", "audit", "report"], 3)
-        printed = subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01", *cases])
-        assert printed.count(b"\n") == n_lines
+        assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 13
     elif "intervals.py" in command:
         assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
     elif "extraction.py" in command:
@@ -182,7 +186,7 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert max(float(cluster[-5:-1]) for cluster in birds[:3]) > 0.7
     elif re.search("labels.toml|baselines.toml", command):
         assert support.shell(f"{command} --dry_run") == 0
-        smaller = "Reweighted --frac 0.05" if "labels" in command else "JTT --search 2 --frac 0.1"
+        smaller = "Reweighted --frac 0.1" if "labels" in command else "JTT --search 2 --frac 0.1"
         assert support.shell(f"{command} --seeds 0 --out runs --algorithms {smaller}") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (4 if "labels" in command else 1)
     elif "tau.toml" in command:

@@ -100,7 +100,7 @@ class Outputs:
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """The rows that `refit` may fit on, as NumPy arrays. By default they are half of validation.
+    """The rows that `refit` may fit on, as NumPy arrays. The algorithm's `refit_on` says which they are.
 
     Attributes:
         features: Rows × features, the inputs of the model's last layer.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from cdplugin.causal.crossfit import N_FOLDS
 from cdplugin.core.l1_head import l1_head
 
+_N_FOLDS = 5
 _INVERSE_PENALTY, _INVERSE_L1_PENALTY = 100.0, 1.0
 Probe = Callable[[Any, np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as `probed`
 
@@ -67,7 +67,7 @@ def _quality(probe: Probe, features: Any, y: np.ndarray, z: np.ndarray) -> Probe
     """By cross-validation over these rows, which all have a label."""
     group = _groups(y, z)
     fold, is_right = np.empty(len(z), np.int64), np.zeros(len(z), bool)
-    fold[np.argsort(group, kind="stable")] = np.arange(len(z)) % N_FOLDS
+    fold[np.argsort(group, kind="stable")] = np.arange(len(z)) % _N_FOLDS
     for k in np.unique(fold):
         if len(rest := np.flatnonzero(fold != k)):
             is_right[fold == k] = (probe(features, rest, y[rest], z[rest]) == z)[fold == k]

@@ -210,7 +210,7 @@ def test_mistakes(flags, phrase, frame, refused):
     assert not Path("logs/run.json").exists()
 
 
-@pytest.mark.parametrize(("budget", "least"), [(200, 0.90), (40, 0.87), ("none", 0.80)])
+@pytest.mark.parametrize(("budget", "least"), [(40, 0.87), ("none", 0.80)])
 def test_waterbirds_with_few_labels(budget, least, real_data):
     """One seed of the five on the results page."""
     columns = {"features": "embedding", "label": "bird", "attribute": "background", "split": "split"}

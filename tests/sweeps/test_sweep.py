@@ -244,9 +244,11 @@ SlurmdPidFile={folder}/node.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=20000
 PartitionName=main Nodes=ALL Default=YES State=UP
 """)
+    monkeypatch.setattr("cdplugin.sweeps.slurm._SECONDS_BETWEEN_POLLS", 0.5)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     munge = [
         f"--{option}={folder}/{name}"
