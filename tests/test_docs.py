@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 import torch
 
+from cdplugin.sweeps.planning import read_sweep
 from tests import support
 from tests.support import ROOT, blocks, commands
 
@@ -22,7 +23,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
 # This suite itself, a test below, and tests/hosts/test_processes.py.
 RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
-WITH_BENCHMARKS = bool(os.environ.get("CDPLUGIN_BENCHMARKS"))  # their many processes take minutes to start
+# Their many processes and datasets take minutes to start.
+benchmarks = pytest.mark.skipif(not os.environ.get("CDPLUGIN_BENCHMARKS"), reason="set CDPLUGIN_BENCHMARKS=1")
 
 
 def reduced(command, tiny_bert, tiny_resnet=None):
@@ -117,11 +119,17 @@ def test_every_class_and_function_of_the_extending_page_trains():
     assert support.weights("logs/pixels")["model.0.weight"].shape == (2, 192)
 
 
-@pytest.mark.skipif(not WITH_BENCHMARKS, reason="set CDPLUGIN_BENCHMARKS=1")
+@benchmarks
 @pytest.mark.slow
 def test_the_gpu_check_on_a_tiny_model():
     script = ROOT / reduced("make gpu-check", None).split()[1]
     assert subprocess.check_output([sys.executable, script, "--tiny"], text=True).count("\nours  ") == 1
+
+
+def marks_of(command):
+    if re.search("--wilds_dir|--release", command):
+        return [pytest.mark.checkout]
+    return [benchmarks] if re.search(r"benchmarks/(\w+.toml|scale|extraction)", command) else []
 
 
 @pytest.fixture
@@ -147,18 +155,12 @@ def results_data(command, real_data, tiny_bert, tiny_resnet):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(
-            line,
-            id="-".join(line.split()[1:3]),
-            marks=[pytest.mark.checkout] if re.search("--wilds_dir|--release", line) else [],
-        )
+        pytest.param(line, id="-".join(line.split()[1:3]), marks=marks_of(line))
         for _, code in blocks(RESULTS)
         for line in commands(code)
     ],
 )
 def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tiny_resnet):
-    if re.search("scale.py|extraction.py", command) and not WITH_BENCHMARKS:
-        pytest.skip("set CDPLUGIN_BENCHMARKS=1")
     if "speed.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
         smaller = f"--steps 1 --no-images --model {tiny_bert}"
@@ -185,7 +187,6 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert {"hypothesis:no", "hypothesis:never"} <= set(pairs)
         assert max(float(cluster[-5:-1]) for cluster in birds[:3]) > 0.7
     elif re.search("labels.toml|baselines.toml", command):
-        assert support.shell(f"{command} --dry_run") == 0
         smaller = "Reweighted --frac 0.1" if "labels" in command else "JTT --search 2 --frac 0.1"
         assert support.shell(f"{command} --seeds 0 --out runs --algorithms {smaller}") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (4 if "labels" in command else 1)
@@ -193,12 +194,21 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert support.shell(f"{reduced(command, tiny_bert)} --search 2 --frac 0.1") == 0
         assert "algorithm.tau=" in pd.read_csv("runs/tau/leaderboard.csv").chosen[0]
     elif "benchmarks/" in command:
-        assert support.shell(f"{command} --dry_run") == 0
         smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' if 'frozen' in command else ''}"
         assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (5 if "frozen" in command else 4)
     else:
         assert support.shell(reduced(command, tiny_bert, tiny_resnet)) == 0 and any(Path().rglob("results.json"))
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "benchmarks").glob("*.toml")), ids=lambda file: file.name)
+def test_a_sweep_of_the_results_page_passes_its_check(file, real_data):
+    Path("data/pacs64").mkdir(parents=True)
+    for name in ("metadata.csv", "like_waterbirds.csv"):
+        Path("data/pacs64", name).touch()
+    for data in real_data.iterdir():
+        Path("data", data.name).symlink_to(data)
+    assert read_sweep(str(file), {}).jobs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
