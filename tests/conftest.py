@@ -22,8 +22,10 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("checkout") or "real_data" in item.fixturenames:
+        if item.get_closest_marker("checkout") or item.get_closest_marker("long") or "real_data" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("long") and not os.environ.get("CDPLUGIN_LONG"):
+            item.add_marker(pytest.mark.skip(reason="set CDPLUGIN_LONG=1"))
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("checkout") and not os.environ.get("WILDS_CHECKOUT"):

@@ -23,8 +23,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
 # This suite itself, a test below, and tests/hosts/test_processes.py.
 RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
-# Their many processes and datasets take minutes to start.
-benchmarks = pytest.mark.skipif(not os.environ.get("CDPLUGIN_BENCHMARKS"), reason="set CDPLUGIN_BENCHMARKS=1")
 
 
 def reduced(command, tiny_bert, tiny_resnet=None):
@@ -119,8 +117,7 @@ def test_every_class_and_function_of_the_extending_page_trains():
     assert support.weights("logs/pixels")["model.0.weight"].shape == (2, 192)
 
 
-@benchmarks
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_check_on_a_tiny_model():
     script = ROOT / reduced("make gpu-check", None).split()[1]
     assert subprocess.check_output([sys.executable, script, "--tiny"], text=True).count("\nours  ") == 1
@@ -129,7 +126,7 @@ def test_the_gpu_check_on_a_tiny_model():
 def marks_of(command):
     if re.search("--wilds_dir|--release", command):
         return [pytest.mark.checkout]
-    return [benchmarks] if re.search(r"benchmarks/(\w+.toml|scale|extraction)", command) else []
+    return [pytest.mark.long] if re.search(r"benchmarks/(\w+.toml|scale|extraction)", command) else []
 
 
 @pytest.fixture

@@ -143,6 +143,7 @@ def test_paired_images_relative_to_the_file(refused):
     refused(f"run_expt.py {command} --log_dir other", "line 9", "7.png")
 
 
+@pytest.mark.long
 def test_a_pretrained_resnet_on_pacs(real_data):
     with tarfile.open(real_data / "pacs64.tar.gz") as tar:
         tar.extractall(filter="data")

@@ -192,6 +192,7 @@ OurAlgorithm.before_training_an_epoch = noting
 
 
 @checkouts
+@pytest.mark.long
 def test_every_hook_in_a_fork(checkout):
     shutil.copytree(checkout, "fork", ignore=shutil.ignore_patterns(".git"))
     script = Path("fork/examples/run_expt.py")

@@ -56,7 +56,7 @@ def launch(algorithm, *launchers):
         assert "gloo" not in Path(f"threads_{rank}").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_give_the_result_of_one_process(port):
     nodes = (f"--nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port}" for n in (0, 1))
     launch("groupDRO", *(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))

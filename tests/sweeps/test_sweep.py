@@ -288,7 +288,7 @@ def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
     assert_same_run(run, "logs")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_search_on_slurm(slurm):
     Path("s.toml").write_text(SWEEP + "[slurm]\ncpus_per_task = 1\ntime = 10")
     assert shell("cdplugin sweep s.toml --launcher slurm --algorithms ERM --search 2") == 0
