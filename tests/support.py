@@ -125,6 +125,22 @@ def wait_for(condition, seconds=120):
         time.sleep(0.005)
 
 
+def counted_steps(monkeypatch, interrupt_at=None):
+    """The list to which each training step from now on is added. Step number `interrupt_at` ends with Ctrl-C."""
+    from cdplugin.hosts.builtin.learner import Learner  # it imports wilds, which `start` must not preload
+
+    learn, steps = Learner.learn, []
+
+    def counted(*arguments):
+        steps.append(learn(*arguments))
+        if len(steps) == interrupt_at:
+            raise KeyboardInterrupt
+        return steps[-1]
+
+    monkeypatch.setattr(Learner, "learn", counted)
+    return steps
+
+
 def snapshot(folder="logs"):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 

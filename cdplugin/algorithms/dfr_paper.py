@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from cdplugin.algorithms.subg import balanced
 from cdplugin.core.l1_head import Head, l1_head
 
 INVERSE_PENALTIES = (0.01, 0.03, 0.07, 0.1, 0.3, 0.7, 1.0)
@@ -28,8 +29,3 @@ def published_head(features: np.ndarray, y: np.ndarray, group: np.ndarray, has_b
     subsamples = [balanced(members, rng) for _ in range(N_FITS)]
     weights, biases = zip(*(l1_head(features[rows], y[rows], chosen, has_bias) for rows in subsamples), strict=True)
     return np.mean(weights, axis=0), np.mean(biases, axis=0)
-
-
-def balanced(groups: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    size = min(map(len, groups))
-    return np.concatenate([rng.choice(rows, size, replace=False) for rows in groups])

@@ -19,5 +19,10 @@ class SUBG(Algorithm):
         self._ids_by_group = [train.id[train.group == group] for group in np.unique(train.group)]
 
     def rows_to_train_on(self, rng: np.random.Generator) -> np.ndarray:
-        size = min(map(len, self._ids_by_group))
-        return np.concatenate([rng.choice(ids, size, replace=False) for ids in self._ids_by_group])
+        return balanced(self._ids_by_group, rng)
+
+
+def balanced(groups: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    """As many rows from each group as the smallest has."""
+    size = min(map(len, groups))
+    return np.concatenate([rng.choice(rows, size, replace=False) for rows in groups])

@@ -15,7 +15,6 @@ from cdplugin.algorithms.jtt import JTT
 from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
 from cdplugin.core.patches import average_over_groups
-from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.runs.flags import parse_flags
 from cdplugin.sweeps.planning import read_sweep
 from tests import support
@@ -161,17 +160,9 @@ def test_dfrs_published_recipe_says_that_its_validation_score_is_not_held_out(re
 def test_a_baseline_resumes_exactly(algorithm, monkeypatch):
     support.write_csv(support.review_rows())
     flags = f"{TABLE} --algorithm {algorithm} --n_epochs 2 --batch_size 32 --checkpoint_every 2 --resume"
-    learn, steps, last_step = Learner.learn, [], None
-
-    def counted(*arguments):
-        steps.append(learn(*arguments))
-        if len(steps) == last_step:
-            raise KeyboardInterrupt
-        return steps[-1]
-
-    monkeypatch.setattr(Learner, "learn", counted)
+    steps = support.counted_steps(monkeypatch)
     train(flags, "unbroken")
-    last_step = 2 * len(steps) - 4  # within the last epoch of the next run
+    support.counted_steps(monkeypatch, interrupt_at=len(steps) - 4)  # within the last epoch
     assert support.shell(f"run_expt.py {flags}") == 130
     train(flags)
     assert_same_run("unbroken", "logs")

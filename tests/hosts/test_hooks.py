@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from cdplugin import load_run
-from cdplugin.hosts.builtin.learner import Learner
 from tests import support
 from tests.support import METHODS, ROOT, TABLE, any_host, assert_same_run, checkouts, results, train, train_in
 
@@ -157,15 +156,7 @@ def test_dfr_refits_a_head_that_has_no_bias():
 def test_every_hook_resumes_exactly(step, monkeypatch, shared_run):
     flags = f"{EVERYTHING} --checkpoint_every 4 --resume"
     shared_run(flags, "unbroken")
-    learn, steps = Learner.learn, []
-
-    def interrupted(*arguments):
-        steps.append(learn(*arguments))
-        if len(steps) == step:
-            raise KeyboardInterrupt
-        return steps[-1]
-
-    monkeypatch.setattr(Learner, "learn", interrupted)
+    steps = support.counted_steps(monkeypatch, interrupt_at=step)
     assert support.shell(f"run_expt.py {flags}") == 130
     train(flags)
     assert len(steps) <= 28 + 42 + 4  # nothing but the steps since the last checkpoint is repeated

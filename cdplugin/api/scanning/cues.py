@@ -60,7 +60,8 @@ def text_cues(rows: ScannedRows) -> Iterator[Cues]:
 
 def column_cues(rows: ScannedRows) -> Cues:
     cues = Cues.of((found for name in rows.other_columns for found in _of_column(name, rows)), len(rows))
-    if unused := [name for name in rows.other_columns if name not in {cue.field for cue in cues.cues}]:
+    used = {cue.field for cue in cues.cues}
+    if unused := [name for name in rows.other_columns if name not in used]:
         rows.notes.append(
             f"No cue is taken from {listing(unused, 5)}. A column must hold only numbers, or a value that "
             f"{FEWEST_ROWS} rows have and {FEWEST_ROWS} lack."
