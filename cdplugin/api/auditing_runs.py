@@ -10,7 +10,7 @@ from cdplugin.causal.temperature import fit_temperature
 from cdplugin.core.choices import PriorKind
 from cdplugin.core.errors import UserError
 from cdplugin.evaluation.post_hoc import post_hoc_offsets
-from cdplugin.evaluation.prediction_files import read_predictions
+from cdplugin.evaluation.prediction_files import has_pairs_within_flipped, read_predictions
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary
 from cdplugin.files.records import Records
@@ -45,7 +45,7 @@ def audit_run_files(
     if calibrate:
         validation = read(folder / "val.csv")
         temperature = fit_temperature(validation.logits, validation.y)  # type: ignore[arg-type]
-    joined = reduce(Predictions.joined, splits.values())
-    pairs = joined if len(paths) > 1 or len(joined.flips()) else None
     last = paths[-1].stem
+    joined = splits[last] if has_pairs_within_flipped(folder) else reduce(Predictions.joined, splits.values())
+    pairs = joined if len(paths) > 1 or len(joined.flips()) else None
     return {name: audit_summary(split, pairs if name == last else None, temperature) for name, split in splits.items()}

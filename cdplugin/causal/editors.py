@@ -25,7 +25,8 @@ class OneOutcomeEditor:
         return self.edit(x, target)
 
     def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
-        return [self.edit(x, target)]
+        edited = self.edit(x, target)
+        return [] if edited is None else [edited]
 
 
 class SuffixEditor(OneOutcomeEditor):

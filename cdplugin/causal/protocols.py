@@ -28,6 +28,8 @@ class Editor(Protocol):
     An editor may also have `ignores_assumed = True`; `context_of(x)`, where the input gives its
     context away; `outcomes(x, assumed=, target=)`, which lists all that it can return, or
     `every_outcome()`, which does so for all inputs at once; and a `digest` of the data it was built from.
+    One that leaves traces, such as seams, sets `edits_own_context = True`. A row is then compared with its
+    counterfactuals only after it has gone through the editor too, with its own context as the target.
     """
 
     def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any: ...
@@ -37,6 +39,10 @@ class ContextModel(Protocol):
     """P(Z | x, y), or P(Z | x) where `example.y` is None."""
 
     def __call__(self, example: Example) -> np.ndarray: ...
+
+
+def edits_own_context(editor: Editor | None) -> bool:
+    return getattr(editor, "edits_own_context", False)
 
 
 def draw(probabilities: Any, rng: np.random.Generator) -> int:

@@ -18,7 +18,7 @@ _EXPECTED = {
 
 
 # A package may have registered one of these before we did, and keeps it.
-_LATER_NAMES = ("multinli", "linear", "mlp", "JTT", "AFR", "SUBG", "ConditionalMMD")
+_LATER_NAMES = ("multinli", "linear", "mlp", "JTT", "AFR", "SUBG", "ConditionalMMD", "LogitPairing")
 
 
 class Registry:
@@ -100,6 +100,7 @@ algorithms = AlgorithmRegistry(
     AFR="algorithms.afr:AFR",
     SUBG="algorithms.subg:SUBG",
     ConditionalMMD="algorithms.conditional_mmd:ConditionalMMD",
+    LogitPairing="algorithms.logit_pairing:LogitPairing",
 )
 datasets = Registry(
     "dataset",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
+from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
@@ -17,6 +18,8 @@ from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.files.downloads import Remote, fetch_folder
 from cdplugin.files.images import load_as_wilds_does
 from cdplugin.files.tables import split_names
+from cdplugin.inputs.mask_files import masks_in_folder
+from cdplugin.inputs.masked_images import MaskedImages
 from cdplugin.inputs.stored_images import StoredImages
 from cdplugin.inputs.text import TEXT_DEFAULTS
 
@@ -110,6 +113,30 @@ def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme:
     return dataset
 
 
+def _loaded(
+    name: str,
+    root_dir: str,
+    download: bool,
+    version: str | None,
+    split_scheme: str,
+    attribute: str,
+    min_group_size: int | None,
+) -> Dataset:
+    if name == "celebA" and not local_bundle(name, root_dir) and (text := celeba_text.original_folder(root_dir)):
+        folder = celeba_text.parent_of_images(text)
+        with celeba_text.as_csv_files(text) as tables:
+            dataset = _built_in(tables, _wilds_class(name), version, split_scheme)
+        dataset._data_dir = str(folder)
+    else:
+        folder = bundle_folder(name, root_dir, download, version)
+        dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
+    dataset._split_array = np.asarray(dataset.split_array, np.int64)
+    if name in _IMAGE_FOLDERS:
+        paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
+        dataset.stored_images = StoredImages(paths, load_as_wilds_does, root_dir)
+    return with_attribute(dataset, attribute, min_group_size)
+
+
 def _benchmark(name: str, description: str, default_attribute: str, **defaults: Any) -> Any:
     def load(
         root_dir: str = "data",
@@ -120,19 +147,7 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
         attribute: str = default_attribute,
         min_group_size: Count | None = None,
     ) -> Dataset:
-        if name == "celebA" and not local_bundle(name, root_dir) and (text := celeba_text.original_folder(root_dir)):
-            folder = celeba_text.parent_of_images(text)
-            with celeba_text.as_csv_files(text) as tables:
-                dataset = _built_in(tables, _wilds_class(name), version, split_scheme)
-            dataset._data_dir = str(folder)
-        else:
-            folder = bundle_folder(name, root_dir, download, version)
-            dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
-        dataset._split_array = np.asarray(dataset.split_array, np.int64)
-        if name in _IMAGE_FOLDERS:
-            paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
-            dataset.stored_images = StoredImages(paths, load_as_wilds_does, root_dir)
-        return with_attribute(dataset, attribute, min_group_size)
+        return _loaded(name, root_dir, download, version, split_scheme, attribute, min_group_size)
 
     load.__doc__ = description
     vars(load).update(defaults=defaults, is_wilds_benchmark=True)
@@ -141,29 +156,46 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
 
 # The settings are WILDS's own for each benchmark.
 _RESNET = {"model": "resnet50", "optimizer": "SGD", "optimizer_kwargs": {"momentum": 0.9}, "scheduler": "none"}
-waterbirds = _benchmark(
-    "waterbirds",
-    "Landbirds and waterbirds on land and water (WILDS's class). See also --preset paper.",
-    "background",
+_WATERBIRDS = {
     **_RESNET,
-    transform="image_resize_and_center_crop",
-    resize_scale=256 / 224,
-    groupby_fields=["background", "y"],
-    batch_size=128,
-    lr=1e-5,
-    weight_decay=1.0,
-    n_epochs=300,
-)
-waterbirds.presets = {
-    "paper": {
-        "model": "resnet50",
-        "model_kwargs": {"freeze_batchnorm": True},
-        "optimizer": "Adam",
-        "lr": 3e-5,
-        "weight_decay": 0.0,
-        "n_epochs": 50,
-    }
+    "transform": "image_resize_and_center_crop",
+    "resize_scale": 256 / 224,
+    "groupby_fields": ["background", "y"],
+    "batch_size": 128,
+    "lr": 1e-5,
+    "weight_decay": 1.0,
+    "n_epochs": 300,
 }
+_WATERBIRDS_PAPER = {
+    "model": "resnet50",
+    "model_kwargs": {"freeze_batchnorm": True},
+    "optimizer": "Adam",
+    "lr": 3e-5,
+    "weight_decay": 0.0,
+    "n_epochs": 50,
+}
+
+
+def waterbirds(
+    root_dir: str = "data",
+    download: bool = False,
+    version: str | None = None,
+    split_scheme: str = "official",
+    *,
+    attribute: str = "background",
+    min_group_size: Count | None = None,
+    masks: str | None = None,
+) -> Dataset:
+    """Landbirds and waterbirds on land and water (WILDS's class). See also --preset paper."""
+    dataset = _loaded("waterbirds", root_dir, download, version, split_scheme, attribute, min_group_size)
+    if masks is not None:
+        assert dataset.stored_images is not None
+        images = MaskedImages(dataset.stored_images, masks_in_folder(masks, dataset.stored_images.paths), root_dir)
+        dataset.editor = BackgroundEditor(images, dataset.rows, dataset.split_array)
+    return dataset
+
+
+vars(waterbirds).update(defaults=_WATERBIRDS, presets={"paper": _WATERBIRDS_PAPER}, is_wilds_benchmark=True)
 celeba = _benchmark(
     "celebA",
     "Blond hair, tied to gender (WILDS's class).",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.causal.protocols import Editor
+from cdplugin.causal.protocols import Editor, edits_own_context
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 class FlippedTest(AttributeDataset):
     """`dataset` with a split `test_flipped`, which holds each test row in every other context.
 
-    A flipped row has its original's id. A row that the editor cannot rewrite is left out.
+    A flipped row has its original's id. A row that the editor cannot rewrite is left out. With an editor that has
+    `edits_own_context`, the split holds the row's own context too, and flip rate is counted within it.
 
     Args:
         dataset: An `AttributeDataset`, or any WILDS dataset of texts or images.
@@ -44,6 +45,7 @@ class FlippedTest(AttributeDataset):
         self.original: Dataset = dataset
         self._stand_in_for(dataset)
         self.editor, self._kind = editor, input_kind(dataset)
+        self._input_of = getattr(editor, "input_of", dataset.get_input)
         self._edits: list[tuple[int, int, str | None]] = []  # row, target, and the rewrite unless it is large
         splits = [np.asarray(dataset.split_array, np.int64)]
         content = hashlib.sha256()
@@ -63,13 +65,13 @@ class FlippedTest(AttributeDataset):
 
     def get_input(self, idx: int) -> Any:
         if idx < len(self.original):
-            return self.original.get_input(idx)
+            return self._input_of(idx)
         row, target, text = self._edits[idx - len(self.original)]
-        return text if text is not None else self._edit(row, self.original.get_input(row), target)
+        return text if text is not None else self._edit(row, self._input_of(row), target)
 
     def source_of(self, idx: int) -> int:
-        """The row of which a flipped row is the edit."""
-        return self._edits[idx - len(self.original)][0]
+        """The row of which a flipped row is the edit. Any other row is its own source."""
+        return idx if idx < len(self.original) else self._edits[idx - len(self.original)][0]
 
     def _edit(self, row: int, x: Any, target: int) -> Any:
         assert self.editor is not None
@@ -87,8 +89,15 @@ class FlippedTest(AttributeDataset):
             raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on row {row}.")
         return edited
 
+    def _edits_of(self, row: int, x: Any) -> dict[int, Any]:
+        """The row in each context of its flipped split."""
+        z, holds_own = self.original.rows.z, edits_own_context(self.editor)
+        targets = [target for target in range(len(z.values)) if holds_own or target != z.codes[row]]
+        edits = {target: edited for target in targets if (edited := self._edit(row, x, target)) is not None}
+        return {} if holds_own and len(edits) < 2 else edits
+
     def _add_split(self, split: str, content: Any) -> np.ndarray:
-        z, rows, n_before = self.original.rows.z, split_rows(self.original, split), len(self._edits)
+        rows, n_before = split_rows(self.original, split), len(self._edits)
         if (known := self.original.rows.is_known) is not None:  # an edit starts from the row's true context
             rows = rows[known[rows]]
             if not len(rows):
@@ -96,13 +105,12 @@ class FlippedTest(AttributeDataset):
                 return np.zeros(0, np.int64)
         changed = set()
         for row in rows.tolist():
-            x = self.original.get_input(row)
-            for target in range(len(z.values)):
-                if target != z.codes[row] and (edited := self._edit(row, x, target)) is not None:
-                    self._edits.append((row, target, None if self._kind.is_in_files else edited))
-                    content.update(key := self._kind.key(edited))
-                    if key != self._kind.key(x):
-                        changed.add(row)
+            x = self._input_of(row)
+            for target, edited in self._edits_of(row, x).items():
+                self._edits.append((row, target, None if self._kind.is_in_files else edited))
+                content.update(key := self._kind.key(edited))
+                if key != self._kind.key(x):
+                    changed.add(row)
         self.notes[f"{split}_editable_share"] = len(changed) / len(rows)
         log.info(
             "The editor changes %.1f%% of the %s rows; the rest cannot flip.", 100 * len(changed) / len(rows), split

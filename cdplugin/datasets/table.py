@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.core.choices import INPUT_RULES, Missing
 from cdplugin.core.errors import UserError, listing
@@ -29,6 +30,8 @@ from cdplugin.files.records import folded
 from cdplugin.files.source import Reading
 from cdplugin.files.tables import Table, split_names
 from cdplugin.inputs.kinds import KINDS
+from cdplugin.inputs.mask_files import masks_of_table
+from cdplugin.inputs.masked_images import MaskedImages
 from cdplugin.inputs.text import TEXT
 
 
@@ -61,6 +64,7 @@ class TableDataset(AttributeDataset):
         keep_together: str | None = None,
         pair: str | None = None,
         contexts: str | None = None,
+        masks: str | None = None,
         holdout: str | None = None,
         correlation: Probability | None = None,
         missing: Missing = "error",
@@ -74,7 +78,11 @@ class TableDataset(AttributeDataset):
         inputs = table_inputs(text, image, features, parts[0], reading, root_dir)
         others = [name for name in (split, pair, *split_names(contexts), *split_names(keep_together)) if name]
         wanted = [*inputs.columns, label, *([] if attribute_path else split_names(attribute)), *others]
-        table = replace(Table.of_parts(parts, wanted, (), reading, inputs.intact), input_rules=input_rules)
+        if masks is not None and (pair or not image):
+            raise UserError("masks= makes the editor of a table of images. It needs image=COLUMN, and no pair=.")
+        optional = [masks] if masks else []  # it may be a folder instead
+        table = Table.of_parts(parts, wanted, optional, reading, [*inputs.intact, *optional])
+        table = replace(table, input_rules=input_rules)
         if attribute_path:
             table, names = with_columns_of(attribute_path, attribute, table, label)
         else:
@@ -121,6 +129,10 @@ class TableDataset(AttributeDataset):
         self.notes |= inputs.notes
         if label_map is not None:
             self.notes["dropped_by_label_map"] = n_unmapped
+        if masks is not None:
+            mask_cells = masks_of_table(table.only(splits != ""), masks, self.inputs)
+            images = MaskedImages(self.stored_images or self.inputs, mask_cells, root_dir)
+            self.editor = BackgroundEditor(images, self.rows, self.split_array)
         if contexts:
             votes = _votes(table, table.expand(split_names(contexts)), rows.z.values)
             self.context_model = ColumnContexts(votes[kept], rows.take(np.flatnonzero(splits == "train")).counts())

@@ -35,14 +35,23 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
     write_text(path, csv_text(list(columns), zip(*(c.tolist() for c in columns.values()), strict=True)))
 
 
-def write_schema(folder: Path, tested: Rows, trained_on: Rows, train_counts: np.ndarray) -> None:
+def write_schema(
+    folder: Path, tested: Rows, trained_on: Rows, train_counts: np.ndarray, pairs_within_flipped: bool
+) -> None:
     """The two sets of rows differ where training had an inferred attribute, and the test rows have the true one."""
     can_correct = tested.has_few_contexts and tested.z.values == trained_on.z.values
     schema = {"format": FORMAT, "classes": tested.classes, **_names_of(tested)}
     schema["train_counts"] = train_counts.tolist() if can_correct else None
     if trained_on.is_known is not None:
         schema["inferred"] = _names_of(trained_on)
+    if pairs_within_flipped:
+        schema["pairs_within_flipped"] = True
     write_json(folder / SCHEMA, schema)
+
+
+def has_pairs_within_flipped(folder: Path) -> bool:
+    """Whether a flipped split holds every member of its pairs, so that the untouched rows are no part of them."""
+    return (folder / SCHEMA).exists() and read_versioned_json(folder / SCHEMA).get("pairs_within_flipped", False)
 
 
 def _names_of(rows: Rows) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from PIL import Image
 from cdplugin.core.errors import UserError
 from cdplugin.files.images import load_image, upright_rgb
 from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.deferred_image import DeferredImage
 
 
 class ImageKind(InputKind):
@@ -42,6 +43,8 @@ class ImageKind(InputKind):
         return isinstance(x, Image.Image)
 
     def key(self, x: Image.Image) -> bytes:
+        if isinstance(x, DeferredImage) and x.unread_key:
+            return x.unread_key
         return hashlib.blake2b(f"{x.mode}{x.size}".encode() + x.tobytes(), digest_size=16).digest()
 
     def preview(self, x: Image.Image) -> dict[str, str]:

@@ -25,6 +25,9 @@ class StoredImages:
         digits = self._keys.recall(self.paths[row])
         return None if digits is None else bytes.fromhex(digits)
 
+    def read(self, row: int) -> Image.Image:
+        return self._read(self.paths[row])
+
     def load(self, row: int) -> tuple[bytes, Image.Image]:
         """The image with its key, which is then known."""
         path = self.paths[row]

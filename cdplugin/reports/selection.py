@@ -88,7 +88,7 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
         results, config, notes = members[0].results, members[0].config, list[str]()
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
         facts = [
-            f"{key}={Path(value).name if key in PATH_OPTIONS else value}"
+            f"{key}={Path(value).name if key in (*PATH_OPTIONS, 'masks') else value}"
             for key, value in config.dataset_kwargs.items()
         ]
         if "split" in results["data"]:

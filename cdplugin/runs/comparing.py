@@ -30,6 +30,8 @@ def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     settings["dataset_kwargs"] = {key: value for key, value in options.items() if key not in _HOW_A_FILE_IS_OPENED}
     if file_editor := editor_file(options):
         settings["dataset_kwargs"]["editor"] = file_editor[0]
+    if "masks" in options:
+        settings["dataset_kwargs"]["masks"] = True
     settings["wilds_dir"] = bool(flags.get("wilds_dir"))
     settings.pop("input_rules", None)  # they show in the data's fingerprint where they matter
     if flags.get("train_loader") == "standard":

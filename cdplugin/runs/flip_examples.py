@@ -18,10 +18,12 @@ def most_confident_flips(scorer: Scorer, logits: Logits) -> list[dict[str, Any]]
     pairs = scorer.pairs("test" + FLIPPED, logits)
     dataset = as_given(scorer.dataset)
     assert isinstance(dataset, FlippedTest) and pairs is not None and pairs.log_probabilities is not None
-    rows, n_test = np.r_[scorer.splits["test"], scorer.splits["test" + FLIPPED]], len(scorer.splits["test"])
+    rows = np.concatenate([scorer.splits[split] for split in scorer.paired_splits("test")])
     confidence = np.exp(pairs.log_probabilities.max(axis=1))
-    original_of = {int(row): i for i, row in enumerate(rows[:n_test])}
-    twins = [(original_of[dataset.source_of(int(rows[i]))], i) for i in range(n_test, len(rows))]
+    sources = np.array([dataset.source_of(row) for row in rows.tolist()])
+    is_original = pairs.z == dataset.rows.z.codes[sources]
+    original_of = {sources[i]: i for i in np.flatnonzero(is_original).tolist()}
+    twins = [(original_of[sources[i]], i) for i in np.flatnonzero(~is_original).tolist() if sources[i] in original_of]
     flips = [(original, edited) for original, edited in twins if pairs.pred[original] != pairs.pred[edited]]
     best_of_each: dict[int, tuple[int, int]] = {}
     for original, edited in sorted(flips, key=lambda pair: -confidence[list(pair)].min()):

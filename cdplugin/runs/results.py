@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import cdplugin
+from cdplugin.causal.protocols import edits_own_context
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.identity import DataIdentity
@@ -52,7 +53,8 @@ class Results:
         validation = scorer.predictions("val", logits)
         assert validation.logits is not None
         temperature = fit_temperature(validation.logits, validation.y)
-        write_schema(folder / PREDICTIONS, scorer.tested.rows, scorer.dataset.rows, scorer.train_counts)
+        within_flipped = edits_own_context(scorer.dataset.editor)
+        write_schema(folder / PREDICTIONS, scorer.tested.rows, scorer.dataset.rows, scorer.train_counts, within_flipped)
         splits = {}
         for split in logits:
             predictions = scorer.predictions(split, logits)

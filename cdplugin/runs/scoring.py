@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 import torch
 
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.causal.protocols import edits_own_context
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import options_of
 from cdplugin.core.rows import Rows
@@ -63,7 +65,11 @@ class Scorer:
         base = split.removesuffix(FLIPPED)
         if split not in ("val", base + FLIPPED) or base not in logits or base + FLIPPED not in logits:
             return None
-        return self.predictions(base, logits).joined(self.predictions(base + FLIPPED, logits))
+        return reduce(Predictions.joined, [self.predictions(one, logits) for one in self.paired_splits(base)])
+
+    def paired_splits(self, base: str) -> list[str]:
+        """Those that hold the members of a split's pairs."""
+        return [base + FLIPPED] if edits_own_context(self.dataset.editor) else [base, base + FLIPPED]
 
     def summary(self, split: str, logits: Logits) -> Summary:
         predictions = self.predictions(split, logits)

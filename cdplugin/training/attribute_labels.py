@@ -89,6 +89,11 @@ def _check(dataset: Dataset, splits: Splits, config: RunConfig, requires: Collec
         raise UserError(f"{flag} is for comparisons on the true attribute, which some test rows lack. Drop it.")
     if "val" + FLIPPED in splits and budget != "val":
         raise UserError(f"Flip rate on validation needs each row's true attribute, which {flag} hides. Drop one.")
+    if "editor" in requires and getattr(dataset.editor, "reads_attribute_labels", False):
+        raise UserError(
+            f"This data's editor chooses backgrounds by the attribute labels that {flag} hides. "
+            f"Run {config.algorithm} without it."
+        )
     ids = unflipped(dataset).rows.id
     if "editor" in requires and len(np.unique(ids)) < len(ids):
         raise UserError(

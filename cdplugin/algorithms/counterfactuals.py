@@ -1,0 +1,96 @@
+"""What the methods that train on counterfactuals share: the context that each row is assumed to be in."""
+
+import logging
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from cdplugin.algorithms.arguments import TrainingSummary
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.causal.contexts import posteriors
+from cdplugin.causal.protocols import Example, draw
+from cdplugin.core.choices import ContextSource
+from cdplugin.core.errors import UserError
+
+_TRIAL_ROWS = 5000  # the trial pass is bounded, since a user's editor may be slow
+_NOTABLE_ASSOCIATION = 0.1
+log = logging.getLogger(__name__)
+
+
+class Counterfactuals(Algorithm):
+    """A method says in `assume` which context it takes a row to be in."""
+
+    requires = frozenset({"train_attribute", "editor"})
+
+    def __init__(self, train: TrainingSummary, source: ContextSource, condition_on_label: bool) -> None:
+        super().__init__(train)
+        assert train.editor is not None
+        if not np.allclose(train.weight, 1):
+            raise UserError(
+                "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
+                "Train on counterfactuals with --train_loader standard --uniform_over_groups false."
+            )
+        self.editor, self.n_contexts = train.editor, len(train.rows.z.values)
+        name, posterior = posteriors(
+            source, train.context_model, train.editor, train.rows, train.examples(), condition_on_label
+        )
+        self.assumptions = train.by_id(self.assume(posterior))
+        self._log_ambiguity(name, posterior, condition_on_label)
+        self._log_trial(train, is_exact=name == "exact")
+
+    def assume(self, posterior: np.ndarray) -> np.ndarray:
+        """Turns each row's posterior into the distribution that its assumed context is drawn from."""
+        raise NotImplementedError
+
+    def draw_contexts(self, example: Example, rng: np.random.Generator) -> tuple[int, int]:
+        target = int(rng.random() * self.n_contexts)
+        return draw(self.assumptions[example.id].tolist(), rng), target
+
+    def _log_ambiguity(self, source: str, posterior: np.ndarray, condition_on_label: bool) -> None:
+        doubt = 1 - posterior.max(axis=1)
+        log.info(
+            "Contexts (%s, given %s): %.1f%% of rows are ambiguous; the best guess is wrong for %.1f%%.",
+            source,
+            "x and y" if condition_on_label else "x",
+            100 * (doubt > 0.01).mean(),
+            100 * doubt.mean(),
+        )
+        if getattr(self.editor, "ignores_assumed", False):
+            log.info("Guess and Full coincide here: this editor does not use the assumed context.")
+        elif doubt.max() < 1e-9:
+            log.info("Guess and Full coincide here: no row's context is in doubt.")
+
+    def _log_trial(self, train: TrainingSummary, is_exact: bool) -> None:
+        """An unchanged input keeps its context, unless an exact model says that it belongs to both."""
+        rng, after = np.random.default_rng(0), np.zeros_like(train.rows.counts())
+        n_asked = n_kept = 0
+        for example in train.examples(step=ceil(len(train.id) / _TRIAL_ROWS)):
+            assumed, target = self.draw_contexts(example, rng)
+            x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
+            wants_change = target not in (assumed, example.z)
+            is_kept = x is None or (wants_change and not is_exact and _are_equal(x, example.x))
+            if wants_change or is_kept:
+                n_asked += 1
+            if is_kept:
+                n_kept += 1
+            after[example.y, example.z if is_kept else target] += 1
+        log.info("In a trial pass, %d of the %d rows that needed a rewrite had none, and were kept.", n_kept, n_asked)
+        if n_kept and _cramers_v(after) > max(_NOTABLE_ASSOCIATION, 2 / np.sqrt(after.sum())):
+            log.warning(
+                "Missing rewrites leave label and attribute correlated: Cramér's V is %.2f after "
+                "augmentation and %.2f before. Add rewrites, or use PriorCorrectedERM.",
+                _cramers_v(after),
+                _cramers_v(train.rows.counts()),
+            )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other
+
+
+def _cramers_v(counts: np.ndarray) -> float:
+    from scipy.stats.contingency import association
+
+    counts = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
+    return float(association(counts, method="cramer")) if min(counts.shape) > 1 else 0.0

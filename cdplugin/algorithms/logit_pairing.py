@@ -1,0 +1,56 @@
+"""Counterfactual logit pairing (Garg, Perot, Limtiaco, Taly, Chi and Beutel, 2019)."""
+
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from cdplugin.algorithms.arguments import Batch, Outputs, TrainingSummary
+from cdplugin.algorithms.counterfactuals import Counterfactuals
+from cdplugin.causal.contexts import most_likely
+from cdplugin.causal.protocols import Example, draw, edits_own_context
+from cdplugin.core.choices import ContextSource
+from cdplugin.core.options import NonNegative
+
+
+class LogitPairing(Counterfactuals):
+    """Cross-entropy on each row, plus the distance between its logits and those of a counterfactual.
+
+    `contexts` says which context the counterfactual assumes: GuessCDA's, or FullCDA's.
+    """
+
+    search_space = {"penalty": {"loguniform": [0.1, 10]}}
+
+    def __init__(
+        self,
+        train: TrainingSummary,
+        *,
+        penalty: NonNegative = 1.0,
+        contexts: Literal["full", "guess"] = "full",
+        context_model: ContextSource = "auto",
+    ) -> None:
+        self.penalty, self._guesses = penalty, contexts == "guess"
+        super().__init__(train, context_model, condition_on_label=contexts == "full")
+
+    def assume(self, posterior: np.ndarray) -> np.ndarray:
+        return most_likely(posterior) if self._guesses else posterior
+
+    def views(self, example: Example, rng: np.random.Generator) -> list[Example]:
+        assumed = draw(self.assumptions[example.id].tolist(), rng)
+        target = (assumed + 1 + int(rng.integers(self.n_contexts - 1))) % self.n_contexts  # any other one
+        x, other = example.x, self.editor(example.x, assumed=assumed, target=target, rng=rng)
+        if edits_own_context(self.editor):
+            x = self.editor(example.x, assumed=assumed, target=assumed, rng=rng)
+        if x is None or other is None:
+            return [example, example]
+        return [example._replace(x=x), example._replace(x=other, z=target)]
+
+    def objective(self, out: Outputs, batch: Batch) -> Tensor:
+        row, counterfactual = out.views
+        return self.loss(row.logits, batch) + self.penalty * logit_distance(row.logits, counterfactual.logits).mean()
+
+
+def logit_distance(one: Tensor, other: Tensor) -> Tensor:
+    """For each row. A shift of all logits changes no prediction, so for two classes this is the gap in log-odds."""
+    gap = one - other
+    return (gap - gap.mean(dim=1, keepdim=True)).abs().sum(dim=1)
