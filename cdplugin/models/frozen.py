@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from cdplugin.core.reuse import reused
+from cdplugin.inputs.deferred_image import DeferredImage
 from cdplugin.inputs.kinds import KINDS
 from cdplugin.inputs.stored_images import StoredImages
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess
@@ -68,13 +69,14 @@ class FrozenFeatures(Preprocess):
         stream, size, passed_over = iter(inputs), self._kind.rows_a_shard, {}
         with _progress() as progress:
             while part := [(self._kind.key(x), x) for x in islice(stream, size)]:
-                # Another run may be at work on this part. Texts can be kept for later, but images are too large.
-                if not self._compute_inputs(part, len(keys) // size, wait=self._kind.is_in_files):
+                # Another run may be at work on this part. It can be kept for later, unless it holds pixels.
+                is_large = self._kind.is_in_files and not all(isinstance(x, DeferredImage) for _, x in part)
+                if not self._compute_inputs(part, len(keys) // size, wait=is_large):
                     passed_over[len(keys) // size] = part
                 keys += [key for key, _ in part]
                 progress.update(len(part))
-        for number, part in passed_over.items():
-            self._compute_inputs(part, number, wait=True)
+        for number in list(passed_over):
+            self._compute_inputs(passed_over.pop(number), number, wait=True)
         return keys
 
     def keys_of_images(self, images: StoredImages, rows: Sequence[int]) -> list[bytes]:
