@@ -34,7 +34,7 @@ def table_options(data: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
     frame = pd.DataFrame() if data is None else as_frame(data).reset_index(drop=True)
     own = list(map(str, frame.columns))
     options = {}
-    if not has_input and own and not _are_names(columns["label"], own):  # X as a DataFrame
+    if not has_input and own and not _are_names(columns.get("label", ""), own):  # X as a DataFrame
         options["features"] = _joined(own)
     for option, given in columns.items():
         if data is not None and _are_names(given, own):

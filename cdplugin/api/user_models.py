@@ -2,24 +2,26 @@
 
 import json
 import logging
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import softmax
 
 from cdplugin.api.inference import Run, logits_of
+from cdplugin.api.model_answers import RULE, Answers, LabelWithRow, answers_in, class_name
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.user_code import import_from_file_or_module
-from cdplugin.files.records import cell_text, value_key
+from cdplugin.files.records import value_key
 from cdplugin.files.stored import MANIFEST, RESULTS, SETTINGS
 from cdplugin.inputs.base import InputKind
 from cdplugin.inputs.features import FEATURES
-from cdplugin.models.base import ModelSpec
+from cdplugin.inputs.image import IMAGE
+from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.building import build_model
 from cdplugin.models.hub import model_folder
 
@@ -27,86 +29,127 @@ _INPUTS_A_CALL = 64
 log = logging.getLogger(__name__)
 
 
+def run_named(given: Any) -> Run | None:
+    if isinstance(given, str | Path) and any(Path(given, file).is_file() for file in (RESULTS, SETTINGS, MANIFEST)):
+        return Run(given, None)
+    return given if isinstance(given, Run) else None
+
+
 class UserModel:
-    """Names a class for each input. `flags` make run_expt.py train a model like it, where that is possible."""
+    """`classes` are None where only its answers tell them. `flags` make run_expt.py train a model like it."""
 
     def __init__(self, given: Any, kind: InputKind) -> None:
-        self.run: Run | None = None
+        self.run = run_named(given)
         self.flags: dict[str, Any] = {}
-        self._function, self._kind = given, kind
-        if isinstance(given, Run):
-            self.name = str(given.log_dir)
-            self._use_run(given)
+        self.classes: list[str] | None = None
+        self._network: Classifier | None = None
+        self._kind = kind
+        if self.run is not None:
+            self.name = str(self.run.log_dir)
+            self._use_run(self.run)
+        elif kind is FEATURES:
+            raise UserError("For features, the model must be a finished run, which knows how it scaled them.")
         elif not isinstance(given, str | Path):
             self.name = getattr(given, "__name__", type(given).__name__)
+            self._use_function(given)
         else:
             self.name = str(given)
-            if any(Path(given, file).is_file() for file in (RESULTS, SETTINGS, MANIFEST)):
-                self._use_run(Run(given, None))
-            elif kind is FEATURES:
-                raise UserError(f"For features, the model must be the folder of a finished run, and {given} is none.")
-            elif ":" in self.name and not Path(given).is_dir():
-                self._function = import_from_file_or_module(self.name)
+            if ":" in self.name and not Path(given).is_dir():
+                self._use_function(import_from_file_or_module(self.name))
             else:
                 self._use_checkpoint()
-        if self.run is None and kind is FEATURES:
-            raise UserError("For features, the model must be a finished run, which knows how it scaled them.")
+
+    def outputs(self, inputs: Iterable[Any]) -> list[Any]:
+        """As the model gives them. `answers` reads them."""
+        stream, outputs = iter(inputs), []
+        if self._network is not None:
+            assert self.classes is not None
+            return list(softmax(logits_of(self._network, self._kind, stream, len(self.classes)), axis=1))
+        while chunk := list(islice(stream, _INPUTS_A_CALL)):
+            outputs += self._outputs_of_function(chunk)
+        return outputs
+
+    def answers(self, outputs: Sequence[Any], binary: Sequence[str] = ("0", "1")) -> Answers:
+        """A lone probability is that of the second name in `binary`."""
+        try:
+            return answers_in(outputs, self.classes, binary)
+        except UserError as error:
+            raise UserError(f"{self.name} cannot be scored: {error}. {RULE if self._network is None else ''}") from None
 
     def predict(self, inputs: Iterable[Any], classes: Sequence[str]) -> np.ndarray:
         """Positions in `classes`, which are matched to the model's by name."""
-        names = list(self._names(iter(inputs)))
-        code = {value_key(name): i for i, name in enumerate(classes)}
-        if foreign := sorted({name for name in names if value_key(name) not in code}):
-            example = ",".join(f"{ours}:NAME" for ours in classes[:2])
-            raise UserError(
-                f"{self.name} predicts {listing(foreign, 5)}, but the labels are {listing(classes, 5)}. Give the "
-                f"labels the model's names, as in --label_map {example}."
+        names = self.answers(self.outputs(inputs), classes if len(classes) == 2 else ("0", "1")).labels
+        code = {value_key(class_name(name)): i for i, name in enumerate(classes)}
+        if foreign := sorted({name for name in names if value_key(class_name(name)) not in code}):
+            raise self.mismatch(foreign, classes)
+        return np.array([code[value_key(class_name(name))] for name in names])
+
+    def mismatch(self, own: Sequence[str], labels: Sequence[str]) -> UserError:
+        example = ",".join(f"{label}:NAME" for label in labels[:2])
+        return UserError(
+            f"{self.name} predicts {listing(own, 5)}, but the labels are {listing(labels, 5)}. Give the labels the "
+            f"model's names, as in --label_map {example}."
+        )
+
+    def warn_if_trained_on(self, data: Any) -> None:
+        trained_on = self.run.config.dataset_kwargs.get("path") if self.run else None
+        if trained_on and isinstance(data, str | Path) and Path(trained_on).resolve() == Path(data).resolve():
+            log.warning(
+                "%s was trained on this file, so it errs too rarely here. Use other rows if you can.", self.name
             )
-        return np.array([code[value_key(name)] for name in names])
 
     def _use_run(self, run: Run) -> None:
         if run.inputs.kind is not self._kind:
             raise UserError(f"{self.name} reads {run.inputs.kind.name}, but the file's inputs are {self._kind.name}.")
-        self.run, self._model, self._classes = run, run.model, run.classes
+        self._network, self.classes = run.model, run.classes
         kept = ("model_kwargs", "freeze_featurizer", "max_token_length", "target_resolution")
         self.flags = {
             name: value for name, value in run.config.as_stored().items() if name in ("model", *kept) and value
         }
 
     def _use_checkpoint(self) -> None:
-        config = json.loads((model_folder(self.name) / "config.json").read_bytes())
+        folder = model_folder(self.name)
+        config = json.loads((folder / "config.json").read_bytes())
         if not any(
             name.endswith(("ForSequenceClassification", "ForImageClassification"))
             for name in config.get("architectures") or ()
         ):
             raise UserError(f"{self.name} has no trained classifier on top. Name a fine-tuned model, or a run.")
         names = config.get("id2label") or {"0": "0", "1": "1"}  # transformers leaves its default out
-        self._classes = [re.sub(r"^LABEL_(?=\d+$)", "", str(names[key])) for key in sorted(names, key=int)]
+        if len(names) < 2 or config.get("problem_type") in ("regression", "multi_label_classification"):
+            raise UserError(
+                f"{self.name} gives scores of its own for each output, and does not choose among classes. Wrap it in "
+                "a function that returns the probability that matters to you, and name that as module:function."
+            )
+        self.classes = [class_name(names[key]) for key in sorted(names, key=int)]
         transform = self._kind.defaults["transform"]
-        spec = ModelSpec(self.name, len(names), self._kind.name, transform=transform, classes=self._classes)
+        spec = ModelSpec(self.name, len(names), self._kind.name, transform=transform, classes=self.classes)
         with torch.random.fork_rng(devices=[]):
-            self._model = build_model(spec, {}).to(best_device()).eval()
-        self._function, self.flags = None, {"model": self.name}
+            self._network = build_model(spec, {}).to(best_device()).eval()
+        if self._kind is IMAGE:
+            from cdplugin.models.huggingface_images import use_own_processor
 
-    def _names(self, inputs: Iterator[Any]) -> Iterator[str]:
-        if self.run is not None or self._function is None:
-            logits = logits_of(self._model, self._kind, inputs, len(self._classes))
-            yield from (self._classes[k] for k in logits.argmax(axis=1))
-            return
-        while chunk := list(islice(inputs, _INPUTS_A_CALL)):
-            yield from self._answers_to(chunk)
+            use_own_processor(self._network, folder)
+        self.flags = {"model": self.name}
 
-    def _answers_to(self, inputs: list[Any]) -> list[str]:
-        rule = "It is given a list of inputs, and must return a label, or a dict with the key label, for each."
+    def _use_function(self, given: Any) -> None:
+        if not callable(given) and not hasattr(given, "predict"):
+            raise UserError(f"{self.name} is no function and has no method predict. {RULE}")
+        self._function = given
+        owner = getattr(given, "__self__", given)  # of a method, such as predict_proba
+        classes = owner.classes if isinstance(owner, Run) else getattr(owner, "classes_", None)
+        self.classes = None if classes is None else list(map(class_name, classes))
+
+    def _outputs_of_function(self, inputs: list[Any]) -> list[Any]:
+        function = self._function
         try:
-            function = self._function if callable(self._function) else self._function.predict
-            answers = list(function(inputs))
+            outputs = list(function(inputs) if callable(function) else function.predict(inputs))
+            if not callable(function) and hasattr(function, "predict_proba") and self.classes:
+                outputs = list(map(LabelWithRow, outputs, function.predict_proba(inputs)))
         except UserError:
             raise
         except Exception as error:  # the user's own code
-            raise UserError(f"{self.name} failed ({type(error).__name__}: {error}). {rule}") from None
-        if len(answers) != len(inputs):
-            raise UserError(f"{self.name} gave {len(answers)} answers for {len(inputs)} inputs. {rule}")
-        if any(isinstance(answer, list | tuple) or getattr(answer, "ndim", 0) for answer in answers):
-            raise UserError(f"{self.name} gave several values for one input, such as probabilities. {rule}")
-        return [cell_text(answer.get("label") if isinstance(answer, Mapping) else answer) for answer in answers]
+            raise UserError(f"{self.name} failed ({type(error).__name__}: {error}). {RULE}") from None
+        if len(outputs) != len(inputs):
+            raise UserError(f"{self.name} gave {len(outputs)} answers for {len(inputs)} inputs. {RULE}")
+        return [output.tolist() if isinstance(output, torch.Tensor) else output for output in outputs]

@@ -24,6 +24,8 @@ about into onto over under after before through up down out off away around agai
 there today yesterday tomorrow is was are were be been has had have will would can could should did does do not
 something anything nothing everything know go
 """
+_ENDS_PHRASE = frozenset(["", *_NOT_OWNED.split()])
+_NEXT_WORD = re.compile(r"\s+[\"“$]?([\w-]+)")
 
 
 class WordSwap:
@@ -47,7 +49,7 @@ class WordSwap:
         if assumed == target:
             return [x]
         swaps = self._swaps[assumed, target]
-        return [self._pattern.sub(lambda match: _in_case_of(match[0], self._swap(match, swaps)), x)]
+        return [self._pattern.sub(lambda match: in_case_of(match[0], self._swap(match, swaps)), x)]
 
     def _swap(self, match: re.Match[str], swaps: dict[str, str]) -> str:
         return swaps.get(match[0].lower(), match[0])
@@ -56,20 +58,27 @@ class WordSwap:
 class GenderSwap(WordSwap):
     """English gendered words. The next word decides between him and his, and between her and hers."""
 
-    _NEXT_WORD = re.compile(r"\s+[\"“$]?([\w-]+)")
-    _ENDS_PHRASE = frozenset(_NOT_OWNED.split())
-
     def __init__(self) -> None:
         super().__init__([pair.split(":") for pair in _GENDER_PAIRS.split()])
 
     def _swap(self, match: re.Match[str], swaps: dict[str, str]) -> str:
-        following = self._NEXT_WORD.match(match.string, match.end())
-        owns = following is not None and following[1].lower() not in self._ENDS_PHRASE
+        owns = not ends_phrase(match)
         by_grammar = {"her": "his" if owns else "him", "his": "her" if owns else "hers"}
         return by_grammar.get(match[0].lower()) or super()._swap(match, swaps)
 
 
-def _in_case_of(original: str, word: str) -> str:
+def word_after(match: re.Match[str]) -> str:
+    """In lower case. It is empty before a mark of punctuation, and at the end."""
+    following = _NEXT_WORD.match(match.string, match.end())
+    return following[1].lower() if following else ""
+
+
+def ends_phrase(match: re.Match[str]) -> bool:
+    """Whether what follows is plainly no noun that the matched word could own or describe."""
+    return word_after(match) in _ENDS_PHRASE
+
+
+def in_case_of(original: str, word: str) -> str:
     if original.isupper() and len(original) > 1:
         return word.upper()
     return word[0].upper() + word[1:] if original[0].isupper() else word.lower()

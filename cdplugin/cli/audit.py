@@ -1,11 +1,12 @@
 """cdplugin audit."""
 
+import sys
 from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command, add_reading_flags
 from cdplugin.core.choices import Missing, PriorKind
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, printable
 from cdplugin.core.options import Count, Share
 from cdplugin.runs.flags import typed_as
 
@@ -13,42 +14,93 @@ from cdplugin.runs.flags import typed_as
 def add_to(commands: Any) -> None:
     parser = add_command(commands, "audit", print_audit)
     add = parser.add_argument
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--label", metavar="COLUMN")
     add("--attribute", metavar="COLUMN", help="several: a,b")
-    add("--score", metavar="COLUMN", help="probability of the label that sorts last")
-    add("--positive", metavar="LABEL", help="the label that --score is the probability of")
-    add("--pred", metavar="COLUMN", help="predicted label")
+    add("--label_map", metavar="MAP", help="such as 1-2:bad,4-5:good; other rows are dropped and counted")
     add("--pair", metavar="COLUMN", help="rows that share a value are counterfactuals")
     add("--threshold", type=typed_as(Share), metavar="T", help="a score or a share of raters is positive from here up")
-    add("--label_map", metavar="MAP", help="such as 1-2:bad,4-5:good; other rows are dropped and counted")
+    add("--positive", metavar="LABEL", help="the label that a score is the probability of")
     add("--min_group_size", type=typed_as(Count), metavar="N")
     add("--missing", choices=get_args(Missing), help="what to do with a row that has an empty cell")
     add_reading_flags(parser)
+
+    add = parser.add_argument_group("to run a model").add_argument
+    add("--model", help="a Hugging Face classifier, a run's folder, or module:function")
+    add("--text", metavar="COLUMN", help="for pairs: a,b")
+    add("--image", metavar="COLUMN")
+    add("--editor", **several, help="gender, names, identity, background, words:FILE, rewrites:FILE, module:function")
+    add("--masks", metavar="COLUMN_OR_FOLDER", help="for the background editor")
+
+    add = parser.add_argument_group("for predictions that exist").add_argument
+    add("--score", metavar="COLUMN", help="probability of the label that sorts last")
+    add("--pred", metavar="COLUMN", help="predicted label")
     add("--calibrate", action="store_true", help="a run's files: also score with a temperature fitted on its val.csv")
     add("--correct", choices=get_args(PriorKind), help="an ERM run's files: prior correction after training; needs z")
+
+    add = parser.add_argument_group("limits and output").add_argument
+    add("--min", **several, dest="least", metavar="METRIC=N", help="exit with status 1 below this, as in acc_wg=0.8")
+    add("--max", **several, dest="most", metavar="METRIC=N", help="the same above it, as in flip_rate=0.02")
+    add("--junit", type=Path, metavar="FILE", help="write the limits as test results for CI")
+    add("--html", type=Path, metavar="FILE", help="write a page")
     add("--json", action="store_true", help="print a split's entry of results.json")
 
 
-def print_audit(files: list[Path], calibrate: bool, correct: PriorKind | None, json: bool, **of_a_table: Any) -> None:
-    """Score any model's predictions.
+def print_audit(
+    least: list[str] | None, most: list[str] | None, junit: Path | None, html: Path | None, json: bool, **options: Any
+) -> int:
+    """Score any model or its predictions, and test it for flips.
 
     FILE is one table or folder of yours, or one or more files from a run's predictions folder.
     """
-    from cdplugin.api.auditing import audit
-    from cdplugin.api.auditing_runs import audit_run_files
-    from cdplugin.evaluation.readable import readable
+    from cdplugin.evaluation.limits import Limit, checks_of
     from cdplugin.files.writing import strict_json
+    from cdplugin.reports.audit_files import check_room_for, write_junit, write_page
+    from cdplugin.reports.audit_text import for_a_terminal, gate_line
+
+    if junit and not (least or most):
+        raise UserError("--junit reports limits, and there is none. Add --min or --max.")
+    if junit and html and junit.resolve() == html.resolve():
+        raise UserError("--junit and --html name one file. Give each its own.")
+    for path in filter(None, (junit, html)):
+        check_room_for(path)
+    if junit:  # if the audit fails or is killed, no earlier pass is left standing
+        write_junit(junit, [], "The audit did not finish.")
+    try:
+        limits = [Limit.of("min", text) for text in least or ()] + [Limit.of("max", text) for text in most or ()]
+        splits = _audited(**options)
+    except UserError as error:
+        if junit:
+            write_junit(junit, [], str(error))
+        raise
+
+    checks = checks_of(limits, splits)
+    print(strict_json(list(splits.values())[-1], ensure_ascii=True) if json else for_a_terminal(splits), flush=True)
+    if html:
+        write_page(splits, checks, html)
+        print(printable(f"The page is {html}."), file=sys.stderr)
+    if junit:
+        write_junit(junit, checks)
+    failed = [check for check in checks if not check.passes]
+    for check in failed:
+        print(printable(f"Failed: {check.verdict}"), file=sys.stderr)
+    if checks:
+        print(gate_line(checks), file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _audited(files: list[Path], calibrate: bool, correct: PriorKind | None, **of_a_table: Any) -> dict[str, Any]:
+    from cdplugin.api.auditing import audit
+    from cdplugin.api.auditing.runs import audit_run_files
 
     given = {name: value for name, value in of_a_table.items() if value is not None}
     if not given:
-        splits = audit_run_files(files, correct, calibrate)
-    elif len(files) > 1 or correct or calibrate:
+        return audit_run_files(files, correct, calibrate)
+    if len(files) > 1 or correct or calibrate:
         raise UserError(
             "Several files, --correct and --calibrate are for a run's own predictions, without column flags."
         )
-    elif not {"label", "attribute"} <= set(given):
-        raise UserError("For your own table, name its columns with --label, --attribute, and --score or --pred.")
-    else:
-        splits = {files[0].name: audit(files[0], **given)}
-    print(strict_json(list(splits.values())[-1], ensure_ascii=True) if json else readable(splits))
+    if "editor" in given:  # gender,names is as clear as gender names, but a file's name may hold a comma
+        given["editor"] = [name for text in given["editor"] for name in ([text] if ":" in text else text.split(","))]
+    return {files[0].name: audit(files[0], **given)}

@@ -44,4 +44,4 @@ def predict(
     if header is None:  # a run whose columns have numbers expects files like its own
         header = column is not None or loaded.config.dataset_kwargs.get("header", True)
     n_rows = predict_file(loaded, file, out, column, Reading(encoding, header, finds_every_key=True))
-    print(printable(f"{out} holds {n_rows:,} rows. With a label and an attribute, cdplugin audit scores them."))
+    print(printable(f"{out} holds {n_rows:,} rows. With a column of labels, cdplugin audit scores them."))

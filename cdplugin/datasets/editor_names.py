@@ -1,67 +1,97 @@
 """The values of the `editor` option, and the files that some of them name."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor
 from cdplugin.causal.protocols import Editor
+from cdplugin.causal.term_swap import IdentitySwap, NameSwap
 from cdplugin.causal.word_swap import GenderSwap, WordSwap
 from cdplugin.core.errors import UserError, listing, unknown
-from cdplugin.core.user_code import import_named
+from cdplugin.core.user_code import import_from_file_or_module, import_named
 from cdplugin.datasets.interface import Dataset, input_kind
-from cdplugin.files.records import Records
+from cdplugin.files.records import Records, value_key
 from cdplugin.files.tables import Table, code_of
 from cdplugin.files.writing import unprotect
+from cdplugin.inputs.base import InputKind
 from cdplugin.inputs.text import text_key
 
-_BUILT_IN: dict[str, tuple[Any, str, int]] = {  # class, input, most contexts
-    "suffix": (SuffixEditor, "text", 2),
-    "color": (ColorEditor, "image", 3),
-    "gender": (GenderSwap, "text", 2),
+OF_FIXED_CONTEXTS: dict[str, tuple[Any, int]] = {  # the class, and the most contexts
+    "suffix": (SuffixEditor, 2),
+    "color": (ColorEditor, 3),
+    "gender": (GenderSwap, 2),
 }
+OF_TERMS = {"names": NameSwap, "identity": IdentitySwap}
+_BUILT_IN = [*OF_FIXED_CONTEXTS, *OF_TERMS, "background"]
+
+
+def parts_of_name(name: str, inputs: InputKind) -> tuple[str, str]:
+    """The kind of editor and its file, if it is one of ours and fits the inputs. A user's own is "function"."""
+    kind, _, argument = name.partition(":")
+    if name not in _BUILT_IN and not argument:
+        raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
+    if name not in _BUILT_IN and kind not in ("words", "rewrites"):
+        return "function", ""
+    edited = "image" if kind in ("color", "background") else "text"
+    if inputs.name != edited:
+        raise UserError(f"editor={kind} edits {edited}, but this dataset holds {inputs.name}.")
+    return kind, argument
 
 
 def editor_named(name: str, dataset: Dataset) -> Editor:
-    kind, _, argument = name.partition(":")
-    contexts = dataset.rows.z.values
-
-    def require(modality: str, most_contexts: int = len(contexts)) -> None:
-        if input_kind(dataset).name != modality:
-            raise UserError(f"editor={kind} edits {modality}, but this dataset holds {input_kind(dataset).name}.")
-        if not 2 <= len(contexts) <= most_contexts:
-            wanted = "at least 2" if len(contexts) < 2 else f"at most {most_contexts}"
-            raise UserError(f"editor={kind} needs {wanted} attribute values, but the data has {listing(contexts)}.")
-
-    if name in _BUILT_IN:
-        require(*_BUILT_IN[name][1:])
-        return _BUILT_IN[name][0]()
-    if not argument:
-        raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
+    (kind, path), contexts = parts_of_name(name, input_kind(dataset)), dataset.rows.z.values
+    if kind == "function":
+        return own_editor(name)
+    most = OF_FIXED_CONTEXTS[kind][1] if kind in OF_FIXED_CONTEXTS else len(contexts)
+    if not 2 <= len(contexts) <= most:
+        wanted = "at least 2" if len(contexts) < 2 else f"at most {most}"
+        raise UserError(f"editor={kind} needs {wanted} attribute values, but the data has {listing(contexts)}.")
+    if kind in OF_FIXED_CONTEXTS:
+        return OF_FIXED_CONTEXTS[kind][0]()
+    if kind in OF_TERMS:
+        return OF_TERMS[kind](contexts)
     if kind == "words":
-        require("text")
-        try:
-            records = Records(argument, contexts)
-        except UserError as error:
-            rule = f"A word list needs a column for each attribute value ({listing(contexts)})."
-            raise UserError(f"{rule} {error}") from None
-        records.skips_repeated_header = False  # the contexts' own names may well be words to swap
-        table = Table.of_records(records).complete([], contexts)
-        return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True)))
+        return word_list(path, contexts)[0]
     if kind == "rewrites":
-        require("text")
-        return _rewrites(argument, contexts)
-    return import_named(name)
+        return rewrite_table(path, contexts)[0]
+    if not isinstance(dataset.editor, BackgroundEditor):
+        raise UserError("editor=background needs a mask of each image. Add masks=FOLDER to waterbirds or table.")
+    return dataset.editor
 
 
-def _rewrites(path: str, contexts: tuple[str, ...]) -> RewriteTable:
+def own_editor(name: str) -> Editor:
+    return import_from_file_or_module(name) if name.rpartition(":")[0].endswith(".py") else import_named(name)
+
+
+def word_list(path: str, contexts: Sequence[str] = ()) -> tuple[WordSwap, int]:
+    """The editor, and its number of contexts. Without `contexts`, every column is one."""
+    try:
+        records = Records(path, contexts or ["*"])
+    except UserError as error:
+        rule = f"A word list needs a column for each attribute value ({listing(contexts)})." if contexts else ""
+        raise UserError(f"{rule} {error}".strip()) from None
+    records.skips_repeated_header = False  # the contexts' own names may well be words to swap
+    contexts = contexts or records.names
+    if len(contexts) < 2:
+        raise UserError(f"{path} has one column. A word list has one for each context, with words to swap in a row.")
+    table = Table.of_records(records).complete([], contexts)
+    return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True))), len(contexts)
+
+
+def rewrite_table(path: str, contexts: Sequence[str] = ()) -> tuple[RewriteTable, int]:
+    """The editor, and its number of contexts. Without `contexts`, they are those that the file names."""
     columns = ["text", "target", "rewrite"]
     table = Table.read(path, columns, ["assumed"]).complete([], columns, " (a worksheet must be imported first)")
-    assumed = table.texts("assumed") if "assumed" in table else [""] * len(table)
-    texts, targets, rewrites = (map(unprotect, table.texts(column)) for column in columns)
+    assumed = list(map(unprotect, table.texts("assumed"))) if "assumed" in table else [""] * len(table)
+    texts, targets, rewrites = (list(map(unprotect, table.texts(column))) for column in columns)
+    contexts = contexts or sorted({value_key(name) for name in (*assumed, *targets) if name})
 
     def code(name: str) -> int:
         return code_of(name, contexts, f"context in {path},")
 
-    return RewriteTable(
-        (text_key(text), code(unprotect(source)) if source else None, code(target), rewrite)
+    entries = (
+        (text_key(text), code(source) if source else None, code(target), rewrite)
         for text, source, target, rewrite in zip(texts, assumed, targets, rewrites, strict=True)
     )
+    return RewriteTable(entries), len(contexts)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, ndtri
 
 from cdplugin.core.rows import Groups
 from cdplugin.evaluation.correlations import Correlations
@@ -18,12 +18,21 @@ TAIL = 0.025
 INTERVALS_VERSION = 2  # a summary without this number holds bootstrap intervals
 
 
-def wilson(successes: int, n: int) -> list[float]:
-    from scipy.stats import binomtest  # slow to import, and only pairs need it
-
+def wilson(successes: float, n: float) -> list[float]:
+    """`n` may be an effective size, and so need not be whole."""
     if not n:
         return [np.nan, np.nan]
-    return [float(end) for end in binomtest(successes, n).proportion_ci(1 - 2 * TAIL, method="wilson")]
+    z = float(ndtri(1 - TAIL))
+    centre, reach = successes + z**2 / 2, z * (successes * (n - successes) / n + z**2 / 4) ** 0.5
+    return [
+        (centre - reach) / (n + z**2) if successes else 0.0,
+        (centre + reach) / (n + z**2) if successes < n else 1.0,
+    ]
+
+
+def effective_size(ids: np.ndarray) -> float:
+    """Kish's, as if the rows that share an id always agreed."""
+    return len(ids) ** 2 / max(int((np.unique(ids, return_counts=True)[1] ** 2).sum()), 1)
 
 
 def exact_bounds(share: Any, n: Any, tail: float = TAIL) -> tuple[np.ndarray, np.ndarray]:
@@ -37,14 +46,13 @@ def exact_bounds(share: Any, n: Any, tail: float = TAIL) -> tuple[np.ndarray, np
 def intervals(
     predictions: Predictions, pairs: Predictions | None = None, correlations: Correlations | None = None
 ) -> dict[str, Any]:
-    groups, accuracies, n = predictions.rows.groups, group_accuracies(predictions), len(predictions.y)
+    groups, accuracies = predictions.rows.groups, group_accuracies(predictions)
     reported = np.flatnonzero(~np.isnan(accuracies))
     sizes = _independent_rows(groups, predictions.id)[reported]
-    everyone = Groups(["all"], np.arange(n), np.zeros(n, np.int64))
     average = (predictions.pred == predictions.y).mean()
     correlations = correlations or Correlations(predictions)
     result = {
-        "acc_avg": [float(end) for end in exact_bounds(average, _independent_rows(everyone, predictions.id)[0])],
+        "acc_avg": [float(end) for end in exact_bounds(average, effective_size(predictions.id))],
         **_of_groups([groups.names[g] for g in reported], accuracies[reported], sizes),
         "corr_within_y": correlations.intervals(TAIL),
         "corr_within_y_largest": correlations.interval_of_largest(TAIL),

@@ -49,9 +49,9 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
         line("worst group of labelled rows", "acc_wg_known"),
         line("worst-class accuracy", "acc_wc"),
     ]
-    if any(shown(s.get("wilds_acc_wg", s["acc_wg"])) != shown(s["acc_wg"]) for s in splits.values()):
+    if any("wilds_acc_wg" in s and shown(s["wilds_acc_wg"]) != shown(s["acc_wg"]) for s in splits.values()):
         lines.append(line("WILDS's own worst group", "wilds_acc_wg"))
-    for y in list(last["corr_within_y"])[:_MOST_CLASSES_SHOWN]:
+    for y in list(last.get("corr_within_y", ()))[:_MOST_CLASSES_SHOWN]:
         lines.append(line(f"|corr| within y={y}", "corr_within_y", y))
         lines.append(line("  without its bias", "corr_within_y_debiased", y))
     lines += [
@@ -60,15 +60,14 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
         line("  after temperature scaling", "ece_scaled"),
         line("  of the corrected output G", "ece_corrected"),
     ]
-    known = [
-        cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(("worst-group", "|corr", "  y:"))
-    ]
+    always = ("worst-group", "|corr", "  y:") if "acc_wg" in last else ()
+    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(always)]
     header = [f"{split} (inferred groups)" if summary.get("n_inferred") else split for split, summary in splits.items()]
     return [["", *header], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known]
 
 
 def _groups_to_show(summary: Summary) -> list[str]:
-    groups = list(summary["acc_by_group"])
+    groups = list(summary.get("acc_by_group", ()))
     if len(groups) <= _MOST_GROUPS_SHOWN:
         return groups
     return sorted((g for g in groups if summary["count_by_group"][g]), key=summary["acc_by_group"].get)[:5]

@@ -1,11 +1,13 @@
 """Hugging Face networks that read images, at the size and on the scale that their processors give."""
 
+from pathlib import Path
 from typing import Any
 
+import transformers
 from PIL import Image
 from torch import Tensor
 
-from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.base import Classifier, ModelSpec, Preprocess
 from cdplugin.models.pixels import ImagePreprocess, size_refusal
 
 
@@ -16,6 +18,23 @@ class ImageClassifier(Classifier):
 
     def forward(self, batch: Tensor) -> Tensor:
         return self.network(pixel_values=batch.flip(1) if self.reads_blue_first else batch).logits
+
+
+class _OwnProcessor(Preprocess):
+    """A checkpoint's image processor, with its own resizing and cropping."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def __call__(self, x: Image.Image) -> Tensor:
+        return self._processor(images=x, return_tensors="pt")["pixel_values"][0]
+
+
+def use_own_processor(model: Classifier, folder: Path) -> None:
+    """Makes a model that is not trained further predict as it does in a `transformers.pipeline`."""
+    assert isinstance(model, ImageClassifier)
+    model.preprocess = _OwnProcessor(transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
+    model.reads_blue_first = False
 
 
 def image_classifier(spec: ModelSpec, network: Any, processor: Any, packed: bool) -> ImageClassifier:

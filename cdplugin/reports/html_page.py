@@ -1,19 +1,19 @@
 """The page of a report."""
 
 import base64
-import re
-from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cdplugin.files.stored import FLIPPED_PAIRS, PREDICTIONS, read_versioned_json
+from cdplugin.reports.cells import Cell, ReportTable
+from cdplugin.reports.highlighting import highlighted
 from cdplugin.reports.plots import board_plots
 from cdplugin.reports.rendering import rendered
 from cdplugin.reports.selection import Board
 from cdplugin.reports.standings import Standing
-from cdplugin.reports.tables import Cell, ReportTable, leaderboard_table
+from cdplugin.reports.tables import leaderboard_table
 
 MOST_PLOTTED_BOARDS = 20
 _MOST_GROUPS, _PAIRS_SHOWN = 8, 3
@@ -62,17 +62,7 @@ def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:
     pairs = read_versioned_json(path)["pairs"][:_PAIRS_SHOWN] if path.exists() else []
     for pair in pairs:
         if "text" in pair["original"]:
-            pair["original"]["pieces"], pair["edited"]["pieces"] = _highlighted(
+            pair["original"]["pieces"], pair["edited"]["pieces"] = highlighted(
                 pair["original"]["text"], pair["edited"]["text"]
             )
     return pairs
-
-
-def _highlighted(before: str, after: str) -> tuple[list[tuple[str, bool]], list[tuple[str, bool]]]:
-    """Each text as (piece, is it edited)."""
-    old, new = (re.findall(r"\s*\S+", text) for text in (before, after))
-    edits = SequenceMatcher(None, old, new).get_opcodes()
-    return (
-        [("".join(old[i:j]), kind != "equal") for kind, i, j, _, _ in edits if j > i],
-        [("".join(new[i:j]), kind != "equal") for kind, _, _, i, j in edits if j > i],
-    )

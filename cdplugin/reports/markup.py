@@ -4,7 +4,7 @@ import re
 
 from cdplugin.core.errors import printable
 from cdplugin.files.writing import aligned
-from cdplugin.reports.tables import ReportTable
+from cdplugin.reports.cells import ReportTable
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

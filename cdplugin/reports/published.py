@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from cdplugin.evaluation.summary import flat
+from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.collecting import Collection
 from cdplugin.reports.selection import Board, Method, boards_of
 from cdplugin.reports.standings import Estimate
-from cdplugin.reports.tables import Cell, ReportTable, estimate_cell
+from cdplugin.reports.tables import estimate_cell
 from cdplugin.runs.flags import arguments_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cdplugin.core.errors import for_terminal, listing, printable
 from cdplugin.files.writing import aligned
-from cdplugin.reports.tables import Cell, ReportTable
+from cdplugin.reports.cells import Cell, ReportTable
 
 Scan = Mapping[str, Any]
 FAIR_CUES = (

@@ -1,14 +1,15 @@
 """Standings as tables: rounded for reading, or whole in a CSV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES
 from cdplugin.files.writing import csv_text
+from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.collecting import Unfinished
 from cdplugin.reports.notes import chosen_settings, notes_on, warnings_of
 from cdplugin.reports.selection import Board
@@ -23,24 +24,6 @@ LEGEND = (
     "Intervals are 95%, and allow for both the seeds and the sample of test rows. The gain is in worst-group accuracy, "
     "paired by seed. From two seeds on it has an interval, and * marks one that excludes 0.",
 )
-
-
-class Cell(NamedTuple):
-    """A table's cell as it is shown."""
-
-    text: str
-    value: float | None = None  # what the page sorts by
-
-
-class ReportTable(NamedTuple):
-    """A table that can be set as text, Markdown, LaTeX or HTML."""
-
-    title: str
-    subtitle: str
-    header: list[str]
-    rows: list[list[Cell]]
-    notes: list[str]
-    warnings: Sequence[str] = ()  # for the reader of the report, not for a paper's caption
 
 
 def estimate_cell(estimate: Estimate) -> Cell:

@@ -45,8 +45,8 @@ def _check(algorithm: Algorithm | type[Algorithm], name: str, train: TrainingSum
     if "editor" in algorithm.requires and train.editor is None:
         raise UserError(
             f"{name} needs an editor, and this dataset has none. Supply one with --dataset_kwargs editor=gender, "
-            "editor=words:FILE, editor=rewrites:FILE or editor=module:function; a table can also mark its pairs "
-            "with pair=COLUMN."
+            "editor=names, editor=identity, editor=words:FILE, editor=rewrites:FILE or editor=module:function. Images "
+            "get one from masks=FOLDER, and a table can also mark its pairs with pair=COLUMN."
         )
 
 

@@ -95,8 +95,8 @@ def test_a_scikit_learn_pipeline_is_a_model_and_a_length_needs_no_folder():
     run = cdplugin.fit(frame, text="body", label="rating", model="bag_of_words", n_epochs=1, **first["options"])
     test = pd.read_csv(run.log_dir / "predictions/test.csv")
     assert first["kind"] == "length" and (test.z == is_long[test.id]).all()
-    with pytest.raises(cdplugin.UserError, match="such as probabilities"):
-        cdplugin.scan(frame, text="body", label="rating", model=model.predict_proba)
+    by_probabilities = cdplugin.scan(frame, text="body", label="rating", model=model.predict_proba)
+    assert by_probabilities["candidates"][0]["name"] == first["name"]
 
 
 def test_words_that_come_together_are_one_candidate():

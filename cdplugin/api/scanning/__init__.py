@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.api.fit_data import table_options
+from cdplugin.api.next_run import training_command
 from cdplugin.api.scanning import cues as cue_sources
 from cdplugin.api.scanning.candidates import tested
 from cdplugin.api.scanning.choosing import suggestions
-from cdplugin.api.scanning.next_step import attribute_options, training_command
+from cdplugin.api.scanning.next_step import attribute_options
 from cdplugin.api.scanning.predicting import features_of, quick_predictions, users_predictions
 from cdplugin.api.scanning.rows import Request, ScannedRows
 from cdplugin.api.user_models import UserModel
@@ -93,7 +94,8 @@ def _scanned(data: Any, request: Request, given: Any, encoder: str, out: Path | 
     counts = Counts.of(cues.matrix.tocsr()[first], rows.y[first], is_wrong[first], len(rows.classes))
     entries = tested(suggestions(cues, counts), rows, pred)
     confirmed = [(one, entry) for one, entry in entries if entry["confirmed"]]
-    flags = _model_flags(rows, model, encoder, root_dir)
+    flags = {"algorithm": "PriorCorrectedERM", "algorithm_kwargs": {"prior": "balanced"}}
+    flags |= _model_flags(rows, model, encoder, root_dir)
     for (one, entry), options in zip(
         confirmed, attribute_options([one for one, _ in confirmed], rows, out), strict=True
     ):

@@ -1,21 +1,15 @@
-"""From a confirmed cue to the run that trains against it."""
+"""From a confirmed cue to the attribute of a run."""
 
 import hashlib
-import os
-import re
-import shlex
 import tempfile
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cdplugin.api.scanning.choosing import Suggestion
-from cdplugin.api.scanning.rows import Request, ScannedRows
+from cdplugin.api.scanning.rows import ScannedRows
 from cdplugin.datasets.table_attributes import CHECK
 from cdplugin.files.writing import csv_text, write_text
-from cdplugin.runs.flags import arguments_of
 
 
 def attribute_options(confirmed: list[Suggestion], rows: ScannedRows, out: Path | None) -> list[dict[str, str]]:
@@ -38,28 +32,3 @@ def attribute_options(confirmed: list[Suggestion], rows: ScannedRows, out: Path 
         one.cue.options or {"attribute_path": str(path), "attribute": f"cue_{rank}"}
         for rank, one in enumerate(confirmed, 1)
     ]
-
-
-def training_command(
-    path: str | os.PathLike[str], request: Request, name: str, options: dict[str, str], flags: dict[str, Any]
-) -> str:
-    """`flags` choose the model."""
-    changed = {one.name: value for one in fields(request) if (value := getattr(request, one.name)) != one.default}
-    run = {
-        "algorithm": "PriorCorrectedERM",
-        "algorithm_kwargs": {"prior": "balanced"},
-        **flags,
-        "dataset": "table",
-        "dataset_kwargs": {"path": os.fspath(path), **changed, **options},
-        "log_dir": _free_folder(name),
-    }
-    return shlex.join(["run_expt.py", *arguments_of(run)])
-
-
-def _free_folder(name: str) -> str:
-    folder = base = "logs/without_" + (re.sub(r"\W+", "_", name).strip("_")[:40] or "cue")
-    number = 1
-    while os.path.lexists(folder):
-        number += 1
-        folder = f"{base}_{number}"
-    return folder

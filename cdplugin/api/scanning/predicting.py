@@ -1,6 +1,5 @@
 """The predictions that a scan examines: a quick model's, or those of the user's own."""
 
-import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from cdplugin.models.frozen import FrozenFeatures
 
 _N_FOLDS = 3
 _INVERSE_PENALTY = 3.0
-log = logging.getLogger(__name__)
 
 
 def features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Any:
@@ -57,15 +55,10 @@ def quick_predictions(rows: ScannedRows, features: Any) -> np.ndarray:
 def users_predictions(rows: ScannedRows, model: UserModel, data: Any) -> np.ndarray:
     used, pred = np.r_[rows.suggesting, rows.confirming], np.zeros(len(rows), np.int64)
     inputs: Any = rows.inputs_at(used)
-    if model.run is not None:
-        trained_on = model.run.config.dataset_kwargs.get("path")
-        if trained_on and isinstance(data, str | Path) and Path(trained_on).resolve() == Path(data).resolve():
-            log.warning(
-                "%s was trained on this file, so it errs too rarely here. Scan other rows if you can.", model.name
-            )
-        if rows.kind is FEATURES:  # in the run's own columns and scale
-            columns = model.run.inputs.columns
-            table = Table.of_parts(rows.parts, [*columns, rows.label], (), rows.reading, columns)
-            inputs = model.run.inputs.features_in(table)[rows.table.positions[used]]
+    model.warn_if_trained_on(data)
+    if model.run is not None and rows.kind is FEATURES:  # in the run's own columns and scale
+        columns = model.run.inputs.columns
+        table = Table.of_parts(rows.parts, [*columns, rows.label], (), rows.reading, columns)
+        inputs = model.run.inputs.features_in(table)[rows.table.positions[used]]
     pred[used] = model.predict(inputs, rows.classes)
     return pred

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
 
-from cdplugin.api.auditing import audit_summary
+from cdplugin.api.auditing.scoring import audit_summary
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.core.choices import PriorKind
 from cdplugin.core.errors import UserError
@@ -28,7 +28,8 @@ def audit_run_files(
     for path in paths:
         if path.is_dir() or (not Records(path, [], ["logit_0"]).names and not path.with_name(SCHEMA).exists()):
             raise UserError(
-                f"{path} is not from a run. Name its columns with --label, --attribute, and --score or --pred."
+                f"{path} is not from a run. Name its columns with --label, --attribute, and --score or --pred. "
+                "To run a model on it, add --model."
             )
     paths, folder = sorted(paths, key=lambda path: "flipped" in path.name), paths[0].parent
     offsets = post_hoc_offsets(folder, correct) if correct else None

@@ -1,16 +1,15 @@
-"""Our metrics for any model's predictions, without training and without torch."""
+"""From labels and predictions to a summary."""
 
 import logging
+import re
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from cdplugin.api.audited_table import from_arrays, from_columns
+from cdplugin.api.auditing.table import from_arrays, from_columns
 from cdplugin.core.choices import Missing
-from cdplugin.core.errors import UserError, listing, unknown
-from cdplugin.core.options import Share, convert
+from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, details, summarise
@@ -24,60 +23,24 @@ _SMALLEST_SCORE = 1e-15
 log = logging.getLogger(__name__)
 
 
-def audit(
-    data: Any = None,
-    *,
-    label: Any,
+def audit_predictions(
+    data: Any,
+    given: dict[str, Any],
     attribute: Any,
-    score: Any = None,
-    pred: Any = None,
-    pair: Any = None,
-    positive: Any = None,
-    min_group_size: int | None = None,
-    missing: Missing = "error",
-    encoding: str | None = None,
-    header: bool = True,
-    label_map: Any = None,
-    threshold: float | None = None,
+    positive: Any,
+    min_group_size: int | None,
+    missing: Missing,
+    reading: Reading,
+    label_map: Any,
+    threshold: float | None,
 ) -> Summary:
-    """Scores any model's predictions, and returns the entry that a split has in results.json.
-
-    Args:
-        data: A DataFrame or a path, whose columns the next five arguments name. Without it they are arrays.
-        label: The true labels.
-        attribute: What predictions should ignore. Several are "a,b" as columns, and a dict or a matrix as arrays.
-        score: The probability of the label `positive`, or all that scikit-learn's `predict_proba` returns.
-        pred: The predicted labels. One of `score` and `pred` is needed.
-        pair: Rows that share a value are counterfactuals, and give a flip rate.
-        positive: By default, the label that sorts last.
-        min_group_size: Smaller groups are left out of the worst group.
-        missing: Whether a row with an empty cell is an "error", or one to "drop".
-        encoding: That of the file, if it is not UTF-8, UTF-16 or Windows-1252.
-        header: Whether the file has one. If not, its columns are numbered from 1.
-        label_map: The class of each label, as a dict or as "1-2:bad,4-5:good". Other rows are dropped and counted.
-        threshold: A score, or a share of raters as label or attribute, counts as positive from this value up.
-
-    Example:
-        audit("scores.csv", label="rating", attribute="topic", score="p_good")["acc_wg"]
-    """
-    if score is None and pred is None:
-        raise UserError("An audit needs a score or a predicted label: give --score or --pred.")
-    if missing not in get_args(Missing):
-        raise unknown("value of missing", missing, get_args(Missing))
-    try:
-        threshold = convert(threshold, Share | None)
-    except ValueError as error:
-        raise UserError(f"threshold {error}.") from None
-    if (encoding is not None or not header) and not isinstance(data, str | Path):
-        raise UserError("encoding and header apply only to a file. Drop them.")
-    given = {"label": label, "score": score, "pred": pred, "pair": pair}
-    given = {role: value for role, value in given.items() if value is not None}
+    """`given` has the label, and those of score, pred and pair that there are. The rest is as in `audit`."""
     if data is None:
-        if conflict := order_conflict({**given, "attribute": attribute}):
+        if conflict := order_conflict(given if attribute is None else {**given, "attribute": attribute}):
             log.warning("%s", conflict)
         audited = from_arrays(given, attribute, positive)
     else:
-        audited = from_columns(data, given, attribute, positive, Reading(encoding, header))
+        audited = from_columns(data, given, attribute, positive, reading)
     table, roles, names, positive = audited.table, audited.roles, audited.attributes, audited.positive
 
     needed = [name for role, name in roles.items() if role != "pair"]
@@ -90,22 +53,47 @@ def audit(
         table = _mapped(table, roles, LabelMap(label_map))
     labels, logits, predicted = table.labels(roles["label"], fewest=1), None, None
     if audited.classes:
-        labels = _among(labels, audited.classes)
+        labels = among(labels, audited.classes)
     if "pred" in roles:
         labels, predicted = _with_predicted(labels, table.categories(roles["pred"]))
     if audited.probabilities is not None:
         logits = _of_probabilities(audited.probabilities[table.positions], audited.classes, labels, threshold)
         predicted = logits.argmax(axis=1) if predicted is None else predicted
     elif "score" in roles:
-        labels = _with_both_classes(labels, positive)
+        labels = with_both_classes(labels, positive)
         logits, by_score = _of_score(table, roles["score"], labels, positive, threshold)
         predicted = by_score if predicted is None else predicted
     assert predicted is not None
     ids = table.pair_ids(roles["pair"]) if "pair" in roles else None
-    rows = Rows.build(labels, [table.attribute(name) for name in names], id=ids, min_group_size=min_group_size)
+    attributes = [table.attribute(name) for name in names]
     del table, audited
-    predictions = Predictions(rows, logits, predicted)
-    return audit_summary(predictions, predictions if ids is not None else None)
+    return table_summary(labels, attributes, logits, predicted, ids, min_group_size)
+
+
+def table_summary(
+    labels: Column,
+    attributes: list[Column],
+    logits: np.ndarray | None,
+    predicted: np.ndarray,
+    ids: np.ndarray | None,
+    min_group_size: int | None,
+) -> Summary:
+    """Without an attribute there are no groups and no correlations."""
+    if attributes:
+        rows = Rows.build(labels, attributes, id=ids, min_group_size=min_group_size)
+        predictions = Predictions(rows, logits, predicted)
+        return audit_summary(predictions, predictions if ids is not None else None)
+    if min_group_size is not None:
+        raise UserError("Groups are made by an attribute, so --min_group_size needs --attribute.")
+    constant = Column("z", ("any",), np.zeros(len(predicted), np.int64))
+    predictions = Predictions(Rows.build(labels, [constant]), logits, predicted)
+    summary = summarise(predictions) | details(predictions, None)
+    summary["acc_wc"], summary["intervals"]["acc_wc"] = summary["acc_wg"], summary["intervals"]["acc_wg"]
+    return _without_groups(summary) | {"intervals": _without_groups(summary["intervals"])}
+
+
+def _without_groups(figures: Summary) -> Summary:
+    return {name: value for name, value in figures.items() if not re.search("group|^acc_wg|^corr_", name)}
 
 
 def audit_summary(predictions: Predictions, pairs: Predictions | None, temperature: float | None = None) -> Summary:
@@ -138,31 +126,39 @@ def _mapped(table: Table, roles: dict[str, str], label_map: LabelMap) -> Table:
     return table.with_column(roles["pred"], classes[predicted.codes])
 
 
-def _among(labels: Column, classes: list[str]) -> Column:
+def among(labels: Column, classes: list[str]) -> Column:
     """With the classes that no row has, and in the same order as before."""
     known = set(map(value_key, labels.values))
     return replace(labels, values=(*labels.values, *(name for name in classes if value_key(name) not in known)))
 
 
+def are_spelt_otherwise(n_labels: int, n_alike: int, n_new: int) -> bool:
+    """From how many predicted values are labels too, and how many are not."""
+    if n_labels == 1:  # in a test suite with one label, every mistake is a value that is never a label
+        return not n_alike
+    return n_new >= n_alike or n_new > n_labels
+
+
+def logits_of_probabilities(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(probabilities.clip(_SMALLEST_SCORE))
+
+
 def _with_predicted(labels: Column, predicted: Column) -> tuple[Column, np.ndarray]:
     known = {value_key(value) for value in labels.values}
     new = [value for value in predicted.values if value_key(value) not in known]
-    n_alike = len(predicted.values) - len(new)
-    # In a test suite with one label, every mistake is a value that is never a label.
-    is_spelt_otherwise = not n_alike if len(known) == 1 else len(new) >= n_alike or len(new) > len(known)
-    if new and is_spelt_otherwise:
+    if new and are_spelt_otherwise(len(known), len(predicted.values) - len(new), len(new)):
         raise UserError(
             f"The predictions ({listing(predicted.values, 5)}) are not among the labels "
             f"({listing(labels.values, 5)}). Spell them alike; for probabilities, use --score."
         )
     if new and len(known) > 1:
         log.warning("Predicted but never a label, so always wrong: %s.", listing(new))
-    labels = _among(labels, new)
+    labels = among(labels, new)
     code = {value_key(value): i for i, value in enumerate(labels.values)}
     return labels, np.array([code[value_key(value)] for value in predicted.values])[predicted.codes]
 
 
-def _with_both_classes(labels: Column, positive: Any) -> Column:
+def with_both_classes(labels: Column, positive: Any) -> Column:
     """A score is about two classes, even where every row has the same label."""
     if len(labels.values) > 1:
         return labels
@@ -181,7 +177,7 @@ def _of_probabilities(matrix: np.ndarray, classes: list[str], labels: Column, th
     if threshold is not None:
         raise UserError("threshold cuts the score of one class. Give that column alone.")
     columns = [code_of(value, classes, "class of the scores,") for value in labels.values]
-    return np.log(matrix[:, columns].clip(_SMALLEST_SCORE))
+    return logits_of_probabilities(matrix[:, columns])
 
 
 def _of_score(
@@ -204,7 +200,7 @@ def _of_score(
             *(labels.values[code], labels.values[1 - code]),
         )
     by_class = [1 - scores, scores] if code == 1 else [scores, 1 - scores]
-    logits = np.log(np.column_stack(by_class).clip(_SMALLEST_SCORE))
+    logits = logits_of_probabilities(np.column_stack(by_class))
     if threshold is None:
         return logits, logits.argmax(axis=1)
     return logits, np.where(is_at_least(scores, threshold), code, 1 - code)

@@ -1,4 +1,4 @@
-"""What an audit is given, as one table."""
+"""Labels and predictions that an audit is given, as one table."""
 
 import logging
 from collections.abc import Mapping
@@ -31,10 +31,8 @@ class Audited(NamedTuple):
 
 
 def from_columns(data: Any, roles: Mapping[str, Any], attribute: Any, positive: Any, reading: Reading) -> Audited:
-    for role, name in {
-        **roles,
-        "attribute": attribute[0] if isinstance(attribute, list | tuple) else attribute,
-    }.items():
+    first = attribute[0] if isinstance(attribute, list | tuple) and attribute else attribute
+    for role, name in (roles if first is None else {**roles, "attribute": first}).items():
         if not isinstance(name, str | int):
             raise UserError(f"With data, {role} must name one of its columns. Without data, all may be arrays.")
     columns, patterns = {role: str(name) for role, name in roles.items()}, _names(attribute)
@@ -62,12 +60,14 @@ def from_arrays(roles: Mapping[str, Any], attribute: Any, positive: Any) -> Audi
             probabilities, positive = None, classes[1] if positive is None else positive
         else:
             arrays["score"] = probabilities.max(axis=1)  # so that a row without scores is found
-    attributes = named_columns("z", attribute)
+    attributes = {} if attribute is None else named_columns("z", attribute)
     table = Table.of_arrays(attributes | {f"<{role}>": values for role, values in arrays.items()})
     return Audited(table, {role: f"<{role}>" for role in arrays}, list(attributes), positive, probabilities, classes)
 
 
 def _names(attribute: Any) -> list[str]:
+    if attribute is None:
+        return []
     return split_names(list(map(str, attribute)) if isinstance(attribute, list | tuple) else str(attribute))
 
 

@@ -1,0 +1,107 @@
+"""Our metrics for any model. Predictions that exist already are scored without torch."""
+
+import json
+from pathlib import Path
+from typing import Any, get_args
+
+from cdplugin.api.auditing.scoring import audit_predictions
+from cdplugin.core.choices import Missing
+from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.global_state import restored_import_path
+from cdplugin.core.options import Share, convert
+from cdplugin.evaluation.summary import Summary
+from cdplugin.files.records import cell_text
+from cdplugin.files.source import Reading
+
+
+def audit(
+    data: Any = None,
+    *,
+    label: Any = None,
+    attribute: Any = None,
+    score: Any = None,
+    pred: Any = None,
+    pair: Any = None,
+    positive: Any = None,
+    min_group_size: int | None = None,
+    missing: Missing = "error",
+    encoding: str | None = None,
+    header: bool = True,
+    label_map: Any = None,
+    threshold: float | None = None,
+    model: Any = None,
+    text: Any = None,
+    image: Any = None,
+    editor: Any = None,
+    masks: Any = None,
+) -> Summary:
+    """Scores a model or its predictions, and returns the entry that a split has in results.json.
+
+    Args:
+        data: A DataFrame or a path, whose columns the other arguments name. Without it they are arrays.
+        label: The true labels. A flip test with `model` and `editor` does without.
+        attribute: What predictions should ignore. Several are "a,b" as columns, and a dict or a matrix as arrays.
+        score: The probability of the label `positive`, or all that scikit-learn's `predict_proba` returns.
+        pred: The predicted labels. One of `score`, `pred` and `model` is needed.
+        pair: Rows that share a value are counterfactuals, and give a flip rate.
+        positive: By default, the label that sorts last.
+        min_group_size: Smaller groups are left out of the worst group.
+        missing: Whether a row with an empty cell is an "error", or one to "drop".
+        encoding: That of the file, if it is not UTF-8, UTF-16 or Windows-1252.
+        header: Whether the file has one. If not, its columns are numbered from 1.
+        label_map: The class of each label, as a dict or as "1-2:bad,4-5:good". Other rows are dropped and counted.
+        threshold: A score, or a share of raters as label or attribute, counts as positive from this value up.
+        model: A run or its folder, a Hugging Face classifier, or a function or scikit-learn model, which is then run.
+        text, image: What `model` reads. A run knows its own columns.
+        editor: An editor or its name, or a list of them. The key `editors` then holds a flip test for each.
+        masks: For the editor "background", a column or a folder of masks.
+
+    Example:
+        audit("scores.csv", label="rating", attribute="topic", score="p_good")["acc_wg"]
+        audit("reviews.csv", model="logs", editor="names")["editors"]["names"]["flip_rate"]
+    """
+    if missing not in get_args(Missing):
+        raise unknown("value of missing", missing, get_args(Missing))
+    try:
+        threshold = convert(threshold, Share | None)
+    except ValueError as error:
+        raise UserError(f"threshold {error}.") from None
+    if (encoding is not None or not header) and not isinstance(data, str | Path):
+        raise UserError("encoding and header apply only to a file. Drop them.")
+    if pair is not None and attribute is None:
+        raise UserError("The rows of a pair differ in their attribute, so --pair needs --attribute.")
+    if model is None:
+        if idle := list(_given(text=text, image=image, editor=editor, masks=masks)):
+            raise UserError(f"{listing([f'--{name}' for name in idle])} can only serve a model. Name one with --model.")
+        if label is None:
+            raise UserError("Name the true labels with --label, or run a flip test with --model and --editor.")
+        if score is None and pred is None:
+            raise UserError("An audit needs a score, a predicted label or a model: give --score, --pred or --model.")
+        roles = _given(label=label, score=score, pred=pred, pair=pair)
+        reading = Reading(encoding, header)
+        return audit_predictions(
+            data, roles, attribute, positive, min_group_size, missing, reading, label_map, threshold
+        )
+
+    from cdplugin.api.auditing.rows import Request
+    from cdplugin.api.auditing.running import audit_model
+    from cdplugin.api.fit_data import table_options
+
+    if score is not None or pred is not None:
+        raise UserError("--model makes the predictions, so drop --score and --pred.")
+    editors = list(editor) if isinstance(editor, list | tuple) else [] if editor is None else [editor]
+    if masks is not None and "background" not in editors:
+        raise UserError("--masks is for --editor background. Add that, or drop it.")
+    if isinstance(label_map, dict):
+        label_map = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
+    columns = table_options(data, _given(text=text, image=image, label=label, attribute=attribute, pair=pair))
+    data = columns.pop("path")
+    columns.pop("features", None)  # only a run reads those, and it knows their columns
+    how = _given(label_map=label_map, threshold=threshold, missing=missing, encoding=encoding, header=header)
+    request = Request(**columns, masks=None if masks is None else str(masks), **how)
+    with restored_import_path():
+        return audit_model(data, request, model, editors, positive, min_group_size)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -1,0 +1,103 @@
+"""One editor's flip test: which inputs the model is asked about, and what its answers show."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cdplugin.api.auditing.edits import RowEditor
+from cdplugin.api.auditing.rows import AuditedRows
+from cdplugin.api.model_answers import Answers
+from cdplugin.evaluation.intervals import effective_size, wilson
+from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.features import FEATURES
+
+_WORST_KEPT = 10
+
+
+class Questions:
+    """Numbers the inputs, so that the model is asked once about each, however often it comes."""
+
+    def __init__(self, kind: InputKind) -> None:
+        self._kind = kind
+        self._numbers: dict[bytes, int] = {}
+
+    def new_among(self, inputs: Iterator[Any], numbers: list[int]) -> Iterator[Any]:
+        """Appends the number of every input to `numbers`."""
+        for x in inputs:
+            key = x.tobytes() if self._kind is FEATURES else self._kind.key(x)
+            is_new = key not in self._numbers
+            numbers.append(self._numbers.setdefault(key, len(self._numbers)))
+            if is_new:
+                yield x
+
+
+class FlipTest:
+    """A row flips if any of its edits gets another prediction than the row itself."""
+
+    def __init__(self, editor: RowEditor, rows: AuditedRows) -> None:
+        self._editor, self._rows = editor, rows
+        self._places: list[tuple[int, int]] = []  # of each input: its row, and 0 for the base or its edit from 1
+        self.numbers: list[int] = []  # of each input, among the questions
+
+    def inputs(self) -> Iterator[Any]:
+        for row in range(len(self._rows)):
+            base, variants = self._editor(row)
+            for place, x in enumerate([base, *variants] if variants else []):
+                self._places.append((row, place))
+                yield x
+
+    def findings(self, answers: Answers) -> dict[str, Any]:
+        row, place = np.array(self._places, np.int64).reshape(-1, 2).T
+        numbers, is_edit = np.array(self.numbers, np.int64), place > 0
+        bases = numbers[~is_edit]
+        unit = (np.cumsum(~is_edit) - 1)[is_edit]  # for each edit, its row's place among the editable ones
+        before, after = bases[unit], numbers[is_edit]
+        labels = np.array(answers.labels, object)
+        is_flip = labels[before] != labels[after]
+        n_editable, n_flipped = len(bases), len(np.unique(unit[is_flip]))
+        rate = n_flipped / n_editable if n_editable else np.nan
+        n_independent = effective_size(bases)  # copies of one input flip together
+
+        drop, mean_change = np.zeros(len(after)), np.nan
+        if answers.probabilities is not None and n_editable:
+            matrix, predicted = (
+                answers.probabilities.to_numpy(),
+                answers.probabilities.columns.get_indexer(labels[before]),
+            )
+            drop = matrix[before, predicted] - matrix[after, predicted]
+            mean_change = float((np.bincount(unit, np.abs(drop)) / np.bincount(unit)).mean())
+        flips = np.flatnonzero(is_flip)
+        flips = flips[np.argsort(-drop[flips], kind="stable")]
+        worst = flips[np.sort(np.unique(before[flips], return_index=True)[1])][:_WORST_KEPT]  # one for each input
+        return {
+            "editable": n_editable / len(self._rows),
+            "n_editable": n_editable,
+            "n_edits": len(after),
+            "n_flipped": n_flipped,
+            "flip_rate": rate,
+            "flip_rate_interval": wilson(rate * n_independent, n_independent),
+            "mean_change": mean_change,
+            "worst": [
+                self._example(int(row[is_edit][i]), int(place[is_edit][i]), before[i], after[i], answers) for i in worst
+            ],
+        }
+
+    def _example(self, row: int, place: int, before: int, after: int, answers: Answers) -> dict[str, Any]:
+        rows, (base, variants) = self._rows, self._editor(row)
+
+        def member(x: Any, number: int) -> dict[str, Any]:
+            label, scores = answers.labels[number], answers.probabilities
+            shown = {"text": x} if isinstance(x, str) else rows.kind.preview(x)  # whole, since the edit may come last
+            return {
+                **shown,
+                "pred": label,
+                "probability": None if scores is None else float(scores[label].iloc[number]),
+            }
+
+        return {
+            "where": rows.table.where(row),
+            "label": None if rows.labels is None else rows.labels.values[rows.labels.codes[row]],
+            "original": member(base, before),
+            "edited": member(variants[place - 1], after),
+        }

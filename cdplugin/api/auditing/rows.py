@@ -1,0 +1,109 @@
+"""The rows of a table on which an audit runs a model."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cdplugin.api.inference import Run
+from cdplugin.core.choices import Missing
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
+from cdplugin.files.layouts import parts_of
+from cdplugin.files.recoding import LabelMap, cut_shares, with_class_names
+from cdplugin.files.records import folded
+from cdplugin.files.source import Reading
+from cdplugin.files.suspicions import are_vectors
+from cdplugin.files.tables import Table, split_names
+from cdplugin.inputs.base import InputKind
+from cdplugin.inputs.columns import image_cells, text_cells, text_columns
+from cdplugin.inputs.features import FEATURES
+from cdplugin.inputs.image import IMAGE
+from cdplugin.inputs.text import TEXT
+from cdplugin.inputs.text_pair import TEXT_PAIR
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to read the table. Each field is the option of the dataset `table` that has its name."""
+
+    text: str | None = None
+    image: str | None = None
+    label: str | None = None
+    attribute: str | None = None
+    pair: str | None = None
+    masks: str | None = None
+    label_map: str | None = None
+    threshold: float | None = None
+    missing: Missing = "error"
+    encoding: str | None = None
+    header: bool = True
+
+
+class AuditedRows:
+    """The complete rows of a table. A run knows the columns of its inputs, so those need not be named."""
+
+    def __init__(self, data: Any, request: Request, run: Run | None) -> None:
+        parts, reading = parts_of(data), Reading(request.encoding, request.header)
+        if len(splits := {part.split for part in parts}) > 1:
+            log.warning("These files hold the splits %s, which are scored together.", listing(sorted(map(str, splits))))
+        self.kind, self.columns = _inputs_named(request, run, parts[0], reading)
+        label, patterns = [request.label] if request.label else [], split_names(request.attribute)
+        pair, masks = [request.pair] if request.pair else [], [request.masks] if request.masks else []
+        intact = [*masks, *self.columns] if self.kind in (IMAGE, FEATURES) else []
+        table = Table.of_parts(parts, [*self.columns, *label, *patterns, *pair], masks, reading, intact)
+        table, names = with_class_names(table, table.class_names), table.expand(patterns)
+        if set(map(folded, self.columns)) & set(map(folded, label if self.kind is FEATURES else [*label, *names])):
+            raise UserError("The input, the label and each attribute must be different columns.")
+
+        remedy = None if request.missing == "drop" else ", or add --missing drop"
+        if self.kind is not FEATURES or label or names:  # a feature may be empty
+            table = table.complete([*label, *names], [] if self.kind is FEATURES else self.columns, remedy)
+        self.cut: list[str] = []  # the columns whose shares the threshold made 0 or 1
+        if request.threshold is not None:
+            table, self.cut = cut_shares(table, [*label, *names], request.threshold)
+        self.label_map = None if request.label_map is None else LabelMap(request.label_map)
+        if self.label_map is not None and request.label:
+            table, _ = self.label_map.applied(table, request.label)
+        self.table = table
+        self.labels: Column | None = table.labels(request.label, fewest=1) if request.label else None
+        self.attributes = [table.attribute(name) for name in names]
+        self.ids = table.pair_ids(request.pair) if request.pair else None
+        self.cells = self._cells(run)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def input_at(self, row: int) -> Any:
+        if self.kind is FEATURES:
+            return self.cells[row]
+        try:
+            return self.kind.load(self.cells[row])
+        except UserError as error:
+            raise UserError(f"{self.table.where(row)}: {error}") from None
+
+    def _cells(self, run: Run | None) -> Sequence[Any]:
+        if self.kind is IMAGE:
+            return image_cells(self.table, self.columns[0])
+        if self.kind is FEATURES:
+            assert run is not None
+            return list(run.inputs.features_in(self.table))
+        for column in self.columns:
+            if are_vectors(self.table.cells[column]):
+                raise UserError(f"--text {column} names a column of vectors, not of texts.")
+        return text_cells(self.table, self.columns)
+
+
+def _inputs_named(request: Request, run: Run | None, first: Any, reading: Reading) -> tuple[InputKind, list[str]]:
+    if request.text and request.image:
+        raise UserError("A model reads texts or images. Give one of --text and --image.")
+    if request.image:
+        return IMAGE, [request.image]
+    if request.text:
+        columns = text_columns(request.text, first, reading)
+        return TEXT if len(columns) == 1 else TEXT_PAIR, columns
+    if run is None or not run.inputs.columns:
+        raise UserError("Name the column that the model reads, with --text or --image.")
+    return run.inputs.kind, run.inputs.columns

@@ -1,0 +1,115 @@
+"""What a user's model returned, in any of the usual forms, as labels and probabilities."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cdplugin.core.errors import UserError
+from cdplugin.files.records import cell_text
+
+RULE = (
+    "It is given a list of inputs. For each it must return a label, a probability, a row of probabilities, a dict "
+    "with label and score, a list of such dicts, or a dict from each class to its probability."
+)
+_ROUNDING = 0.02  # by which a row of probabilities may miss a sum of 1
+
+
+class Answers(NamedTuple):
+    """A class name for each input. `probabilities` has a column for each class, or is None if the model gave none."""
+
+    labels: list[str]
+    probabilities: pd.DataFrame | None
+
+
+class LabelWithRow(NamedTuple):
+    """From `predict` and `predict_proba`, which need not agree where a model has its own threshold."""
+
+    label: Any
+    row: Any
+
+
+def class_name(given: Any) -> str:
+    """Hugging Face calls a class without a name LABEL_0, and so on."""
+    return re.sub(r"^LABEL_(?=\d+$)", "", cell_text(given))
+
+
+def answers_in(outputs: Sequence[Any], classes: Sequence[str] | None, binary: Sequence[str] = ("0", "1")) -> Answers:
+    """`classes` name the places of a row. A lone probability is that of the second name in `binary`."""
+    forms = set(map(_form_of, outputs))
+    if len(forms) > 1 and forms != {"name", "number"}:
+        raise UserError(f"its answers are of several forms ({', '.join(sorted(forms))})")
+    if forms == {"number"} and not all(float(output).is_integer() for output in outputs):
+        scores = np.array([float(output) for output in outputs])
+        return _of_rows(np.column_stack([1 - scores, scores]), binary)
+    if forms <= {"name", "number"}:
+        return Answers(_names(outputs), None)
+    if forms == {"row"}:
+        return _of_rows(outputs, classes)
+    if forms == {"label with row"}:
+        labels, rows = zip(*outputs, strict=True)
+        return Answers(_names(labels), _of_rows(rows, classes).probabilities)
+    if forms == {"best class"} and not all("score" in output for output in outputs):
+        return Answers(_names([output["label"] for output in outputs]), None)
+    return _of_scores_by_class([_scores_by_class(output) for output in outputs])
+
+
+def _form_of(output: Any) -> str:
+    if isinstance(output, LabelWithRow):
+        return "label with row"
+    if isinstance(output, Mapping):
+        return "best class" if "label" in output else "dict of classes"
+    if isinstance(output, list | tuple) or getattr(output, "ndim", 0) > 0:
+        return "list of classes" if len(output) and isinstance(output[0], Mapping) else "row"
+    number = output.item() if hasattr(output, "item") else output
+    return "number" if isinstance(number, Real) and not isinstance(number, bool) else "name"
+
+
+def _names(labels: Sequence[Any]) -> list[str]:
+    names = [class_name(label.item() if hasattr(label, "item") else label) for label in labels]
+    if "" in names:
+        raise UserError(f"{names.count('')} of its answers are empty")
+    return names
+
+
+def _probabilities(given: Any) -> np.ndarray:
+    try:
+        return np.array(given, float)
+    except (TypeError, ValueError):
+        raise UserError("its scores are not numbers, or not equally many for each input") from None
+
+
+def _of_rows(rows: Any, classes: Sequence[str] | None) -> Answers:
+    matrix = _probabilities(rows)
+    is_matrix = matrix.ndim == 2 and matrix.shape[1] > 1
+    if not is_matrix or not (matrix >= 0).all() or (np.abs(matrix.sum(axis=1) - 1) > _ROUNDING).any():
+        raise UserError("its scores are not probabilities from 0 to 1 that add up to 1 over the classes")
+    names = list(classes or map(str, range(matrix.shape[1])))
+    if len(names) != matrix.shape[1]:
+        raise UserError(f"it gave {matrix.shape[1]} scores for {len(names)} classes")
+    return Answers([names[k] for k in matrix.argmax(axis=1)], pd.DataFrame(matrix, columns=names))
+
+
+def _scores_by_class(output: Any) -> dict[str, Any]:
+    if isinstance(output, Mapping) and "label" not in output:
+        return dict(zip(_names(list(output)), output.values(), strict=True))
+    entries = [output] if isinstance(output, Mapping) else output
+    if not all(isinstance(entry, Mapping) and {"label", "score"} <= entry.keys() for entry in entries):
+        raise UserError("a dict in its list lacks the key label or score")
+    return dict(zip(_names([entry["label"] for entry in entries]), (e["score"] for e in entries), strict=True))
+
+
+def _of_scores_by_class(scores: list[dict[str, Any]]) -> Answers:
+    """A model may name only its best classes. Of two classes, one tells the other; of more, the rest stay unknown."""
+    given = pd.DataFrame(scores)
+    frame = pd.DataFrame(_probabilities(given), columns=given.columns)
+    if frame.isna().all(axis=1).any() or ((frame < 0) | (frame > 1)).any(axis=None):
+        raise UserError("its scores are not probabilities from 0 to 1")
+    labels = frame.idxmax(axis=1).tolist()
+    if frame.shape[1] == 2 and (frame.max(axis=1) >= 0.5).all():
+        first, second = frame.columns
+        frame = frame.fillna({first: 1 - frame[second], second: 1 - frame[first]})
+    return Answers(labels, None if frame.isna().any(axis=None) else frame)

@@ -1,0 +1,32 @@
+"""The command that trains against what a scan or an audit has found."""
+
+import os
+import re
+import shlex
+from dataclasses import fields
+from typing import Any
+
+from cdplugin.runs.flags import arguments_of
+
+
+def training_command(
+    path: str | os.PathLike[str], request: Any, name: str, options: dict[str, str], flags: dict[str, Any]
+) -> str:
+    """`request` is a dataclass of options of `table`, and `flags` choose the algorithm and the model."""
+    changed = {one.name: value for one in fields(request) if (value := getattr(request, one.name)) != one.default}
+    run = {
+        **flags,
+        "dataset": "table",
+        "dataset_kwargs": {"path": os.fspath(path), **changed, **options},
+        "log_dir": _free_folder(name),
+    }
+    return shlex.join(["run_expt.py", *arguments_of(run)])
+
+
+def _free_folder(name: str) -> str:
+    folder = base = "logs/without_" + (re.sub(r"\W+", "_", name).strip("_")[:40] or "cue")
+    number = 1
+    while os.path.lexists(folder):
+        number += 1
+        folder = f"{base}_{number}"
+    return folder
