@@ -1,18 +1,21 @@
-"""cdplugin worksheet export and import."""
+"""cdplugin worksheet export, fill and import."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command
 from cdplugin.core.choices import Contexts, ContextSource
-from cdplugin.core.errors import UserError
-from cdplugin.core.options import Probability
+from cdplugin.core.errors import UserError, printable
+from cdplugin.core.options import Count, Probability
 from cdplugin.runs.flags import FLAGS, add_flag, typed_as
+
+_ENCODING = "such as cp1251, for a file that is not UTF-8, UTF-16 or Windows-1252"
 
 
 def add_to(commands: Any) -> None:
-    worksheet = commands.add_parser("worksheet", help="Ask people for rewrites.")
-    sheets = worksheet.add_subparsers(required=True, metavar="export|import")
+    worksheet = commands.add_parser("worksheet", help="Ask people or a language model for rewrites.")
+    sheets = worksheet.add_subparsers(required=True, metavar="export|fill|import")
     exporting = add_command(sheets, "export", write_sheet)
     add = exporting.add_argument
     add("sheet", type=Path, help="the CSV file to write")
@@ -24,11 +27,20 @@ def add_to(commands: Any) -> None:
     add("--splits", nargs="+", default=["train", "test"], help="test rewrites give the flip rate (default: train test)")
     add("--overwrite", action="store_true")
 
+    add = add_command(sheets, "fill", answer_sheet).add_argument
+    add("sheet", type=Path)
+    add("--model", required=True, help="a Hugging Face name or folder; with --base_url, the server's name for a model")
+    add("--base_url", metavar="URL", help="an OpenAI-compatible server, which gets the texts and OPENAI_API_KEY")
+    add("--parallel", type=typed_as(Count), metavar="N", help="requests at a time, with --base_url (default: 4)")
+    add("--max_tokens", type=typed_as(Count), metavar="N", help="a longer answer counts as cut off")
+    add("--out", type=Path, help="fill a copy, in CSV, and leave the sheet as it is")
+    add("--encoding", help=_ENCODING)
+
     add = add_command(sheets, "import", read_sheet).add_argument
     add("sheet", type=Path)
     add("--out", type=Path, default=Path("rewrites.csv"))
     add("--overwrite", action="store_true")
-    add("--encoding", help="such as cp1251, for a file that is not UTF-8, UTF-16 or Windows-1252")
+    add("--encoding", help=_ENCODING)
 
 
 def write_sheet(
@@ -52,15 +64,70 @@ def write_sheet(
     print(f"{sheet} asks for {export_sheet(loaded, sheet, seed=seed, **options):,} rewrites.")
 
 
+def answer_sheet(
+    sheet: Path,
+    model: str,
+    base_url: str | None,
+    parallel: int | None,
+    max_tokens: int | None,
+    out: Path | None,
+    encoding: str | None,
+) -> int:
+    """Have a language model fill in the blank rows of a sheet.
+
+    Run it again to go on after a stop. No text leaves this machine without --base_url.
+    """
+    from cdplugin.api.worksheets.filling import fill_sheet
+    from cdplugin.api.worksheets.writers import Outcome, Writer
+
+    def start_writer() -> Writer:
+        if base_url is not None:
+            from cdplugin.api.worksheets.server_writer import ServerWriter
+
+            return ServerWriter(base_url, model, max_tokens, parallel or 4)
+        from cdplugin.api.worksheets.local_writer import LocalWriter
+
+        return LocalWriter(model, max_tokens)
+
+    if parallel and base_url is None:
+        raise UserError("--parallel counts the requests to a server. Add --base_url, or drop it.")
+    if out is not None and out.exists():
+        raise UserError(f"{out} exists, and may hold someone's work. To go on with it, give it as the sheet.")
+    counts = fill_sheet(sheet, out, model, start_writer, encoding)
+    if not counts:
+        print(printable(f"{sheet} has no blank row to fill."))
+        return 0
+    in_words = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in get_args(Outcome))
+    print(printable(f"Asked {model} for {counts.total():,} rewrites: {in_words}."))
+    if counts["written"]:
+        print(printable(f"They are marked as model-written in {out or sheet}. Read some before you import it."))
+    return 1 if counts["failed"] else 0
+
+
 def read_sheet(sheet: Path, out: Path, overwrite: bool, encoding: str | None) -> None:
     """Turn a filled sheet into a table of rewrites."""
-    from cdplugin.api.worksheets import import_sheet
+    from cdplugin.api.worksheets.importing import import_lines
+    from cdplugin.api.worksheets.probe import FEWEST_TEXTS, placement
+    from cdplugin.api.worksheets.sheet import read_lines
 
     _require_new(out, overwrite and out.resolve() != sheet.resolve())
-    outcome = import_sheet(sheet, out, encoding)
+    lines = read_lines(sheet, encoding)
+    outcome = import_lines(lines, sheet, out)
     counts = {kind: len(outcome.get(kind, ())) for kind in ("rewritten", "blank", "unchanged", "unknown")}
     in_words = ", ".join(f"{n:,} {kind}" for kind, n in counts.items())
     print(f"Coverage {counts['rewritten'] / sum(counts.values()):.1%}: {in_words}")
+    for writer, n in Counter(
+        line.written_by for line in lines if line.written_by and line.state == "rewritten"
+    ).items():
+        print(printable(f"{n:,} written by {writer}"))
+    if (found := placement(lines)) is None:
+        print(f"No probe checked the rewrites: it needs {FEWEST_TEXTS} texts of each context that assume no other.")
+    else:
+        print(
+            f"A probe of words places {found.n_in_target:,} of {found.n_rewrites:,} rewrites "
+            f"({found.n_in_target / found.n_rewrites:.1%}) in their target context, against {found.n_before:,} of the "
+            f"texts as they were. It tells the context of {found.accuracy:.1%} of original texts."
+        )
     print(f"Train with --dataset_kwargs editor=rewrites:{out}")
 
 

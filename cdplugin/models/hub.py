@@ -10,6 +10,7 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.files.text import file_digest
 
 _SETTINGS = ["*.json", "*.txt", "*.model"]
+_CHAT_TEMPLATE = "*.jinja"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -51,7 +52,7 @@ def _download(name: str, revision: str | None) -> Path:
         if not _is_whole(file):
             hf_hub_download(name, file.name, revision=folder.name, force_download=True)
     for weights in _WEIGHTS:
-        snapshot_download(name, revision=folder.name, allow_patterns=[*_SETTINGS, weights])
+        snapshot_download(name, revision=folder.name, allow_patterns=[*_SETTINGS, _CHAT_TEMPLATE, weights])
         if _has_weights(folder):
             break
     if not _has_preprocessing(folder):

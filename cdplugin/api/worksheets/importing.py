@@ -1,0 +1,46 @@
+"""Turns a filled sheet into a table of rewrites."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+from cdplugin.api.worksheets.sheet import WRITTEN_BY, Line, read_lines
+from cdplugin.core.errors import UserError, listing
+from cdplugin.files.writing import csv_text, write_text
+
+_CAUSES = {"blank": "have no rewrite", "unchanged": "repeat the text", "unknown": "do not match their id"}
+log = logging.getLogger(__name__)
+
+
+def import_sheet(sheet: Path, path: Path, encoding: str | None = None) -> dict[str, list[int]]:
+    """Writes a table for editor=rewrites:FILE. Returns the sheet's row numbers by what became of them."""
+    return import_lines(read_lines(sheet, encoding), sheet, path)
+
+
+def import_lines(lines: list[Line], sheet: Path, path: Path) -> dict[str, list[int]]:
+    outcome: dict[str, list[int]] = defaultdict(list)
+    entries = []
+    for line in lines:
+        state: str = line.state
+        outcome[state].append(line.number)
+        if state == "rewritten":
+            entries += _entries_of(line)
+    for state, cause in _CAUSES.items():
+        if outcome[state]:
+            log.warning("%d %s row(s) %s: %s.", len(outcome[state]), state, cause, listing(outcome[state]))
+    if not entries:
+        raise UserError(f"{sheet} has no usable rewrite. Fill in the rewrite column, and leave the others as they are.")
+    header = ["text", "assumed", "target", "rewrite"]
+    if any(writer for *_, writer in entries):
+        header.append(WRITTEN_BY)
+    write_text(path, csv_text(header, dict.fromkeys(entry[: len(header)] for entry in entries)), "utf-8-sig")
+    return dict(outcome)
+
+
+def _entries_of(line: Line) -> list[tuple[str, ...]]:
+    if line.id[0] == "s":  # a sampled context was drawn once for all, so its rewrites serve whatever training assumes
+        return [
+            (line.text, "", line.target, line.rewrite, line.written_by),
+            (line.text, "", line.assumed, line.text, ""),
+        ]
+    return [(line.text, line.assumed, line.target, line.rewrite, line.written_by)]
