@@ -14,6 +14,7 @@ from cdplugin.causal.word_swap import ends_phrase, in_case_of, word_after
 Member = list[list[str]]  # its forms, each with its spellings
 _ADJECTIVE, _ONE_PERSON, _SEVERAL_PEOPLE = range(3)
 _ARTICLE = re.compile(r"(?<![\w'’-])(an?)(\s+[\"“'‘]?)\Z", re.IGNORECASE)
+_SENTENCE_START = re.compile(r"(\A|[.!?\n])\W*\Z")
 _LOOK_BACK = 30  # characters
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,11 @@ class TermSwap:
     def __init__(self, families: Sequence[str], contexts: Sequence[str], skipped: Sequence[str] = ()) -> None:
         self._families = [_members(family) for family in families]
         self._terms: dict[str, Term] = {}
+        self._as_listed: set[str] = set()
         for number, family in enumerate(self._families):
             for member, forms in enumerate(family):
                 for form, spellings in enumerate(forms):
+                    self._as_listed.update(spellings)
                     for spelling in spellings:
                         self._terms.setdefault(spelling.lower(), Term(number, member, form))
         longest_first = sorted({*self._terms, *skipped}, key=lambda words: (-len(words), words))
@@ -91,10 +94,17 @@ class TermSwap:
     def _rewritten(self, x: str, found: list[tuple[re.Match[str], Term]], member: Callable[[Term], int]) -> str:
         pieces, done = [], 0
         for match, term in found:
-            word = in_case_of(match[0], self._families[term.family][member(term)][term.form][0])
+            word = self._in_case_for(match, self._families[term.family][member(term)][term.form][0])
             pieces += [_with_article_for(word, x[done : match.start()]), word]
             done = match.end()
         return "".join([*pieces, x[done:]])
+
+    def _in_case_for(self, match: re.Match[str], word: str) -> str:
+        """Usual spelling stays usual, so "black" becomes "Asian". Any other case is the author's, and is copied."""
+        before = match.string[max(0, match.start() - _LOOK_BACK) : match.start()]
+        if match[0] in self._as_listed and not match.string.islower() and not _SENTENCE_START.search(before):
+            return word
+        return in_case_of(match[0], word)
 
 
 class NameSwap(TermSwap):

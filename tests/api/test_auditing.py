@@ -68,7 +68,7 @@ def test_arrays_frames_labels_and_the_positive_class(frame):
         ({"score": [0.5, 3.0]}, "not a probability"),
         ({"score": [0.5, np.nan]}, "Index 1"),
         ({"pred": [0, 1]}, "not among the labels"),
-        ({}, "--score or --pred"),
+        ({}, "--score, --pred or --model"),
         ({"score": [0.5]}, "one length"),
         ({"score": [0, 1], "pair": [1, 1]}, "label changes"),
     ],
@@ -109,6 +109,7 @@ with contextlib.suppress(SystemExit):
     run_expt.main(["--help"])
 assert "numpy" not in sys.modules
 assert main.main("audit scores.csv --label label --attribute place --score score".split()) == 0
+assert main.main("audit scores.csv --label label --score score --min acc_avg=1 --junit a.xml --html a.html".split()) == 1
 assert "torch" not in sys.modules
 """)
     assert "worst-group accuracy" in subprocess.check_output([sys.executable, "check.py"], text=True)

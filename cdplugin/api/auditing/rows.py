@@ -105,5 +105,5 @@ def _inputs_named(request: Request, run: Run | None, first: Any, reading: Readin
         columns = text_columns(request.text, first, reading)
         return TEXT if len(columns) == 1 else TEXT_PAIR, columns
     if run is None or not run.inputs.columns:
-        raise UserError("Name the column that the model reads, with --text or --image.")
+        raise UserError("Name the column that the model reads, with --text or --image. Only a run knows its own.")
     return run.inputs.kind, run.inputs.columns
