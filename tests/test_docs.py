@@ -21,14 +21,17 @@ from tests.support import ROOT, blocks, commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
-# This suite itself, a test below, and tests/hosts/test_processes.py.
-RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate")
+# This suite itself, a test below, tests/hosts/test_processes.py and tests/api/test_worksheet_fill.py.
+RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate", "cdplugin worksheet fill")
 
 
 def reduced(command, tiny_bert, tiny_resnet=None):
     if command.startswith("make"):
         recipe = subprocess.check_output([*command.split(), "--dry-run", "--no-print-directory"], cwd=ROOT, text=True)
         command = recipe.splitlines()[-1].removeprefix(".venv/bin/")
+    if command.startswith("cdplugin audit") and "sst-2" in command:
+        pd.read_csv("reviews.csv")[:20].to_csv("few.csv")
+        return command.replace("reviews.csv", "few.csv")
     if not command.startswith(("run_expt.py", "cdplugin sweep")):
         return command
     command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{ROOT}/tests/standin_checkout")

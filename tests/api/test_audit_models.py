@@ -1,5 +1,4 @@
 import json
-import shlex
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -176,7 +175,7 @@ def test_a_run_scores_as_in_training_and_the_printed_command_trains_against_the_
     frame.assign(body=[f"{'he' if i % 2 else 'she'} n{i}" for i in frame.index]).to_csv("he.csv")
     train(f"{TABLE.replace('reviews.csv', 'he.csv')} --algorithm ERM --n_epochs 2", "leaning")
     command = audit("he.csv", model="leaning", label="rating", attribute="topic", editor="gender")["command"]
-    assert "FullCDA" in shlex.split(command) and shell(f"{command} --n_epochs 1") == 0
+    assert "--algorithm=FullCDA" in command and shell(f"{command} --n_epochs 1") == 0
 
 
 def counted_with_a_pipeline(classify, texts):
