@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from cdplugin.core.errors import UserError
+from cdplugin.inputs.base import InputKind
+
 
 class Example(NamedTuple):
     """A raw training example: its row number `id`, its text or image `x`, and the codes of its label and attribute.
@@ -43,6 +46,24 @@ class ContextModel(Protocol):
 
 def edits_own_context(editor: Editor | None) -> bool:
     return getattr(editor, "edits_own_context", False)
+
+
+def checked_edit(
+    editor: Editor, x: Any, assumed: int, target: int, rng: np.random.Generator, kind: InputKind, where: str
+) -> Any:
+    """For an editor's first call on a row. It may be the user's own code."""
+    try:
+        edited = editor(x, assumed=assumed, target=target, rng=rng)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"The editor failed on {where} ({type(error).__name__}: {error}). "
+            "It is called as editor(x, assumed=int, target=int, rng=Generator)."
+        ) from None
+    if edited is not None and not kind.holds(edited):
+        raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on {where}.")
+    return edited
 
 
 def draw(probabilities: Any, rng: np.random.Generator) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.causal.protocols import Editor, edits_own_context
+from cdplugin.causal.protocols import Editor, checked_edit, edits_own_context
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
@@ -76,18 +76,7 @@ class FlippedTest(AttributeDataset):
     def _edit(self, row: int, x: Any, target: int) -> Any:
         assert self.editor is not None
         assumed, rng = int(self.original.rows.z.codes[row]), np.random.default_rng([row, target])
-        try:
-            edited = self.editor(x, assumed=assumed, target=target, rng=rng)
-        except UserError:
-            raise
-        except Exception as error:  # the user's own code, met here for the first time
-            raise UserError(
-                f"The editor failed on row {row} ({type(error).__name__}: {error}). "
-                "It is called as editor(x, assumed=int, target=int, rng=Generator)."
-            ) from None
-        if edited is not None and not self._kind.holds(edited):
-            raise UserError(f"The editor turned a {type(x).__name__} into a {type(edited).__name__} on row {row}.")
-        return edited
+        return checked_edit(self.editor, x, assumed, target, rng, self._kind, f"row {row}")
 
     def _edits_of(self, row: int, x: Any) -> dict[int, Any]:
         """The row in each context of its flipped split."""

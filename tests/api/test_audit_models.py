@@ -91,7 +91,7 @@ def test_every_form_of_answer_gives_the_same(frame, form, has_probabilities):
         ({"text": None}, "--text or --image"),
         ({"editor": "gendre"}, "Did you mean 'gender'"),
         ({"editor": "background"}, "edits image"),
-        ({"editor": lambda x, **_: 5}, "returned a int"),
+        ({"editor": lambda x, **_: 5}, "turned a str into a int"),
         ({"pred": "rating"}, "drop --score and --pred"),
         ({"model": None}, "can only serve a model"),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 
 from cdplugin.api.auditing.rows import AuditedRows
 from cdplugin.causal.backgrounds import BackgroundEditor
-from cdplugin.causal.protocols import edits_own_context
+from cdplugin.causal.protocols import checked_edit, edits_own_context
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column, Rows
 from cdplugin.datasets import editor_names
@@ -79,16 +79,7 @@ def _with_function(given: Any, rows: AuditedRows) -> RowEditor:
 
     def edited(row: int, assumed: int, target: int) -> Any:
         x, rng = rows.input_at(row), np.random.default_rng([row, assumed, target])
-        try:
-            new = editor(x, assumed=assumed, target=target, rng=rng)
-        except Exception as error:  # the user's own code
-            raise UserError(
-                f"{rows.table.where(row)}: the editor failed ({type(error).__name__}: {error}). It is called as "
-                "function(x, assumed=, target=, rng=)."
-            ) from None
-        if new is not None and not rows.kind.holds(new):
-            raise UserError(f"The editor returned a {type(new).__name__}. It must return the new {rows.kind.name}.")
-        return new
+        return checked_edit(editor, x, assumed, target, rng, rows.kind, rows.table.where(row))
 
     def edits(row: int) -> Edits:
         if z is None:
