@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 from cdplugin.sweeps.planning import read_sweep
 from tests import support
@@ -129,7 +130,11 @@ def test_the_gpu_check_on_a_tiny_model():
 def marks_of(command):
     if re.search("--wilds_dir|--release", command):
         return [pytest.mark.checkout]
-    return [pytest.mark.long] if re.search(r"benchmarks/(\w+.toml|scale|extraction)", command) else []
+    return (
+        [pytest.mark.long]
+        if re.search(r"benchmarks/(\w+.toml|scale|extraction|backgrounds|rewrites)|sst-2", command)
+        else []
+    )
 
 
 @pytest.fixture
@@ -145,9 +150,12 @@ def results_data(command, real_data, tiny_bert, tiny_resnet):
         subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
         for table in Path("data/pacs64").glob("*.csv"):  # every image is read before training, whatever --frac says
             pd.read_csv(table)[::4].to_csv(table, index=False)
-    support.write_distinct_waterbirds(96)
+    Path("data/waterbirds_masks").mkdir()
+    for image in support.write_distinct_waterbirds(96).glob("*.bmp"):
+        ImageOps.expand(Image.new("L", (4, 4), 255), 4).save(f"data/waterbirds_masks/{image.stem}.png")
     for file in Path("benchmarks").glob("*.toml"):
         text = re.sub(r'model = "timm/.*"', f'model = "{tiny_resnet}"', file.read_text()).replace("128, 128", "32, 32")
+        text = text.replace('"facebook/dinov2-small"', f'"{tiny_resnet}"')
         text = text.replace("n_per_class = 3000", "n_per_class = 600")
         file.write_text(re.sub(r'model = "(sentence|distilbert).*"', f'model = "{tiny_bert}"', text))
 
@@ -186,6 +194,19 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert set(reviews[:4]) == {f"text:{word}{suffix}" for word in ("the", "and") for suffix in ("xxxx", "yyyy")}
         assert {"hypothesis:no", "hypothesis:never"} <= set(pairs)
         assert max(float(cluster[-5:-1]) for cluster in birds[:3]) > 0.7
+    elif "backgrounds.py" in command:
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], f"--model={tiny_resnet}"], text=True)
+        assert printed.count("% of 32\n") == 3 and Image.open("backgrounds.png").size == (1280, 480)
+    elif "rewrites.py" in command:
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], "--rows=4"], text=True)
+        assert "of 4" in printed.partition("By the people")[2]
+    elif command.startswith("cdplugin audit"):
+        pd.read_json("data/cebab.jsonl.gz", lines=True)[:200].to_csv("few.csv")
+        assert support.shell(command.replace("data/cebab.jsonl.gz", "few.csv")) == 0
+        assert "<td" in Path("audit.html").read_text()
+    elif "counterfactuals.toml" in command:
+        assert support.shell(f"{command} --seeds 0 --search 1 --n_epochs 1 --out runs") == 0
+        assert pd.read_csv("runs/leaderboard.csv").flip_rate.count() == 8
     elif re.search("labels.toml|baselines.toml", command):
         smaller = "Reweighted --frac 0.1" if "labels" in command else "JTT --search 2 --frac 0.1"
         assert support.shell(f"{command} --seeds 0 --out runs --algorithms {smaller}") == 0
