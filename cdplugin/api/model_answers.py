@@ -37,6 +37,13 @@ def class_name(given: Any) -> str:
     return re.sub(r"^LABEL_(?=\d+$)", "", cell_text(given))
 
 
+def are_distributions(matrix: np.ndarray) -> bool:
+    """Whether each row holds the probabilities of two or more classes, and of all that there are."""
+    if matrix.ndim != 2 or matrix.shape[1] < 2:
+        return False
+    return bool((matrix >= 0).all() and (np.abs(matrix.sum(axis=1) - 1) <= _ROUNDING).all())
+
+
 def answers_in(outputs: Sequence[Any], classes: Sequence[str] | None, binary: Sequence[str] = ("0", "1")) -> Answers:
     """`classes` name the places of a row. A lone probability is that of the second name in `binary`."""
     forms = set(map(_form_of, outputs))
@@ -84,8 +91,7 @@ def _probabilities(given: Any) -> np.ndarray:
 
 def _of_rows(rows: Any, classes: Sequence[str] | None) -> Answers:
     matrix = _probabilities(rows)
-    is_matrix = matrix.ndim == 2 and matrix.shape[1] > 1
-    if not is_matrix or not (matrix >= 0).all() or (np.abs(matrix.sum(axis=1) - 1) > _ROUNDING).any():
+    if not are_distributions(matrix):
         raise UserError("its scores are not probabilities from 0 to 1 that add up to 1 over the classes")
     names = list(classes or map(str, range(matrix.shape[1])))
     if len(names) != matrix.shape[1]:

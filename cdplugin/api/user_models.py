@@ -2,6 +2,7 @@
 
 import json
 import logging
+import traceback
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -56,6 +57,8 @@ class UserModel:
             self.name = str(given)
             if ":" in self.name and not Path(given).is_dir():
                 self._use_function(import_from_file_or_module(self.name))
+            elif self.name.endswith(".py"):
+                raise UserError(f"Name the function too, as in {self.name}:predict.")
             else:
                 self._use_checkpoint()
 
@@ -85,7 +88,7 @@ class UserModel:
         return np.array([code[value_key(class_name(name))] for name in names])
 
     def mismatch(self, own: Sequence[str], labels: Sequence[str]) -> UserError:
-        example = ",".join(f"{label}:NAME" for label in labels[:2])
+        example = ",".join(f"{label}:NAME" for label in labels[:5]) + (",..." if len(labels) > 5 else "")
         return UserError(
             f"{self.name} predicts {listing(own, 5)}, but the labels are {listing(labels, 5)}. Give the labels the "
             f"model's names, as in --label_map {example}."
@@ -149,7 +152,9 @@ class UserModel:
         except UserError:
             raise
         except Exception as error:  # the user's own code
-            raise UserError(f"{self.name} failed ({type(error).__name__}: {error}). {RULE}") from None
+            frames = traceback.extract_tb(error.__traceback__)[1:]  # the first is the call above
+            where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+            raise UserError(f"{self.name} failed ({type(error).__name__}: {error}){where}. {RULE}") from None
         if len(outputs) != len(inputs):
             raise UserError(f"{self.name} gave {len(outputs)} answers for {len(inputs)} inputs. {RULE}")
         return [output.tolist() if isinstance(output, torch.Tensor) else output for output in outputs]

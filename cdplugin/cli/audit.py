@@ -1,6 +1,8 @@
 """cdplugin audit."""
 
 import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -8,7 +10,7 @@ from cdplugin.cli.command import add_command, add_reading_flags
 from cdplugin.core.choices import Missing, PriorKind
 from cdplugin.core.errors import UserError, printable
 from cdplugin.core.options import Count, Share
-from cdplugin.runs.flags import typed_as
+from cdplugin.runs.flags import Parser, typed_as
 
 
 def add_to(commands: Any) -> None:
@@ -59,17 +61,19 @@ def print_audit(
     from cdplugin.reports.audit_files import check_room_for, write_junit, write_page
     from cdplugin.reports.audit_text import for_a_terminal, gate_line
 
-    if junit and not (least or most):
-        raise UserError("--junit reports limits, and there is none. Add --min or --max.")
-    if junit and html and junit.resolve() == html.resolve():
-        raise UserError("--junit and --html name one file. Give each its own.")
-    for path in filter(None, (junit, html)):
-        check_room_for(path)
     if junit:  # if the audit fails or is killed, no earlier pass is left standing
+        check_room_for(junit)
         write_junit(junit, [], "The audit did not finish.")
     try:
+        if junit and not (least or most):
+            raise UserError("--junit reports limits, and there is none. Add --min or --max.")
+        if junit and html and junit.resolve() == html.resolve():
+            raise UserError("--junit and --html name one file. Give each its own.")
+        if html:
+            check_room_for(html)
         limits = [Limit.of("min", text) for text in least or ()] + [Limit.of("max", text) for text in most or ()]
-        splits = _audited(**options)
+        with redirect_stdout(sys.stderr):  # what a user's model prints is no part of the result
+            splits = _audited(**options)
     except UserError as error:
         if junit:
             write_junit(junit, [], str(error))
@@ -88,6 +92,18 @@ def print_audit(
     if checks:
         print(gate_line(checks), file=sys.stderr)
     return 1 if failed else 0
+
+
+def record_refusal(arguments: Sequence[str], error: UserError) -> None:
+    """Flags that cannot be parsed must not leave an earlier pass in the file of --junit either."""
+    from cdplugin.reports.audit_files import check_room_for, write_junit
+
+    parser = Parser(add_help=False)
+    parser.add_argument("--junit", type=Path, nargs="?")
+    if junit := parser.parse_known_args(arguments)[0].junit:
+        with suppress(UserError, OSError):  # the refusal is the one message to show
+            check_room_for(junit)
+            write_junit(junit, [], str(error))
 
 
 def _audited(files: list[Path], calibrate: bool, correct: PriorKind | None, **of_a_table: Any) -> dict[str, Any]:

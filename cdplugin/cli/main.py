@@ -4,6 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import cdplugin
 from cdplugin.cli import audit, export, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
@@ -24,14 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int | None:
-    parser = _parser()
-    parsed, rest = parser.parse_known_args(arguments)
-    given = vars(parsed)
+    try:
+        given = _parsed(arguments)
+    except UserError as error:
+        if arguments and arguments[0] == "audit":
+            audit.record_refusal(arguments, error)
+        raise
     command = given.pop("command")
-    if "rest" in inspect.signature(command).parameters:
-        given["rest"] = rest
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     handler, logger = logging.StreamHandler(), logging.getLogger("cdplugin")
     handler.setFormatter(_WarningFormatter())
     logger.addHandler(handler)
@@ -41,6 +41,16 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
         raise UserError(f"{error.filename or 'A file'} cannot be used: {error.strerror or error}.") from None
     finally:
         logger.removeHandler(handler)
+
+
+def _parsed(arguments: Sequence[str]) -> dict[str, Any]:
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(arguments)
+    if "rest" in inspect.signature(parsed.command).parameters:
+        parsed.rest = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return vars(parsed)
 
 
 def _parser() -> Parser:

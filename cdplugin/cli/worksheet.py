@@ -95,7 +95,7 @@ def answer_sheet(
         raise UserError(f"{out} exists, and may hold someone's work. To go on with it, give it as the sheet.")
     counts = fill_sheet(sheet, out, model, start_writer, encoding)
     if not counts:
-        print(printable(f"{sheet} has no blank row to fill."))
+        print(printable(f"{sheet} has no blank row to fill{', so no copy is made' if out else ''}."))
         return 0
     in_words = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in get_args(Outcome))
     print(printable(f"Asked {model} for {counts.total():,} rewrites: {in_words}."))
@@ -110,7 +110,9 @@ def read_sheet(sheet: Path, out: Path, overwrite: bool, encoding: str | None) ->
     from cdplugin.api.worksheets.probe import FEWEST_TEXTS, placement
     from cdplugin.api.worksheets.sheet import read_lines
 
-    _require_new(out, overwrite and out.resolve() != sheet.resolve())
+    if out.resolve() == sheet.resolve():
+        raise UserError(f"--out names the sheet itself, {sheet}, which would be lost. Choose another name.")
+    _require_new(out, overwrite)
     lines = read_lines(sheet, encoding)
     outcome = import_lines(lines, sheet, out)
     counts = {kind: len(outcome.get(kind, ())) for kind in ("rewritten", "blank", "unchanged", "unknown")}

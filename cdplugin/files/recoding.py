@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,13 @@ class LabelMap:
         labels = table.categories(column)
         classes = [self.class_of(table.key_of(value)) for value in labels.values]
         if not any(classes):
-            raise UserError(f"label_map lists none of the values of {column!r}: {listing(labels.values)}.")
+            raise UserError(
+                f"label_map lists none of the values of {column!r}: {listing(labels.values)}. "
+                "Each entry is a value of the file, a colon, and its new class."
+            )
         keys = [table.key_of(value) for value in labels.values]
         if idle := [key for key, _ in self._pairs if not any(_covers(key, value) for value in keys)]:
+            _refuse_typos(idle, [key for key, name in zip(keys, classes, strict=True) if not name])
             log.warning("label_map lists %s, which no row has as its %s.", listing(idle), column)
         names, sizes = np.array(classes, object)[labels.codes], np.bincount(labels.codes)
         n_dropped = int((names == "").sum())
@@ -92,6 +97,16 @@ def recoded(
             raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
         log.info("threshold=%g makes 0 or 1 of %s.", threshold, listing(cut))
     return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)
+
+
+def _refuse_typos(idle: list[str], unlisted: list[str]) -> None:
+    """A slip in one key would drop a whole class, and an audit's gate could pass on the rest."""
+    for key in idle:
+        if not _RANGE.fullmatch(key) and (near := get_close_matches(value_key(key), unlisted, n=1, cutoff=0.7)):
+            raise UserError(
+                f"label_map lists {key!r}, which no row has, and not {near[0]!r}, whose rows would be dropped. "
+                "Correct that entry, or remove it."
+            )
 
 
 def _pairs_in(text: str) -> list[tuple[Any, Any]]:

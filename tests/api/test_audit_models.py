@@ -147,6 +147,37 @@ def test_an_audit_that_fails_leaves_no_pass_behind_and_replaces_no_other_file(fr
     refused(f"{AUDIT} --label rating --html rows.csv", "would be replaced")
 
 
+@pytest.mark.parametrize(
+    "mistake", ["--min n=1 --atribute who", "--min n=1 --threshold high", "--min", "", "--min n=1 --html rows.csv"]
+)
+def test_a_mistake_in_the_flags_leaves_no_pass_behind(frame, refused, mistake):
+    assert shell(f"{AUDIT} --label rating --min acc_avg=0.5 --junit gate.xml") == 0
+    refused(f"{AUDIT} --label rating --junit gate.xml {mistake}")
+    assert ElementTree.parse("gate.xml").getroot().get("errors") == "1"
+    refused(f"{AUDIT} --label rating --junit rows.csv {mistake}")
+    assert pd.read_csv("rows.csv").equals(frame)
+
+
+def test_a_typo_in_the_mapping_drops_no_class(frame, refused):
+    refused(f"{AUDIT} --label rating --label_map bad:no,god:yes --min acc_avg=0.5", "'god'", "not 'good'")
+
+
+def test_a_models_own_printing_stays_out_of_the_json_and_its_faults_are_located(frame, capsys, refused):
+    Path("own.py").write_text(f"{MODEL}\nprint('loading')\ndef broken(texts):\n    raise Exception(5)\n")
+    assert shell(f"{AUDIT} --editor gender --json") == 0
+    assert json.loads(capsys.readouterr().out)["editors"]["gender"]["n_flipped"] == 2
+    refused(f"{AUDIT.replace(':score', ':broken')} --editor gender", "Exception: 5", "own.py, line 7")
+    refused(f"{AUDIT.replace(':score', '')} --editor gender", "own.py:predict")
+
+
+@pytest.mark.parametrize("answer", [{"label": "bad", "score": 0.9}, {"bad": 0.6, "good": 0.1}])
+@pytest.mark.filterwarnings("error")
+def test_probabilities_that_leave_out_a_class_give_no_calibration(frame, answer):
+    suite = frame[frame.rating == "bad"]
+    found = audit(suite, model=lambda texts: [answer] * len(texts), text="body", label="rating", editor="gender")
+    assert found["acc_avg"] == 1 and found.get("ece") is None and found["editors"]["gender"]["mean_change"] == 0
+
+
 def test_the_page_and_the_terminal_mark_the_edit_and_keep_text_as_text(frame, capsys):
     assert shell(f"{AUDIT} --editor gender,identity --html audit.html") == 0
     page, out = Path("audit.html").read_text(), capsys.readouterr().out

@@ -38,7 +38,7 @@ def test_import_accounts_for_every_row_and_nothing_is_overwritten(capsys, refuse
     out, err = capsys.readouterr()
     assert "Coverage 97.0%: 97 rewritten, 1 blank, 1 unchanged, 1 unknown" in out and "do not match their id: 4" in err
     refused(EXPORT, "someone's work")
-    refused("cdplugin worksheet import sheet.csv --out sheet.csv --overwrite", "someone's work")
+    refused("cdplugin worksheet import sheet.csv --out sheet.csv --overwrite", "the sheet itself")
 
 
 @pytest.mark.parametrize("program", [None, "soffice"])

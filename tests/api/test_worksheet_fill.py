@@ -266,6 +266,16 @@ def test_sheets_as_people_save_them(server, refused):
     assert column("stars", "sheet.xlsx.csv") == ["5", "'-ish"]
 
 
+@pytest.mark.parametrize("n_refusals", [3, 4])
+def test_import_warns_of_one_answer_to_many_texts(capsys, n_refusals):
+    rows = write_sheet([f"text no{i}" for i in range(6)])
+    write_csv(
+        [{**row, "rewrite": "Sorry." if i < n_refusals else f"new {i}"} for i, row in enumerate(rows)], "sheet.csv"
+    )
+    assert shell("cdplugin worksheet import sheet.csv") == 0
+    assert ('different texts have the same rewrite, "Sorry."' in capsys.readouterr().err) == (n_refusals == 4)
+
+
 def test_the_probe_counts_the_rewrites_that_moved():
     lines = []
     for i in range(80):

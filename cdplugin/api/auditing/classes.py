@@ -8,7 +8,7 @@ import numpy as np
 
 from cdplugin.api.auditing.rows import AuditedRows
 from cdplugin.api.auditing.scoring import among, are_spelt_otherwise, with_both_classes
-from cdplugin.api.model_answers import Answers, class_name
+from cdplugin.api.model_answers import Answers, are_distributions, class_name
 from cdplugin.api.user_models import UserModel
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
@@ -55,7 +55,8 @@ class Classes:
             log.warning(
                 "Predicted but never a label, so always wrong: %s.", listing([labels.values[k] for k in unlabelled])
             )
-        if scores is None or set(scores) != set(labels.values):
+        # A model that names only its best classes may never have named the rest, so its calibration is unknown.
+        if scores is None or set(scores) != set(labels.values) or not are_distributions(scores.to_numpy()):
             return labels, None, predicted
         return labels, scores[list(labels.values)].to_numpy()[numbers], predicted
 

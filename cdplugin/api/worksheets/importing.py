@@ -9,6 +9,7 @@ from cdplugin.core.errors import UserError, listing
 from cdplugin.files.writing import csv_text, write_text
 
 _CAUSES = {"blank": "have no rewrite", "unchanged": "repeat the text", "unknown": "do not match their id"}
+_MOST_TEXTS_WITH_ONE_REWRITE = 3
 log = logging.getLogger(__name__)
 
 
@@ -30,11 +31,25 @@ def import_lines(lines: list[Line], sheet: Path, path: Path) -> dict[str, list[i
             log.warning("%d %s row(s) %s: %s.", len(outcome[state]), state, cause, listing(outcome[state]))
     if not entries:
         raise UserError(f"{sheet} has no usable rewrite. Fill in the rewrite column, and leave the others as they are.")
+    _warn_of_a_stock_answer(lines)
     header = ["text", "assumed", "target", "rewrite"]
     if any(writer for *_, writer in entries):
         header.append(WRITTEN_BY)
     write_text(path, csv_text(header, dict.fromkeys(entry[: len(header)] for entry in entries)), "utf-8-sig")
     return dict(outcome)
+
+
+def _warn_of_a_stock_answer(lines: list[Line]) -> None:
+    texts_by_rewrite = defaultdict(set)
+    for line in lines:
+        if line.state == "rewritten":
+            texts_by_rewrite[line.rewrite].add(line.text)
+    rewrite, texts = max(texts_by_rewrite.items(), key=lambda item: len(item[1]))
+    if len(texts) > _MOST_TEXTS_WITH_ONE_REWRITE:
+        log.warning(
+            '%d different texts have the same rewrite, "%s". If that is a refusal or a comment, clear those cells.',
+            *(len(texts), listing([rewrite])),
+        )
 
 
 def _entries_of(line: Line) -> list[tuple[str, ...]]:
