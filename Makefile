@@ -5,13 +5,17 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: setup.cfg
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+# On an older Python, pip can search for many minutes and not say why.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; assert sys.version_info >= (3, 11, 4)' 2>/dev/null || \
+		{ echo "cdplugin needs Python 3.11.4 or later. Name one, as in: make PYTHON=python3.12 demo"; exit 2; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet -e .
 	touch $@
 
-.venv/installed-dev: setup.cfg
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/installed-dev: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[dev,slurm,wandb,xlsx]"
 	touch .venv/installed $@
 

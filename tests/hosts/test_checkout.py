@@ -110,7 +110,8 @@ def test_ties_and_edited_groups(checkout):
     assert set(validation.acc_wg) == {0} and found["best_epoch"] == validation.acc_avg.idxmax() > 0
     assert torch.load("logs/table_seed:0_epoch:best_model.pth")["epoch"] == found["best_epoch"]
     check = """
-from cdplugin.algorithms.cda import Algorithm, FullCDA
+from cdplugin import Algorithm
+from cdplugin.algorithms.cda import FullCDA
 def loss(self, logits, batch):
     assert (batch.group == 2 * batch.y + batch.z).all()
     return Algorithm.loss(self, logits, batch)
