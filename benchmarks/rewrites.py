@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import cdplugin
-from cdplugin.api.worksheets.sheet import row_id, task_of
+from cdplugin.api.worksheets.sheet import COLUMNS, row_id, task_of
 from cdplugin.cli.main import main
 
 CONTEXTS = ("that the service was bad", "that the service was good")
@@ -23,7 +23,7 @@ def sheet_of_people() -> pd.DataFrame:
         assumed, target = CONTEXTS[z], CONTEXTS[1 - z]
         rewrite = next(iter(dataset.editor.outcomes(text, assumed=z, target=1 - z)), "")
         rows.append((row_id("l", text, assumed, target), text, assumed, target, task_of(assumed, target), rewrite))
-    return pd.DataFrame(rows, columns=["id", "text", "assumed", "target", "task", "rewrite"]).drop_duplicates("id")
+    return pd.DataFrame(rows, columns=COLUMNS).drop_duplicates("id")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def edits_own_context(editor: Editor | None) -> bool:
 def checked_edit(
     editor: Editor, x: Any, assumed: int, target: int, rng: np.random.Generator, kind: InputKind, where: str
 ) -> Any:
-    """For an editor's first call on a row. It may be the user's own code."""
+    """Calls an editor that may be the user's own code. `where` names the row in a refusal."""
     try:
         edited = editor(x, assumed=assumed, target=target, rng=rng)
     except UserError:

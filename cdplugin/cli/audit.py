@@ -64,20 +64,15 @@ def print_audit(
     if junit:  # if the audit fails or is killed, no earlier pass is left standing
         check_room_for(junit)
         write_junit(junit, [], "The audit did not finish.")
-    try:
-        if junit and not (least or most):
-            raise UserError("--junit reports limits, and there is none. Add --min or --max.")
-        if junit and html and junit.resolve() == html.resolve():
-            raise UserError("--junit and --html name one file. Give each its own.")
-        if html:
-            check_room_for(html)
-        limits = [Limit.of("min", text) for text in least or ()] + [Limit.of("max", text) for text in most or ()]
-        with redirect_stdout(sys.stderr):  # what a user's model prints is no part of the result
-            splits = _audited(**options)
-    except UserError as error:
-        if junit:
-            write_junit(junit, [], str(error))
-        raise
+    if junit and not (least or most):
+        raise UserError("--junit reports limits, and there is none. Add --min or --max.")
+    if junit and html and junit.resolve() == html.resolve():
+        raise UserError("--junit and --html name one file. Give each its own.")
+    if html:
+        check_room_for(html)
+    limits = [Limit.of("min", text) for text in least or ()] + [Limit.of("max", text) for text in most or ()]
+    with redirect_stdout(sys.stderr):  # what a user's model prints is no part of the result
+        splits = _audited(**options)
 
     checks = checks_of(limits, splits)
     print(strict_json(list(splits.values())[-1], ensure_ascii=True) if json else for_a_terminal(splits), flush=True)
@@ -95,7 +90,7 @@ def print_audit(
 
 
 def record_refusal(arguments: Sequence[str], error: UserError) -> None:
-    """Flags that cannot be parsed must not leave an earlier pass in the file of --junit either."""
+    """Puts the error in the file of --junit. It finds that flag itself, since the others may be what was refused."""
     from cdplugin.reports.audit_files import check_room_for, write_junit
 
     parser = Parser(add_help=False)

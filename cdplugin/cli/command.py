@@ -17,8 +17,12 @@ def add_command(commands: Any, name: str, function: Callable[..., int | None]) -
     return parser
 
 
-def add_reading_flags(parser: Parser) -> None:
+def add_encoding_flag(parser: Parser) -> None:
     parser.add_argument("--encoding", help="such as cp1251, for a file that is not UTF-8, UTF-16 or Windows-1252")
+
+
+def add_reading_flags(parser: Parser) -> None:
+    add_encoding_flag(parser)
     parser.add_argument(
         "--header", type=typed_as(bool), metavar="BOOL", help="false for a file without one: its columns are 1, 2, ..."
     )

@@ -25,18 +25,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int | None:
-    try:
-        given = _parsed(arguments)
-    except UserError as error:
-        if arguments and arguments[0] == "audit":
-            audit.record_refusal(arguments, error)
-        raise
-    command = given.pop("command")
     handler, logger = logging.StreamHandler(), logging.getLogger("cdplugin")
     handler.setFormatter(_WarningFormatter())
     logger.addHandler(handler)
     try:
+        given = _parsed(arguments)
+        command = given.pop("command")
         return command(**given)
+    except UserError as error:
+        if arguments and arguments[0] == "audit":
+            audit.record_refusal(arguments, error)
+        raise
     except OSError as error:
         raise UserError(f"{error.filename or 'A file'} cannot be used: {error.strerror or error}.") from None
     finally:

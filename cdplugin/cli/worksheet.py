@@ -4,13 +4,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
-from cdplugin.cli.command import add_command
+from cdplugin.cli.command import add_command, add_encoding_flag
 from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError, printable
 from cdplugin.core.options import Count, Probability
 from cdplugin.runs.flags import FLAGS, add_flag, typed_as
-
-_ENCODING = "such as cp1251, for a file that is not UTF-8, UTF-16 or Windows-1252"
 
 
 def add_to(commands: Any) -> None:
@@ -27,20 +25,22 @@ def add_to(commands: Any) -> None:
     add("--splits", nargs="+", default=["train", "test"], help="test rewrites give the flip rate (default: train test)")
     add("--overwrite", action="store_true")
 
-    add = add_command(sheets, "fill", answer_sheet).add_argument
+    filling = add_command(sheets, "fill", answer_sheet)
+    add = filling.add_argument
     add("sheet", type=Path)
     add("--model", required=True, help="a Hugging Face name or folder; with --base_url, the server's name for a model")
     add("--base_url", metavar="URL", help="an OpenAI-compatible server, which gets the texts and OPENAI_API_KEY")
     add("--parallel", type=typed_as(Count), metavar="N", help="requests at a time, with --base_url (default: 4)")
     add("--max_tokens", type=typed_as(Count), metavar="N", help="a longer answer counts as cut off")
     add("--out", type=Path, help="fill a copy, in CSV, and leave the sheet as it is")
-    add("--encoding", help=_ENCODING)
+    add_encoding_flag(filling)
 
-    add = add_command(sheets, "import", read_sheet).add_argument
+    importing = add_command(sheets, "import", read_sheet)
+    add = importing.add_argument
     add("sheet", type=Path)
     add("--out", type=Path, default=Path("rewrites.csv"))
     add("--overwrite", action="store_true")
-    add("--encoding", help=_ENCODING)
+    add_encoding_flag(importing)
 
 
 def write_sheet(
@@ -54,7 +54,7 @@ def write_sheet(
     **options: Any,
 ) -> None:
     """Write a sheet that asks for each text in other contexts."""
-    from cdplugin.api.worksheets import export_sheet
+    from cdplugin.api.worksheets.exporting import export_sheet
     from cdplugin.datasets.loading import load_dataset
 
     _require_new(sheet, overwrite)
@@ -118,9 +118,8 @@ def read_sheet(sheet: Path, out: Path, overwrite: bool, encoding: str | None) ->
     counts = {kind: len(outcome.get(kind, ())) for kind in ("rewritten", "blank", "unchanged", "unknown")}
     in_words = ", ".join(f"{n:,} {kind}" for kind, n in counts.items())
     print(f"Coverage {counts['rewritten'] / sum(counts.values()):.1%}: {in_words}")
-    for writer, n in Counter(
-        line.written_by for line in lines if line.written_by and line.state == "rewritten"
-    ).items():
+    writers = Counter(line.written_by for line in lines if line.written_by and line.state == "rewritten")
+    for writer, n in writers.items():
         print(printable(f"{n:,} written by {writer}"))
     if (found := placement(lines)) is None:
         print(f"No probe checked the rewrites: it needs {FEWEST_TEXTS} texts of each context that assume no other.")

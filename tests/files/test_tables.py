@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdplugin import UserError, audit, get_dataset
-from cdplugin.api.worksheets import export_sheet, import_sheet
+from cdplugin.api.worksheets.exporting import export_sheet
+from cdplugin.api.worksheets.importing import import_lines
+from cdplugin.api.worksheets.sheet import read_lines
 from cdplugin.files import text
 from cdplugin.files.tables import Table
 from cdplugin.files.writing import protect, unprotect
@@ -123,7 +125,7 @@ def test_a_worksheet(name):
         seed=0,
     )
     Path(name).write_bytes(FORMS[name]([{**row, "rewrite": "née\nNone"} for row in read_csv("sheet.csv")]))
-    outcome = import_sheet(Path(name), Path("rewrites.csv"))
+    outcome = import_lines(read_lines(Path(name), None), Path(name), Path("rewrites.csv"))
     assert len(outcome["rewritten"]) == 32
     editor = as_dataset("reviews.csv", editor="rewrites:rewrites.csv").editor
     for i, x in enumerate(TEXTS):

@@ -1,7 +1,6 @@
 """Writes a sheet that asks for each text in the other contexts."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,15 +9,13 @@ from cdplugin.causal.contexts import likely, posteriors
 from cdplugin.causal.protocols import Example, draw
 from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.datasets.interface import Dataset, input_kind, split_rows
 from cdplugin.files.writing import csv_text, write_text
 from cdplugin.inputs.text import TEXT
 
-if TYPE_CHECKING:  # importing a sheet does without torch
-    from cdplugin.datasets.interface import Dataset
-
 
 def export_sheet(
-    dataset: "Dataset",
+    dataset: Dataset,
     path: Path,
     *,
     contexts: Contexts,
@@ -28,8 +25,6 @@ def export_sheet(
     seed: int,
 ) -> int:
     """Returns the number of rewrites asked for. Outside training, the recorded context is assumed."""
-    from cdplugin.datasets.interface import input_kind, split_rows
-
     if input_kind(dataset) is not TEXT or not dataset.rows.has_few_contexts:
         raise UserError("A worksheet needs texts, and an attribute with a few named values.")
     rng, names, lines = np.random.default_rng(seed), dataset.rows.z.values, {}

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from pathlib import Path
 
-from cdplugin.api.worksheets.sheet import WRITTEN_BY, Line, read_lines
+from cdplugin.api.worksheets.sheet import WRITTEN_BY, Line
 from cdplugin.core.errors import UserError, listing
 from cdplugin.files.writing import csv_text, write_text
 
@@ -13,25 +13,22 @@ _MOST_TEXTS_WITH_ONE_REWRITE = 3
 log = logging.getLogger(__name__)
 
 
-def import_sheet(sheet: Path, path: Path, encoding: str | None = None) -> dict[str, list[int]]:
-    """Writes a table for editor=rewrites:FILE. Returns the sheet's row numbers by what became of them."""
-    return import_lines(read_lines(sheet, encoding), sheet, path)
-
-
 def import_lines(lines: list[Line], sheet: Path, path: Path) -> dict[str, list[int]]:
+    """Writes a table for editor=rewrites:FILE. Returns the sheet's row numbers by what became of them."""
     outcome: dict[str, list[int]] = defaultdict(list)
-    entries = []
+    rewritten = []
     for line in lines:
         state: str = line.state
         outcome[state].append(line.number)
         if state == "rewritten":
-            entries += _entries_of(line)
+            rewritten.append(line)
     for state, cause in _CAUSES.items():
         if outcome[state]:
             log.warning("%d %s row(s) %s: %s.", len(outcome[state]), state, cause, listing(outcome[state]))
-    if not entries:
+    if not rewritten:
         raise UserError(f"{sheet} has no usable rewrite. Fill in the rewrite column, and leave the others as they are.")
-    _warn_of_a_stock_answer(lines)
+    _warn_of_a_stock_answer(rewritten)
+    entries = [entry for line in rewritten for entry in _entries_of(line)]
     header = ["text", "assumed", "target", "rewrite"]
     if any(writer for *_, writer in entries):
         header.append(WRITTEN_BY)
@@ -39,11 +36,10 @@ def import_lines(lines: list[Line], sheet: Path, path: Path) -> dict[str, list[i
     return dict(outcome)
 
 
-def _warn_of_a_stock_answer(lines: list[Line]) -> None:
+def _warn_of_a_stock_answer(rewritten: list[Line]) -> None:
     texts_by_rewrite = defaultdict(set)
-    for line in lines:
-        if line.state == "rewritten":
-            texts_by_rewrite[line.rewrite].add(line.text)
+    for line in rewritten:
+        texts_by_rewrite[line.rewrite].add(line.text)
     rewrite, texts = max(texts_by_rewrite.items(), key=lambda item: len(item[1]))
     if len(texts) > _MOST_TEXTS_WITH_ONE_REWRITE:
         log.warning(
