@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cdplugin
-from cdplugin.cli import audit, export, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
+from cdplugin.cli import audit, export, harness, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
 from cdplugin.cli.exits import exit_status
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.runs.flags import Parser
@@ -58,6 +58,6 @@ def _parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=cdplugin.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listing, scan, sweep, report, wilds_evaluate, audit, worksheet, predict, export):
+    for module in (listing, scan, sweep, report, harness, wilds_evaluate, audit, worksheet, predict, export):
         module.add_to(commands)
     return parser

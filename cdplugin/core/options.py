@@ -62,6 +62,13 @@ def checked_with_common(
     return own, checked_options(common, {k: v for k, v in given.items() if k in shared}, owner)
 
 
+def is_whole(annotation: Any) -> bool:
+    """Whether an option of this type takes whole numbers."""
+    while get_args(annotation) and (get_origin(annotation) is Annotated or NoneType in get_args(annotation)):
+        annotation = get_args(annotation)[0]
+    return annotation is int
+
+
 def convert(value: Any, annotation: Any) -> Any:
     """A typed word or a Python value as `annotation` wants it.
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 from cdplugin.core.errors import for_terminal
@@ -31,17 +32,61 @@ def patch_wilds() -> None:
 
 def patch_examples() -> None:
     """Repairs a checkout's `examples/`, which must already be on sys.path."""
+    _import_with_adamw("optimizer")
+    _allow_numpy_scalars()  # checkpoints written without us may hold a NumPy best_val_metric
+
+
+def patch_subpopbench() -> None:
+    """Repairs a checkout of SubpopBench, which must already be on sys.path."""
     import numpy as np
+    import torch
+    from sklearn.metrics import log_loss
+    from torch.utils.tensorboard import SummaryWriter
+
+    class Logger(SummaryWriter):
+        """Stands in for that of tensorboard_logger, which no current protobuf can import."""
+
+        def __init__(self, logdir: str, flush_secs: int) -> None:
+            super().__init__(logdir, flush_secs=flush_secs)
+
+        def log_value(self, name: str, value: float, step: int) -> None:
+            self.add_scalar(name, value, step)
+            self.flush()  # the script never closes it
+
+    def clipped_log_loss(targets: Any, probabilities: Any, eps: float, labels: Any) -> float:
+        """scikit-learn dropped `eps`."""
+        clipped = np.clip(np.asarray(probabilities, float), eps, 1 - eps)
+        if clipped.ndim == 2:
+            clipped /= clipped.sum(axis=1, keepdims=True)
+        return log_loss(targets, clipped, labels=labels)
+
+    sys.modules["tensorboard_logger"] = ModuleType("tensorboard_logger")
+    vars(sys.modules["tensorboard_logger"])["Logger"] = Logger
+    _import_with_adamw("subpopbench.learning.optimizers")
+    vars(import_module("subpopbench.utils.eval_helper"))["log_loss"] = clipped_log_loss
+    # Its checkpoints and its MultiNLI files hold objects of these two plain classes, which torch.load refuses.
+    early_stopping, glue = import_module("subpopbench.learning.early_stopping"), import_module("utils_glue")
+    torch.serialization.add_safe_globals([early_stopping.EarlyStopping, glue.InputFeatures])
+    _allow_numpy_scalars()
+
+
+def _import_with_adamw(module: str) -> None:
+    """transformers dropped AdamW, and later replaces its own module object, so its user is imported at once."""
     import torch
     import transformers
 
     def adamw(parameters: Any, **options: Any) -> torch.optim.AdamW:
         return torch.optim.AdamW(parameters, **{**ADAMW_DEFAULTS, **options})
 
-    # transformers dropped AdamW, and later replaces its own module object, so import the user at once.
     vars(sys.modules[transformers.__name__])["AdamW"] = adamw
-    import_module("optimizer")
-    # Checkpoints written without us may hold a NumPy best_val_metric, which torch.load refuses.
+    import_module(module)
+
+
+def _allow_numpy_scalars() -> None:
+    """In what torch.load reads."""
+    import numpy as np
+    import torch
+
     scalar = np.float64(0).__reduce__()[0]
     torch.serialization.add_safe_globals([scalar, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType])  # type: ignore[list-item]
 

@@ -23,6 +23,7 @@ STAGES = "stages"  # a folder of numbered runs, each of which also holds the nex
 STAGE_OUTPUTS = "stage.pt"
 FEATURE_CACHE = "feature_cache"  # a folder in --root_dir
 MANIFEST = "sweep.json"
+HARNESS_RECORD = "cdplugin"  # among the hparams of a run of our algorithm in DomainBed or SubpopBench
 SET_ASIDE = ".damaged"  # in a sweep's folder, what is left of runs that had to be made again
 # The keys that follow "format" in each, and tell it from another program's file of that name.
 _FIRST_KEYS = {

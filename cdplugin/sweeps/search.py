@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.stats import qmc
 
+from cdplugin.core.ranges import Range
 from cdplugin.files.stored import RESULTS, read_versioned_json
 from cdplugin.runs.comparing import result_settings
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.history import ranked
 from cdplugin.runs.settings import config_from
 from cdplugin.sweeps.jobs import Job
-from cdplugin.sweeps.ranges import Range
 from cdplugin.sweeps.search_space import Place, takes_whole_numbers
 
 

@@ -1,17 +1,17 @@
 """Which of a method's settings a search varies, and over what ranges."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.exact_head import L2_PATH
-from cdplugin.core.options import options_of
+from cdplugin.core.options import is_whole, options_of
+from cdplugin.core.ranges import Range, declared_ranges, is_range
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.runs.settings import implied_flags
 from cdplugin.runs.solvers import has_linear_head
 from cdplugin.sweeps.job_checks import is_of_the_checkout
-from cdplugin.sweeps.ranges import Range, is_range
 
 Place = tuple[str, ...]  # a flag, or a flag and one of its options
 # Runs that differ in one of these are not compared by their validation scores.
@@ -73,9 +73,7 @@ def takes_whole_numbers(place: Place, flags: Mapping[str, Any]) -> bool:
     if place[0] == "algorithm_kwargs" and not is_of_the_checkout(flags):
         option = options_of(registry.algorithms.load(flags["algorithm"])).get(place[1])
         kind = option.annotation if option else None
-    while get_args(kind) and (get_origin(kind) is Annotated or type(None) in get_args(kind)):
-        kind = get_args(kind)[0]
-    return kind is int
+    return is_whole(kind)
 
 
 def _compete(place: Place, values: list[Any]) -> bool:
@@ -107,16 +105,11 @@ def _declared(flags: Mapping[str, Any]) -> dict[Place, Range]:
         return {(flag,): Range.read(flag, written) for flag, written in _IN_A_CHECKOUT.get(name, {}).items()}
     algorithm = registry.algorithms.load(name)
     options, space = options_of(algorithm), dict[Place, Range]()
-    declared = algorithm.search_space
-    if callable(declared):
-        declared = declared(flags)
-    if not isinstance(declared, Mapping):
-        raise UserError(f'The search_space of {name} must be a dict, such as {{"lr": {{"loguniform": [1e-5, 1e-3]}}}}.')
-    for key, written in declared.items():
+    for key, declared in declared_ranges(algorithm.search_space, name, flags).items():
         if key not in options and key not in FLAGS and key not in CHECKOUT_ONLY:
             raise unknown(f"key in the search_space of {name},", key, [*options, *FLAGS])
         place = ("algorithm_kwargs", key) if key in options else (key,)
-        space[place] = Range.read(f"{key} in the search_space of {name}", written)
+        space[place] = declared
         if not _compete(place, space[place].values):
             raise UserError(f"The search_space of {name} cannot hold {key}: its values make separate rows or boards.")
     return space

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from cdplugin.core import registry
+from cdplugin.core.ranges import Range
 from cdplugin.runs.flags import SGD_FLAGS
 from cdplugin.runs.solvers import obstacle_to_exact, prefers_exact
 from cdplugin.sweeps.job_checks import is_of_the_checkout
-from cdplugin.sweeps.ranges import Range
 from cdplugin.sweeps.search_space import Place
 
 

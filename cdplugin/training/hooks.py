@@ -13,11 +13,16 @@ log = logging.getLogger(__name__)
 
 
 def own_hook(algorithm: Algorithm, name: str) -> Callable[..., Any] | None:
-    """The algorithm's version of a hook, or None if it keeps the base class's.
+    function = own_function(type(algorithm), name)
+    return None if function is None else MethodType(function, algorithm)
+
+
+def own_function(algorithm_class: type[Algorithm], name: str) -> Callable[..., Any] | None:
+    """The class's version of a hook, or None if it keeps the base class's.
 
     An algorithm that is older than a hook may use that name for an option or a helper, and must keep working.
     """
-    own, base = inspect.getattr_static(type(algorithm), name), getattr(Algorithm, name)
+    own, base = inspect.getattr_static(algorithm_class, name), getattr(Algorithm, name)
     if own is base or not inspect.isfunction(own):
         return None
     parameters = list(inspect.signature(base).parameters)
@@ -25,9 +30,9 @@ def own_hook(algorithm: Algorithm, name: str) -> Callable[..., Any] | None:
         inspect.signature(own).bind(*parameters)
     except TypeError:
         wanted = ", ".join(parameters)
-        log.warning("%s.%s does not take (%s), so it is not used as that hook.", type(algorithm).__name__, name, wanted)
+        log.warning("%s.%s does not take (%s), so it is not used as that hook.", algorithm_class.__name__, name, wanted)
         return None
-    return MethodType(own, algorithm)
+    return own
 
 
 def edits_inputs(algorithm: Algorithm) -> bool:

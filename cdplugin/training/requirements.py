@@ -6,7 +6,7 @@ from cdplugin.algorithms.arguments import TrainingSummary
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
-from cdplugin.runs.config import RunConfig
+from cdplugin.runs.config import Options, RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.training.hooks import HOOKS, own_hook
 
@@ -22,12 +22,19 @@ log = logging.getLogger(__name__)
 
 def build_algorithm(train: TrainingSummary, config: RunConfig) -> Algorithm:
     algorithm_class = registry.algorithms.load(config.algorithm)
-    _check(algorithm_class, config.algorithm, train)
-    algorithm = algorithm_class(train, **config.algorithm_kwargs)
-    if "_modules" not in vars(algorithm):
-        raise UserError(f"The __init__ of {config.algorithm} must begin with super().__init__(train).")
-    _check(algorithm, config.algorithm, train)  # its options may have changed what it requires
+    algorithm = checked_algorithm(algorithm_class, config.algorithm, train, config.algorithm_kwargs)
     _warn_of_what_does_nothing(algorithm, config)
+    return algorithm
+
+
+def checked_algorithm(
+    algorithm_class: type[Algorithm], name: str, train: TrainingSummary, options: Options
+) -> Algorithm:
+    _check(algorithm_class, name, train)
+    algorithm = algorithm_class(train, **options)
+    if "_modules" not in vars(algorithm):
+        raise UserError(f"The __init__ of {name} must begin with super().__init__(train).")
+    _check(algorithm, name, train)  # its options may have changed what it requires
     return algorithm
 
 

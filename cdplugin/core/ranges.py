@@ -1,6 +1,7 @@
 """A range of values for a search, as sweep files and algorithms write it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -54,3 +55,13 @@ class Range:
             low, high = math.ceil(low), math.floor(high) + 1
         value = low + (high - low) * share if self.kind == "uniform" else low * (high / low) ** share
         return int(value) if is_whole else min(max(float(f"{value:.{_DIGITS}g}"), low), high)
+
+
+def declared_ranges(search_space: Any, algorithm: str, flags: Mapping[str, Any]) -> dict[str, Range]:
+    """An algorithm's `search_space`, which may be a function of the flags that are fixed."""
+    written = search_space(flags) if callable(search_space) else search_space
+    if not isinstance(written, Mapping):
+        raise UserError(
+            f'The search_space of {algorithm} must be a dict, such as {{"lr": {{"loguniform": [1e-5, 1e-3]}}}}.'
+        )
+    return {key: Range.read(f"{key} in the search_space of {algorithm}", one) for key, one in written.items()}

@@ -1,0 +1,49 @@
+"""One of our algorithms inside a harness's ERM, which keeps the network, the optimiser and the loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError
+from cdplugin.core.rows import Column, Rows
+from cdplugin.files.stored import HARNESS_RECORD
+from cdplugin.hosts.harness.hparams import options_in
+from cdplugin.models.base import Classifier
+from cdplugin.training.requirements import checked_algorithm
+from cdplugin.training.step import Step
+
+
+def training_split(y: Column, z: Column, chance: np.ndarray, get_input: Callable[[int], Any]) -> TrainingSummary:
+    """`chance` is in proportion to how often the sampler draws each row. A row's id is its position."""
+    n_values = len(z.values)
+    rows = Rows.build(y, [z])
+    return TrainingSummary(
+        rows, rows.id, y.codes * n_values + z.codes, len(y.values) * n_values, chance / chance.mean(), get_input
+    )
+
+
+class Guest(nn.Module):
+    """A submodule of `theirs`, so that it moves and is saved with it. Without state, it adds no checkpoint key."""
+
+    def __init__(self, algorithm_class: type[Algorithm], name: str, train: TrainingSummary, theirs: Any) -> None:
+        super().__init__()
+        options = options_in(theirs.hparams, algorithm_class, name)
+        self.algorithm = checked_algorithm(algorithm_class, name, train, options)
+        if "train_attribute" in self.algorithm.requires and len(np.unique(train.z)) < 2:
+            raise UserError(f"{name} needs at least two values of the {train.rows.z.name} in the training data.")
+        model = Classifier(theirs.network, None)
+        self._n_values = len(train.rows.z.values)
+        self._step = Step(self.algorithm, model, lambda: model.last_layer().in_features)
+        self._predict = theirs.predict
+        # A new group would be unknown to a schedule that exists already.
+        theirs.optimizer.param_groups[-1]["params"] += self._step.own_parameters
+        theirs.hparams[HARNESS_RECORD] = {"options": options, "requires": sorted(self.algorithm.requires)}
+
+    def loss(self, x: Tensor, id: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        out = self._step.outputs(partial(self._predict, x), n_views=1)
+        return self._step.loss(out, Batch(id.to(y.device), y, z, y * self._n_values + z))

@@ -1,0 +1,68 @@
+"""An algorithm's options and their ranges, as a harness's hyperparameters."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.options import checked_options, is_whole, options_of
+from cdplugin.core.ranges import declared_ranges
+from cdplugin.hosts.harness.base import Harness
+
+
+def options_in(hparams: Mapping[str, Any], algorithm_class: type[Algorithm], name: str) -> dict[str, Any]:
+    """Those of `hparams` that are the algorithm's options, and not at their defaults."""
+    own = {option: hparams[option] for option in options_of(algorithm_class) if option in hparams}
+    return checked_options(algorithm_class, own, name)
+
+
+def add_to_registry(harness: Harness, algorithms: Mapping[str, type[Algorithm]]) -> None:
+    """The harness keeps its own ranges for the rate, the batch size and so on, as it does for its baselines."""
+    registry, seed_hash = harness.module("hparams"), harness.module("misc").seed_hash
+    theirs = registry._hparams
+
+    def with_ours(algorithm: str, dataset: str, random_seed: int) -> dict[str, tuple[Any, Any]]:
+        hparams = theirs(algorithm, dataset, random_seed)
+        if algorithm not in algorithms:
+            return hparams
+        algorithm_class = algorithms[algorithm]
+        ranges = declared_ranges(algorithm_class.search_space, algorithm, {"algorithm": algorithm, "solver": "sgd"})
+        for name, option in options_of(algorithm_class).items():
+            if name in hparams:
+                raise UserError(f"{harness.name} has a hyperparameter {name} of its own. Rename {algorithm}'s option.")
+            if isinstance(option.default, str | int | float | None):  # they are stored as JSON
+                share = np.random.RandomState(seed_hash(random_seed, name)).uniform()
+                drawn = ranges[name].at(share, is_whole(option.annotation)) if name in ranges else option.default
+                hparams[name] = (option.default, drawn)
+        if algorithm_class.defaults.get("uniform_over_groups"):
+            hparams[harness.balancing_hparam] = (True, True)
+        return hparams
+
+    registry._hparams = with_ours
+
+
+def check_given(harness: Harness, text: str | None, chosen: Mapping[str, type[Algorithm]]) -> None:
+    """The harness would take a mistyped key of --hparams in silence. A sweep gives the same keys to every algorithm."""
+    try:
+        given = json.loads(text or "{}")
+    except ValueError:
+        given = None
+    if not isinstance(given, dict):
+        raise UserError(f"""--hparams must be a JSON object, such as '{{"tau": 1.5}}', not {text!r}.""")
+    defaults, datasets = harness.module("hparams").default_hparams, harness.module("datasets").DATASETS
+    known: dict[str, Any] = {}
+    for name, algorithm_class in chosen.items():
+        options_in(given, algorithm_class, name)
+        known |= options_of(algorithm_class) | defaults(name, datasets[0])
+    if given.keys() <= known.keys():
+        return
+    for algorithm in harness.module("algorithms").ALGORITHMS:
+        known |= defaults(algorithm, datasets[0])
+    for dataset in datasets:
+        known |= defaults("ERM", dataset)
+    for key in given:
+        if key not in known:
+            raise unknown("key of --hparams,", key, known)
