@@ -1,7 +1,7 @@
 """All that is known of a dataset's rows apart from their inputs: labels, attributes and groups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -142,7 +142,7 @@ class Rows:
         for column in columns:
             if len(column.codes) != n:
                 raise UserError(f"There are {n:,} labels but {len(column.codes):,} values of {column.name}.")
-        many = _are_many(columns)
+        many = are_many(columns)
         if min_group_size is None:
             min_group_size = MIN_OVERLAPPING_GROUP if many else 1
         group = _rarest_group(label, columns, is_train) if many else _joint_group(label, columns)
@@ -173,13 +173,13 @@ class Rows:
     @property
     def has_few_contexts(self) -> bool:
         """Whether z runs over every combination of a few named values, so that a table can show it."""
-        return not _are_many(self.attributes) and all(a.numbers is None for a in self.attributes)
+        return not are_many(self.attributes) and all(a.numbers is None for a in self.attributes)
 
     @cached_property
     def groups(self) -> Groups:
         """The groups that evaluation reports, before any is left out for its size."""
         columns = (*self.attributes, *self.strata)
-        if _are_many(columns):
+        if are_many(columns):
             return _overlapping_groups(self.label, columns)
         return Groups(list(self.group.values), np.arange(len(self)), self.group.codes)
 
@@ -233,7 +233,7 @@ class Rows:
             numbers = None if new.numbers is None else np.where(is_moved, new.numbers, old.numbers)  # type: ignore[arg-type]
             attributes.append(replace(old, codes=np.where(is_moved, new.codes, old.codes), numbers=numbers))
         columns = (*attributes, *rows.strata)
-        group = _known_group(label, columns, rows.group) if _are_many(columns) else _joint_group(label, columns)
+        group = _known_group(label, columns, rows.group) if are_many(columns) else _joint_group(label, columns)
         return replace(rows, label=label, attributes=tuple(attributes), z=replace(rows.z, codes=z), group=group)
 
     @cached_property
@@ -244,7 +244,12 @@ class Rows:
         return first
 
 
-def _are_many(columns: Sequence[Column]) -> bool:
+def group_key(y: str, context: Iterable[tuple[str, str]]) -> str:
+    """From a class, and each column's name and value. As in WILDS, the last column comes first."""
+    return "_".join(f"{name}:{value}" for name, value in reversed([*context, ("y", y)]))
+
+
+def are_many(columns: Sequence[Column]) -> bool:
     n_values = math.prod(len(column.values) for column in columns)
     return len(columns) > MOST_JOINT_COLUMNS or n_values > MOST_JOINT_VALUES
 
@@ -261,7 +266,7 @@ def _product(columns: Sequence[Column]) -> tuple[np.ndarray, list[tuple[str, ...
 def _joint(attributes: Sequence[Column]) -> Column:
     if len(attributes) == 1:
         return replace(attributes[0], numbers=None, known=None)
-    if not _are_many(attributes):
+    if not are_many(attributes):
         codes, values = _product(attributes)
         return Column("z", tuple("+".join(value) for value in values), codes)
     codes = np.zeros(len(attributes[0].codes), np.int64)
@@ -272,8 +277,8 @@ def _joint(attributes: Sequence[Column]) -> Column:
 
 def _joint_group(label: Column, columns: Sequence[Column]) -> Column:
     codes, values = _product([*columns, label])
-    fields = [*(column.name for column in columns), "y"]
-    names = ["_".join(reversed([f"{f}:{v}" for f, v in zip(fields, value, strict=True)])) for value in values]
+    fields = [column.name for column in columns]
+    names = [group_key(y, zip(fields, context, strict=True)) for *context, y in values]
     return Column("group", tuple(names), codes)
 
 
@@ -285,7 +290,7 @@ def _overlapping_groups(label: Column, columns: Sequence[Column]) -> Groups:
         members = np.flatnonzero(column.codes >= first)
         rows.append(members)
         groups.append(len(names) + (column.codes[members] - first) * len(label.values) + label.codes[members])
-        names += [f"y:{y}_{column.name}:{value}" for value in column.values[first:] for y in label.values]
+        names += [group_key(y, [(column.name, value)]) for value in column.values[first:] for y in label.values]
     return Groups(names, np.concatenate(rows), np.concatenate(groups))
 
 

@@ -40,7 +40,7 @@ def write_schema(
 ) -> None:
     """The two sets of rows differ where training had an inferred attribute, and the test rows have the true one."""
     can_correct = tested.has_few_contexts and tested.z.values == trained_on.z.values
-    schema = {"format": FORMAT, "classes": tested.classes, **_names_of(tested)}
+    schema = {"format": FORMAT, "classes": tested.classes, **_names_of(tested), "label": tested.label.name}
     schema["train_counts"] = train_counts.tolist() if can_correct else None
     if trained_on.is_known is not None:
         schema["inferred"] = _names_of(trained_on)
@@ -101,7 +101,9 @@ def read_predictions(path: Path) -> Predictions:
 
     logits = matrix("logit_")
     assert logits is not None
-    label = Column.of("y", codes("y"), schema["classes"] if schema else range(logits.shape[1]))
+    label = Column.of("y", codes("y"), range(logits.shape[1]))
+    if schema:
+        label = Column.of(schema.get("label", "y"), codes("y"), schema["classes"])
     z = Column.of("z", codes("z"), schema["z"] if schema else None)
     group = Column.of("group", codes("group"), schema["groups"] if schema else None)
     if schema:

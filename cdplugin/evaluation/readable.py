@@ -7,7 +7,7 @@ import numpy as np
 
 from cdplugin.core.errors import printable
 from cdplugin.evaluation.intervals import intervals_of
-from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary, group_name
 from cdplugin.files.writing import aligned
 
 _MOST_GROUPS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_LEFT_OUT_SHOWN = 16, 10, 3
@@ -40,12 +40,13 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
     groups = _groups_to_show(last)
     for summary in splits.values():
         if summary.get("n_inferred") and not summary["acc_by_group"].keys() & last["acc_by_group"].keys():
-            groups += [group for group in _groups_to_show(summary) if group not in groups]
+            groups |= _groups_to_show(summary)
+    by_group = [line(f"  {name}", "acc_by_group", key) for key, name in groups.items()]
     lines = [
         line("average accuracy", "acc_avg"),
         *(line(f"WILDS's {name}", name) for name in OFFICIAL_FIGURES),
         line("worst-group accuracy", "acc_wg"),
-        *(line(f"  {group}", "acc_by_group", group) for group in groups),
+        *by_group,
         line("worst group of labelled rows", "acc_wg_known"),
         line("worst-class accuracy", "acc_wc"),
     ]
@@ -60,17 +61,18 @@ def figure_rows(splits: Mapping[str, Summary]) -> list[list[str]]:
         line("  after temperature scaling", "ece_scaled"),
         line("  of the corrected output G", "ece_corrected"),
     ]
-    always = ("worst-group", "|corr", "  y:") if "acc_wg" in last else ()
-    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(always)]
+    always = ("worst-group", "|corr") if "acc_wg" in last else ()
+    known = [cells for cells in lines if set(cells[1:]) != {"-"} or cells[0].startswith(always) or cells in by_group]
     header = [f"{split} (inferred groups)" if summary.get("n_inferred") else split for split, summary in splits.items()]
     return [["", *header], ["rows", *(f"{summary['n']:,}" for summary in splits.values())], *known]
 
 
-def _groups_to_show(summary: Summary) -> list[str]:
-    groups = list(summary.get("acc_by_group", ()))
-    if len(groups) <= _MOST_GROUPS_SHOWN:
-        return groups
-    return sorted((g for g in groups if summary["count_by_group"][g]), key=summary["acc_by_group"].get)[:5]
+def _groups_to_show(summary: Summary) -> dict[str, str]:
+    """Their names, by their keys."""
+    keys = list(summary.get("acc_by_group", ()))
+    if len(keys) > _MOST_GROUPS_SHOWN:
+        keys = sorted((key for key in keys if summary["count_by_group"][key]), key=summary["acc_by_group"].get)[:5]
+    return {key: group_name(summary, key) for key in keys}
 
 
 def left_out_note(summary: Summary) -> str | None:
@@ -78,7 +80,7 @@ def left_out_note(summary: Summary) -> str | None:
     if not left_out or not left_out["count"]:
         return None
     worst = "; ".join(
-        f"{group['name']}, {group['accuracy']:.3f} on {group['n']} row(s)"
+        f"{group_name(summary, group['name'])} ({group['accuracy']:.3f} on {group['n']} row(s))"
         for group in left_out["worst"][:_MOST_LEFT_OUT_SHOWN]
     )
     return (

@@ -7,6 +7,7 @@ import numpy as np
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
+from cdplugin.core.group_words import group_words
 from cdplugin.evaluation import calibration
 from cdplugin.evaluation.correlations import Correlations
 from cdplugin.evaluation.intervals import INTERVALS_VERSION, intervals
@@ -58,6 +59,12 @@ def details(predictions: Predictions, pairs: Predictions | None, temperature: fl
         found["corr_within_y_debiased"] = correlations.debiased()
         found["intervals"]["corr_within_y_debiased"] = found["intervals"]["corr_within_y"]
     found |= {"min_group_size": predictions.rows.min_group_size, "groups_left_out": _left_out(predictions)}
+    words = group_words(predictions.rows)
+    named = [
+        *_by_group(predictions, predictions.rows.groups.sizes()),
+        *(g["name"] for g in found["groups_left_out"]["worst"]),
+    ]
+    found["group_names"] = {key: words[key] for key in named}
     if predictions.logits is None:
         return found
     found["reliability"] = calibration.reliability(predictions)
@@ -87,6 +94,11 @@ def _by_group(predictions: Predictions, values: np.ndarray) -> dict[str, Any]:
     groups, least = predictions.rows.groups, predictions.rows.min_group_size
     listed = np.flatnonzero(groups.sizes() >= least) if least > 1 else np.arange(len(groups.names))
     return {groups.names[g]: values[g].item() for g in listed}
+
+
+def group_name(summary: Mapping[str, Any], key: str) -> str:
+    """In a reader's words, where the summary has them."""
+    return summary.get("group_names", {}).get(key, key)
 
 
 def single_value(summary: Mapping[str, Any], name: str) -> float:

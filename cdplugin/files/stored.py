@@ -16,9 +16,10 @@ ATTRIBUTES = "attributes.pt"
 FAILURE = "failure.txt"
 LOG = "log.txt"
 OUTPUT = "output.txt"
-PREDICTIONS = "predictions"  # a folder, which also holds the next two
+PREDICTIONS = "predictions"  # a folder, which also holds the next three
 SCHEMA = "schema.json"
 FLIPPED_PAIRS = "flipped_pairs.json"
+MISTAKES = "mistakes.json"
 STAGES = "stages"  # a folder of numbered runs, each of which also holds the next
 STAGE_OUTPUTS = "stage.pt"
 FEATURE_CACHE = "feature_cache"  # a folder in --root_dir
@@ -31,6 +32,7 @@ _FIRST_KEYS = {
     SETTINGS: ("config", "fingerprint"),
     SCHEMA: ("classes", "attributes"),
     FLIPPED_PAIRS: ("pairs",),
+    MISTAKES: ("group", "mistakes"),
     MANIFEST: ("title", "runs"),
 }
 

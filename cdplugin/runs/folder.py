@@ -23,6 +23,7 @@ from cdplugin.files.stored import (
     FLIPPED_PAIRS,
     FORMAT,
     LOG,
+    MISTAKES,
     PREDICTIONS,
     RESULTS,
     SCHEMA,
@@ -215,6 +216,8 @@ class RunFolder:
         if not (self.path / PREDICTIONS).is_dir():
             return [*targets, self.path / PREDICTIONS]
         names = [SCHEMA, *(f"{split}.csv" for split in held_out)]
+        if "test" in splits:
+            names.append(MISTAKES)
         if "test_flipped" in splits:
             names.append(FLIPPED_PAIRS)
         return targets + [self.path / PREDICTIONS / name for name in names]

@@ -14,6 +14,7 @@ from cdplugin.files.stored import (
     FLIPPED_PAIRS,
     LOG,
     MANIFEST,
+    MISTAKES,
     PREDICTIONS,
     RESULTS,
     SCHEMA,
@@ -59,7 +60,7 @@ def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
     for path in sorted((folder / PREDICTIONS).glob("*.csv")):
         if re.fullmatch(_SPLIT, path.stem) and _begins_as(path, _PREDICTIONS_HEADER):
             files.append(path)
-    for path in (folder / PREDICTIONS / SCHEMA, folder / PREDICTIONS / FLIPPED_PAIRS, folder / RESULTS):
+    for path in (*(folder / PREDICTIONS / name for name in (SCHEMA, FLIPPED_PAIRS, MISTAKES)), folder / RESULTS):
         if is_our_json(path) or (has_settings and _begins_as(path, _JSON_HEADER)):
             files.append(path)
     if has_settings or has_results or has_wilds_log:

@@ -20,12 +20,13 @@ from cdplugin.datasets.inferred import InferredDataset
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import details
-from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
+from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, MISTAKES, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.flip_examples import most_confident_flips
 from cdplugin.runs.history import History
 from cdplugin.runs.label_use import in_words, labels_used
+from cdplugin.runs.mistake_examples import worst_group_mistakes
 from cdplugin.runs.scoring import Logits, Scorer
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,8 @@ class Results:
             write_predictions(folder / PREDICTIONS / f"{split}.csv", predictions)
             pairs = scorer.pairs(split, logits)
             splits[split] = scorer.summary(split, logits) | details(predictions, pairs, temperature)
+        if "test" in logits:
+            write_json(folder / PREDICTIONS / MISTAKES, {"format": FORMAT, **worst_group_mistakes(scorer, logits)})
         if "test" + FLIPPED in logits:
             examples = {"format": FORMAT, "pairs": most_confident_flips(scorer, logits)}
             write_json(folder / PREDICTIONS / FLIPPED_PAIRS, examples)

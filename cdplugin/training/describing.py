@@ -6,6 +6,7 @@ import numpy as np
 
 from cdplugin.causal.priors import count_table
 from cdplugin.core.errors import UserError, listing
+from cdplugin.core.group_words import group_words
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.inferred import is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
@@ -44,7 +45,7 @@ def _warn_of_absent_labels(split: str, rows: Rows) -> None:
 
 
 def _log_groups_left_out(split: str, rows: Rows) -> None:
-    names, sizes = rows.groups.names, rows.groups.sizes()
+    names, sizes = _quoted_groups(rows), rows.groups.sizes()
     small = [f"{names[g]} ({sizes[g]})" for g in sorted(rows.small_groups(), key=lambda g: -sizes[g])]
     counted = f"{(sizes >= rows.min_group_size).sum():,} groups have {rows.min_group_size} rows or more"
     left_out = f"left out are {len(small):,} smaller: {listing(small, 4)}" if small else "none is left out"
@@ -52,8 +53,14 @@ def _log_groups_left_out(split: str, rows: Rows) -> None:
 
 
 def _warn_of_small_groups(split: str, rows: Rows) -> None:
-    names, sizes = rows.groups.names, rows.groups.sizes()
+    names, sizes = _quoted_groups(rows), rows.groups.sizes()
     if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:
         log.warning("Empty groups in %s, left out of its worst group: %s.", split, listing(empty, 6))
     if thin := [f"{names[g]} ({sizes[g]})" for g in np.flatnonzero((sizes > 0) & (sizes < THIN_GROUP))]:
         log.warning("Thin groups in %s, with under %d rows: %s.", split, THIN_GROUP, listing(thin, 6))
+
+
+def _quoted_groups(rows: Rows) -> list[str]:
+    """The quotation marks keep apart names that hold commas."""
+    words = group_words(rows)
+    return [f'"{words[key]}"' for key in rows.groups.names]

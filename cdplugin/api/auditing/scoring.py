@@ -12,7 +12,7 @@ from cdplugin.core.choices import Missing
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.evaluation.summary import Summary, details, summarise
+from cdplugin.evaluation.summary import Summary, details, group_name, summarise
 from cdplugin.files.arrays import order_conflict
 from cdplugin.files.recoding import LabelMap, cut_shares, is_at_least
 from cdplugin.files.records import value_key
@@ -98,7 +98,7 @@ def _without_groups(figures: Summary) -> Summary:
 
 def audit_summary(predictions: Predictions, pairs: Predictions | None, temperature: float | None = None) -> Summary:
     summary = summarise(predictions, pairs) | details(predictions, pairs, temperature)
-    if empty := [group for group, n in summary["count_by_group"].items() if not n]:
+    if empty := [f'"{group_name(summary, key)}"' for key, n in summary["count_by_group"].items() if not n]:
         log.warning("Empty groups, left out of the worst group: %s.", listing(empty, 6))
     if summary.get("n_pairs") == 0:
         log.warning("No example appears in two contexts, so there is no flip rate.")

@@ -22,7 +22,7 @@ def model_card(run: Run, usage: str, for_the_hub: bool) -> str:
     summary = (
         f"This is {what}, trained with {algorithm} on {results['data']['rows']['train']:,} rows by cdplugin "
         f"{results['versions']['cdplugin']}. Its classes are {listing(run.classes)}. It is scored on groups, each of "
-        f"which is a class (y) with a value of {listing(attributes)}."
+        f"which is a class with a value of {listing(attributes)}."
     )
     header, *rows = ([markdown_text(cell.strip()) for cell in row] for row in figure_rows(results["splits"]))
     table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
