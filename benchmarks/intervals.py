@@ -10,7 +10,7 @@ from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.files.writing import aligned
-from cdplugin.reports.selection import Method, Pick
+from cdplugin.reports.boards import Method, Pick
 from cdplugin.reports.standings import gain_over
 
 WATERBIRDS = [[2255, 2255], [642, 642]]

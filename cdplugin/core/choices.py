@@ -12,6 +12,7 @@ INPUT_RULES = 2
 ExportFormat = Literal["huggingface", "onnx"]
 Keep = Literal["best", "all", "none"]
 PER_STEP_SCHEDULES = ("linear_schedule_with_warmup", "cosine_schedule_with_warmup")
+METRIC_OF_RULE = {"worst_group": "acc_wg", "average": "acc_avg"}  # the other rules go by each run's own
 RULES = {
     "val_metric": "Each method's epoch and options were chosen by its validation metric.",
     "worst_group": "Each method's epoch and options were chosen by validation worst-group accuracy.",

@@ -60,6 +60,10 @@ class Column:
         return cls(name, tuple(distinct.tolist()), codes)
 
     @classmethod
+    def without_rows(cls, name: str, values: Iterable[str]) -> "Column":
+        return cls(name, tuple(values), np.zeros(0, np.int64))
+
+    @classmethod
     def continuous(cls, name: str, numbers: np.ndarray) -> "Column":
         edges = np.unique(np.quantile(numbers, [0.25, 0.5, 0.75]))
         values = (*(f"up to {edge:.6g}" for edge in edges), f"above {edges[-1]:.6g}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cdplugin.core.errors import UserError
 from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
+from cdplugin.reports.harness_runs import harness_results, is_harness_run
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import is_stage
 
@@ -20,7 +21,7 @@ _RESULT_KEYS = (
 
 @dataclass(frozen=True)
 class Finished:
-    """A run with its results.json."""
+    """A run with its results.json, or with what another harness stores in place of that."""
 
     folder: Path
     results: dict[str, Any]
@@ -46,6 +47,7 @@ class Collection:
     finished: list[Finished] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     manifests: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def is_superseded(self, run: Path) -> bool:
         """Whether the run lies in the folder of a sweep that no longer asks for it."""
@@ -54,11 +56,11 @@ class Collection:
     def without_superseded(self) -> "Collection":
         finished = [run for run in self.finished if not self.is_superseded(run.folder)]
         unfinished = [run for run in self.unfinished if not self.is_superseded(run.folder)]
-        return Collection(finished, unfinished, self.manifests)
+        return Collection(finished, unfinished, self.manifests, self.notes)
 
 
 def collect(roots: Sequence[Path]) -> Collection:
-    found, expected = Collection(), dict[Path, dict[str, Any]]()
+    found, expected, of_harnesses = Collection(), dict[Path, dict[str, Any]](), set[Path]()
     for root in roots:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder. Give a run's --log_dir, or a folder that holds several.")
@@ -72,6 +74,8 @@ def collect(roots: Sequence[Path]) -> Collection:
                 expected |= {folder / run: flags for run, flags in found.manifests[folder]["runs"].items()}
             if any(name in files and is_our_json(folder / name) for name in (RESULTS, SETTINGS)):
                 expected.setdefault(folder, {})
+            elif is_harness_run(folder, files):
+                of_harnesses.add(folder)
     for folder, flags in sorted(expected.items()):
         try:
             if (folder / RESULTS).exists():
@@ -84,11 +88,30 @@ def collect(roots: Sequence[Path]) -> Collection:
             reason = str(error)
         described = "{algorithm} on {dataset}, seed {seed}".format(**flags) if flags else folder.name
         found.unfinished.append(Unfinished(folder, described, reason))
+    _add_harness_runs(sorted(of_harnesses), found)
     # Of two runs with the same settings and seed the first counts, as when a method's file has since been edited.
     found.finished.sort(key=lambda run: found.is_superseded(run.folder))
     if not found.finished and not found.unfinished:
         raise UserError(f"There is no run under {', '.join(map(str, roots))}.")
     return found
+
+
+def _add_harness_runs(folders: list[Path], found: Collection) -> None:
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(Finished(folder, harness_results(folder)))
+        except UserError as error:
+            found.unfinished.append(Unfinished(folder, folder.name, str(error)))
+    # A sweep of DomainBed also holds out each pair of domains, for a rule of selection that we do not use.
+    with_one = {run.config.dataset for run in runs if len(run.results.get("held_out_domains", ())) == 1}
+    kept = [r for r in runs if len(r.results.get("held_out_domains", ())) < 2 or r.config.dataset not in with_one]
+    if len(kept) < len(runs):
+        found.notes.append(
+            f"Left out: {len(runs) - len(kept)} run(s) of DomainBed that hold out several domains at once, beside runs "
+            "that hold out one. A report on their folders alone includes them."
+        )
+    found.finished += kept
 
 
 def _results(path: Path) -> dict[str, Any]:

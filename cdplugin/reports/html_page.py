@@ -2,44 +2,60 @@
 
 import base64
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdplugin.files.stored import FLIPPED_PAIRS, PREDICTIONS, read_versioned_json
-from cdplugin.reports.cells import Cell, ReportTable
+from cdplugin.files.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_versioned_json
+from cdplugin.reports.boards import Board, Pick
+from cdplugin.reports.cells import Cell, ReportTable, Verdict
 from cdplugin.reports.highlighting import highlighted
 from cdplugin.reports.plots import board_plots
 from cdplugin.reports.rendering import rendered
-from cdplugin.reports.selection import Board
-from cdplugin.reports.standings import Standing
-from cdplugin.reports.tables import leaderboard_table
+from cdplugin.reports.standings import Standing, picked
 
 MOST_PLOTTED_BOARDS = 20
 _MOST_GROUPS, _PAIRS_SHOWN = 8, 3
 _COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb3", "#8c6d31", "#b2182b", "#1b7f8c"]
 
 
+class Section(NamedTuple):
+    """A board, with what every format shows of it."""
+
+    board: Board
+    standings: list[Standing]
+    table: ReportTable
+    verdict: Verdict
+
+
 def render_page(
-    title: str, intro: list[str], boards: list[tuple[Board, list[Standing]]], others: list[ReportTable], out: Path
+    title: str, intro: list[str], sections: list[Section], others: list[ReportTable], definitions: list[str], out: Path
 ) -> str:
-    names = sorted({method.name for board, _ in boards for method in board.methods} - {"ERM"})
+    names = sorted({method.name for section in sections for method in section.board.methods} - {"ERM"})
     colors = {"ERM": "#59616e", **{name: _COLORS[i % len(_COLORS)] for i, name in enumerate(names)}}
-    sections = [
-        {
-            "table": leaderboard_table(board, standings),
-            "colors": [colors[standing.method.name] for standing in standings],
-            "groups": _group_table(standings),
-            "plots": base64.b64encode(board_plots(standings, colors)).decode() if i < MOST_PLOTTED_BOARDS else None,
-            "runs": [(s.method.name, s.method.best_run(out)) for s in standings],
-            "flips": [(s.method.name, pairs) for s in reversed(standings) if (pairs := _flipped_pairs(s))],
-        }
-        for i, (board, standings) in enumerate(boards)
-    ]
-    return rendered("page.html", title=title, intro=intro, sections=sections, others=others)
+    shown = []
+    for number, (board, standings, table, verdict) in enumerate(sections):
+        pick, has_room = picked(standings), number < MOST_PLOTTED_BOARDS
+        plots = board_plots(board, standings, colors) if has_room else []
+        in_order = [pick, *(standing for standing in standings if standing is not pick)]
+        shown.append(
+            {
+                "table": table,
+                "verdict": verdict,
+                "colors": {standing.method.name: colors[standing.method.name] for standing in standings},
+                "groups": None if board.is_by_domain else _group_table(board, standings),
+                "has_room": has_room,
+                "plots": [(plot.title, base64.b64encode(plot.svg).decode(), plot.overlaps) for plot in plots],
+                "pick": pick.method.name,
+                "mistakes": _mistakes(board, pick.method.best),
+                "runs": [(s.method.name, s.method.best_run(out)) for s in standings],
+                "flips": [(s.method.name, pairs) for s in in_order if (pairs := _flipped_pairs(s))],
+            }
+        )
+    return rendered("page.html", title=title, intro=intro, sections=shown, others=others, definitions=definitions)
 
 
-def _group_table(standings: list[Standing]) -> ReportTable:
+def _group_table(board: Board, standings: list[Standing]) -> ReportTable:
     by_method = [[pick.split("test")["acc_by_group"] for pick in s.method.picks.values()] for s in standings]
     groups = [group for group, accuracy in by_method[0][0].items() if accuracy is not None]
     means = np.array(
@@ -47,14 +63,31 @@ def _group_table(standings: list[Standing]) -> ReportTable:
     )
     shown = np.sort(np.argsort(means.min(axis=0), kind="stable")[:_MOST_GROUPS])
     counts = standings[0].method.first.split("test")["count_by_group"]
-    header = ["Method", *(f"{groups[g]} ({counts[groups[g]]:,})" for g in shown)]
+    header = ["Method", *(f"{board.group_name(groups[g])} ({counts[groups[g]]:,})" for g in shown)]
     rows = [
-        [Cell(s.method.name), *(Cell(f"{m:.3f}", float(m)) for m in row[shown])]
+        [Cell(s.method.name), *(Cell("-") if np.isnan(m) else Cell(f"{m:.3f}", float(m)) for m in row[shown])]
         for s, row in zip(standings, means, strict=True)
     ]
     subtitle = f"The {len(shown)} hardest of {len(groups)} groups." if len(shown) < len(groups) else ""
     is_inferred = standings[0].method.first.split("test").get("n_inferred")
     return ReportTable(f"Test accuracy by {'inferred ' if is_inferred else ''}group", subtitle, header, rows, [])
+
+
+def _mistakes(board: Board, run: Pick) -> dict[str, Any] | None:
+    """None where the run stored no examples for this epoch, and cannot be made to."""
+    path = run.folder / PREDICTIONS / MISTAKES
+    if "harness" in run.results or not run.is_saved_epoch:
+        return None
+    if not path.exists():
+        return {"note": "This run stored none. Its command with --eval_only adds them.", "examples": []}
+    stored, test = read_versioned_json(path), run.split("test")
+    key = stored["group"]
+    if key not in test["count_by_group"]:
+        return None
+    n_rows = test["count_by_group"][key]
+    n_wrong = round(n_rows * (1 - test["acc_by_group"][key]))
+    note = f"Its best seed does worst on “{board.group_name(key)}”, where it gets {n_wrong:,} of {n_rows:,} rows wrong."
+    return {"note": note, "examples": stored["mistakes"]}
 
 
 def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What a reader must know before trusting a board."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,18 +9,20 @@ from functools import partial
 from cdplugin.core.errors import listing
 from cdplugin.core.grouping import grouped
 from cdplugin.evaluation.readable import left_out_note
-from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.reports.boards import Board, Method, Pick
 from cdplugin.runs.flags import SGD_FLAGS
 
 _FEW_ROWS = 50
 _MOST_WARNINGS = 8
-_BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolution")
+_BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolution", "steps")
 
 
 def notes_on(board: Board) -> list[str]:
     notes = [
         *board.notes,
+        *_domains(board),
         *_inferred_groups(board),
+        *_not_held_out(board),
         *_smallest_group(board),
         *_groups_left_out(board),
         *_exact_heads(board),
@@ -28,8 +31,10 @@ def notes_on(board: Board) -> list[str]:
     ]
     for method in board.methods:
         if method.chosen:
-            chosen = chosen_settings(method)
+            chosen = ", ".join(_in_words(key, value) for key, value in method.chosen.items())
             how = f", by {method.first.config.val_metric} on one seed" if method.is_searched else ""
+            if board.is_by_domain:
+                how = ", in its best trial"
             notes.append(f"{method.name}: {chosen}, chosen on validation from {method.n_candidates} settings{how}.")
         if n_runs := sum(map(_lost_a_tie, method.picks.values())):
             notes.append(
@@ -43,12 +48,14 @@ def notes_on(board: Board) -> list[str]:
 
 def warnings_of(board: Board) -> list[str]:
     """In a sweep, what the runs warned of would otherwise stay in their logs."""
-    warned = defaultdict(list)
+    alike = defaultdict(list)  # seeds and methods often give one warning with other numbers
     for method in board.methods:
-        for warning in dict.fromkeys(w for pick in method.picks.values() for w in pick.results["warnings"]):
-            warned[warning].append(method.name)
+        for warning in (warning for pick in method.picks.values() for warning in pick.results["warnings"]):
+            alike[re.sub(r"\d[\d.,]*", "0", warning)].append((method.name, warning))
     lines = []
-    for warning, names in warned.items():
+    for found in alike.values():
+        names, wordings = (list(dict.fromkeys(column)) for column in zip(*found, strict=True))
+        warning = wordings[0] + (" The logs have it with other numbers too." if len(wordings) > 1 else "")
         is_for_all = len(names) == len(board.methods)
         lines.append(f"Warning: {warning}" if is_for_all else f"Warning for {listing(names, 3)}: {warning}")
     if len(lines) > _MOST_WARNINGS:
@@ -56,8 +63,23 @@ def warnings_of(board: Board) -> list[str]:
     return lines
 
 
-def chosen_settings(method: Method) -> str:
-    return ", ".join(f"{key}={value}" for key, value in method.chosen.items())
+def _in_words(setting: str, value: object) -> str:
+    name = setting.removeprefix("algorithm.")
+    return f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+
+
+def _domains(board: Board) -> Iterator[str]:
+    if board.is_by_domain:
+        yield (
+            "Validation is on the training domains, and each trial seed chooses its own settings. DomainBed does not "
+            "record how many rows it scores, so the intervals allow for the trials alone."
+        )
+
+
+def _not_held_out(board: Board) -> Iterator[str]:
+    for method in board.methods:
+        if not method.first.results.get("is_validation_held_out", True):
+            yield f"{method.name} fits on the validation rows, so its score on them cannot rank it, and it stands last."
 
 
 def _inferred_groups(board: Board) -> Iterator[str]:
@@ -68,21 +90,24 @@ def _inferred_groups(board: Board) -> Iterator[str]:
             "shortcut with cdplugin scan."
         )
     elif board.has_inferred_groups:
-        test = board.methods[0].first.split("test")
+        test = board.first.split("test")
         yield (
             f"The attribute is inferred for {test['n_inferred']:,} of {test['n']:,} test rows, so every figure by "
             "group is only as right as that inference. Label the test rows for true ones."
         )
     elif names := [method.name for method in board.methods if method.first.split("val").get("n_inferred")]:
-        yield f"Test scores use the true attribute, but validation groups are inferred for {listing(names, 4)}."
+        yield (
+            f"Test scores use the true attribute, but validation groups are inferred for {listing(names, 4)}. A score "
+            "on such groups is compared only with those of the same budget."
+        )
 
 
 def _smallest_group(board: Board) -> Iterator[str]:
-    run = board.methods[0].first
+    run = board.first
     sizes = [(n, group) for group, n in run.split("test")["count_by_group"].items() if n]
     size, group = min(sizes, default=(_FEW_ROWS, ""))
     if size < _FEW_ROWS:
-        note = f"The smallest test group, {group}, has {size} row(s), which widens the intervals."
+        note = f"The smallest test group, “{board.group_name(group)}”, has {size} row(s), which widens the intervals."
         if run.results["dataset"] == "table":
             note += " The option min_group_size sets small groups aside."
         yield note
@@ -94,7 +119,7 @@ def _groups_left_out(board: Board) -> Iterator[str]:
     named = {name: test for name, test in tests.items() if test.get("groups_left_out", {}).get("count")}
     if named:
         name = min(named, key=lambda name: named[name]["groups_left_out"]["worst"][0]["accuracy"])
-        yield f"For {name}'s first seed, {left_out_note(named[name])}"
+        yield f"For {name}'s first seed, {left_out_note({**named[name], 'group_names': board.group_names})}"
 
 
 def _lost_a_tie(pick: Pick) -> bool:
@@ -126,7 +151,7 @@ def _unequal_budgets(board: Board) -> Iterator[str]:
 
 
 def _setting(flag: str, method: Method) -> str:
-    return str(method.first.config.as_stored()[flag])
+    return str(method.first.config.as_stored().get(flag))
 
 
 def _equal_scores(board: Board) -> Iterator[str]:

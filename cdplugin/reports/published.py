@@ -1,17 +1,53 @@
 """A paper's figures beside a sweep's, at the selected and at the last epoch."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cdplugin.evaluation.summary import flat
+from cdplugin.reports import budgets
+from cdplugin.reports.boards import Board, Method
 from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.collecting import Collection
-from cdplugin.reports.selection import Board, Method, boards_of
-from cdplugin.reports.standings import Estimate
+from cdplugin.reports.selection import boards_of
+from cdplugin.reports.standings import Estimate, Standing
 from cdplugin.reports.tables import estimate_cell
 from cdplugin.runs.flags import arguments_of
+
+_BUDGETS = {"train": budgets.FOR_TRAINING, "val": budgets.FOR_VALIDATION, "none": budgets.NO_LABELS}
+
+
+class PublishedFigures(NamedTuple):
+    """The [published] table of the sweep in `folder`, for a paper's table."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    def is_for(self, board: Board) -> bool:
+        return any(pick.folder.parent == self.folder for method in board.methods for pick in method.picks.values())
+
+    @property
+    def notes(self) -> list[str]:
+        published = self.manifest["published"]
+        notes = [published["note"]] if "note" in published else []
+        if "rows" in published and self.manifest["changes"]:
+            notes.append("Our data, size or settings differ from the paper's.")
+        return notes
+
+    def worst_groups(self, standings: list[Standing]) -> Iterator[tuple[budgets.Budget, str, float]]:
+        """Each figure's budget, name and worst-group accuracy."""
+        published = self.manifest["published"]
+        for other in published.get("others", ()):
+            budget = _BUDGETS.get(other.get("labels"), budgets.NOT_STATED)
+            yield budget, f"{other['method']} ({other['source']})", other["acc_wg"]
+        rows = {row["metric"]: row for row in published.get("rows", ()) if row["split"] == "test"}
+        for standing in standings:
+            name, groups = standing.method.name, standing.method.first.split("test")["acc_by_group"]
+            metrics = ["acc_wg"] if "acc_wg" in rows else [f"acc_{group}" for group in groups]
+            if metrics and all(name in rows.get(metric, {}) for metric in metrics):
+                yield standing.budget, f"{name} ({published['source']})", min(rows[key][name] for key in metrics)
 
 
 def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportTable]:
@@ -25,7 +61,7 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
     tables = []
     if "others" in published:
         ours = [f"Our runs had these further flags: {changes}"] if changes else []
-        tables += [_ranking(title, board, published["others"], ours + notes) for board in boards_of(runs, rule)]
+        tables += [_beside_others(title, board, published["others"], ours + notes) for board in boards_of(runs, rule)]
     if "rows" not in published:
         return tables
     if changes:
@@ -46,8 +82,8 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
     return tables
 
 
-def _ranking(title: str, board: Board, others: list[dict[str, Any]], notes: list[str]) -> ReportTable:
-    """Our methods among published ones, by worst-group accuracy."""
+def _beside_others(title: str, board: Board, others: list[dict[str, Any]], notes: list[str]) -> ReportTable:
+    """Our methods under published ones, with how each was reached. No test score has a say in the order."""
     rows = []
     for other in others:
         how = [Cell(other[key]) for key in ("model", "validation", "source")]
@@ -60,7 +96,6 @@ def _ranking(title: str, board: Board, others: list[dict[str, Any]], notes: list
             validation = "fits the head"
         score = _ours(method, {"split": "test", "metric": "acc_wg"})
         rows.append([Cell(method.name), score, Cell(model), Cell(validation), Cell("this sweep")])
-    rows.sort(key=lambda row: -(row[1].value or 0))
     header = ["Method", "Worst group", "Model", "Validation", "Source"]
     return ReportTable(title, f"{board.title}: {board.subtitle}", header, rows, notes)
 

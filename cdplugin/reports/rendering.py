@@ -11,7 +11,7 @@ _FOLDER = Path(__file__).parent / "page"
 
 
 def rendered(template: str, **values: Any) -> str:
-    script, style = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("sort.js", "style.css"))
+    script, style = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("tables.js", "style.css"))
     environment = Environment(loader=FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.get_template(template).render(script=script, script_hash=script_hash, style=style, **values)

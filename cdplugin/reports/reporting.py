@@ -7,11 +7,16 @@ from cdplugin.core.choices import RULES
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.files.writing import write_text
 from cdplugin.reports import markup, tables
+from cdplugin.reports.board_csv import CSV_START, as_csv
+from cdplugin.reports.boards import Board
 from cdplugin.reports.collecting import Collection, collect
-from cdplugin.reports.html_page import render_page
-from cdplugin.reports.published import published_tables
-from cdplugin.reports.selection import Board, boards_of
+from cdplugin.reports.html_page import Section, render_page
+from cdplugin.reports.latex import as_latex
+from cdplugin.reports.paper import paper_tables
+from cdplugin.reports.published import PublishedFigures, published_tables
+from cdplugin.reports.selection import boards_of
 from cdplugin.reports.standings import standings
+from cdplugin.reports.verdict import verdict_on
 from cdplugin.reports.wilds_export import export_for_wilds
 
 
@@ -24,42 +29,69 @@ def report(
     found = everything.without_superseded() if current_only else everything
     current, outdated = _current_and_outdated(boards_of(found.finished, rule), found)
     boards = [(board, standings(board)) for board in current + outdated]
+    sections = [Section(*board, tables.leaderboard_table(*board), verdict_on(*board)) for board in boards]
+    published = [PublishedFigures(*sweep) for sweep in found.manifests.items() if sweep[1].get("published")]
+    for_a_paper = paper_tables(boards[: len(current)], published)
     others = [table for folder in found.manifests for table in published_tables(folder, found, rule)]
     if found.unfinished:
         others.append(tables.unfinished_table(found.unfinished))
-    every = [*(tables.leaderboard_table(*board) for board in boards), *others]
+    below = [*(table.as_report_table() for table in for_a_paper), *others]
     titles = [manifest["title"] for manifest in found.manifests.values()]
     title = str(titles[0]) if len(titles) == 1 else "Leaderboard"
-    intro = [*tables.LEGEND, f"{RULES[rule]} (Selection rule: {rule}.)"]
-    if rule != "val_metric" and any(run.has_lost_a_search or "l2" in run.results for run in found.finished):
-        intro.append("A search's winner and an exact head's L2 strength stay as the run's own metric chose them.")
-    if n_left_out := len(everything.finished) - len(found.finished):
-        intro.append(
-            f"Left out: {n_left_out} earlier run(s) in this folder with other data, settings or seeds. "
-            "cdplugin report on the folder includes them."
-        )
+    left_out, on_selection = _left_out(everything, found), _on_selection(found, rule)
+    definitions = [*tables.DEFINITIONS, *on_selection]
     exported = export_for_wilds(current, out / "wilds") if export_wilds else []
-    markdown = [f"# {markup.markdown_text(title)}", *map(markup.markdown_text, intro), *map(markup.as_markdown, every)]
+    markdown = [
+        f"# {markup.markdown_text(title)}",
+        *map(markup.markdown_text, left_out),
+        *(markup.as_markdown(section.table, section.verdict) for section in sections),
+        *map(markup.as_markdown, below),
+        "## Definitions",
+        *map(markup.markdown_text, definitions),
+    ]
+    comments = [*on_selection, *left_out]
+    if found.unfinished:
+        comments.append(f"{len(found.unfinished)} run(s) have no result, and count in no figure.")
+    latex = ["\n".join(f"% {line}" for line in [*comments, "Needs the booktabs package."]), *map(as_latex, for_a_paper)]
     files = {
-        "html": render_page(title, intro, boards, others, out),
+        "html": render_page(title, left_out, sections, below, definitions, out),
         "md": "\n\n".join(markdown) + "\n",
-        "csv": tables.as_csv(boards, found.unfinished, out),
-        "tex": "\n\n".join([*(f"% {line}" for line in intro), *map(markup.as_latex, every)]) + "\n",
+        "csv": as_csv(boards, found.unfinished, out),
+        "tex": "\n\n".join(latex) + "\n",
     }
     for suffix, content in files.items():
         write_text(out / f"leaderboard.{suffix}", content)
     closing = [
-        *intro,
+        *definitions,
+        *left_out,
         *exported,
-        "Beside the page are .md, .csv and .tex files. The page and the CSV name each method's run, for load_run.",
+        "Beside the page are .md, .csv and .tex files. The .md and the .tex hold a table for a paper.",
         f"Page: {(out / 'leaderboard.html').resolve()}",
     ]
-    return for_terminal("\n\n".join([*map(markup.as_text, every), "\n".join(closing)]))
+    printed = [*(markup.as_text(section.table, section.verdict) for section in sections), *map(markup.as_text, others)]
+    return for_terminal("\n\n".join([*printed, "\n".join(closing)]))
+
+
+def _on_selection(found: Collection, rule: str) -> list[str]:
+    lines = [f"{RULES[rule]} (Selection rule: {rule}.)"]
+    if rule != "val_metric" and any(run.has_lost_a_search or "l2" in run.results for run in found.finished):
+        lines.append("A search's winner and an exact head's L2 strength stay as the run's own metric chose them.")
+    return lines
+
+
+def _left_out(everything: Collection, found: Collection) -> list[str]:
+    lines = list(found.notes)
+    if n_earlier := len(everything.finished) - len(found.finished):
+        lines.append(
+            f"Left out: {n_earlier} earlier run(s) in this folder with other data, settings or seeds. "
+            "cdplugin report on the folder includes them."
+        )
+    return lines
 
 
 def check_room_for_report(out: Path) -> None:
     """A report replaces an earlier one, but no other file of its name."""
-    marks = dict.fromkeys(("html", "md", "tex"), "(Selection rule: ") | {"csv": ",".join(tables.CSV_START)}
+    marks = dict.fromkeys(("html", "md", "tex"), "(Selection rule: ") | {"csv": ",".join(CSV_START)}
     for suffix, mark in marks.items():
         path = out / f"leaderboard.{suffix}"
         if path.exists() and (path.is_dir() or mark.encode() not in path.read_bytes()):
@@ -74,7 +106,7 @@ def _current_and_outdated(boards: list[Board], found: Collection) -> tuple[list[
     for board in boards:
         is_outdated = all(found.is_superseded(p.folder) for method in board.methods for p in method.picks.values())
         if is_outdated:
-            board.title += " (earlier)"
+            board.is_outdated = True
             board.notes.insert(0, "The sweep in this folder has since been run with other data or settings.")
             outdated.append(board)
         else:

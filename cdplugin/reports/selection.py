@@ -1,114 +1,41 @@
 """Sorts runs into comparable sets, and chooses epochs and options by validation scores alone."""
 
 import json
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cdplugin.core import registry
+from cdplugin.core.choices import METRIC_OF_RULE
 from cdplugin.core.grouping import grouped
+from cdplugin.core.options import options_of
+from cdplugin.reports.boards import Board, Method, Pick
 from cdplugin.reports.collecting import Finished
 from cdplugin.runs.comparing import PATH_OPTIONS, result_settings
-from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY
 
-
-class Pick(NamedTuple):
-    """One run at its chosen epoch."""
-
-    folder: Path
-    results: dict[str, Any]
-    entry: dict[str, Any]
-    val_score: tuple[float, float]  # higher is better; the second is the average accuracy, which breaks ties
-
-    @property
-    def is_saved_epoch(self) -> bool:
-        return self.entry["epoch"] == self.results["best_epoch"]
-
-    @property
-    def config(self) -> RunConfig:
-        return RunConfig.from_stored(self.results["config"])
-
-    def split(self, name: str) -> dict[str, Any]:
-        """With intervals and calibration details where this is the epoch that the run saved."""
-        return (self.results if self.is_saved_epoch else self.entry)["splits"].get(name, {})
-
-
-@dataclass
-class Method:
-    """An algorithm at the settings that validation chose for it."""
-
-    name: str
-    picks: dict[int, Pick]  # by seed
-    chosen: dict[str, Any]  # the settings that varied, at their chosen values
-    n_candidates: int
-    is_searched: bool = False
-
-    @property
-    def first(self) -> Pick:
-        return next(iter(self.picks.values()))
-
-    @property
-    def is_constant(self) -> bool:
-        return any(pick.split("test")["is_constant"] for pick in self.picks.values())
-
-    def best_run(self, relative_to: Path) -> str:
-        """The folder of the seed with the best validation score."""
-        return os.path.relpath(max(self.picks.values(), key=lambda pick: pick.val_score).folder, relative_to.resolve())
-
-
-@dataclass
-class Board:
-    """Runs that share data, groups, model and validation metric."""
-
-    title: str
-    subtitle: str
-    methods: list[Method]
-    notes: list[str]
-    rule: str = "val_metric"
-
-    @property
-    def has_inferred_groups(self) -> bool:
-        return any(method.first.split("test").get("n_inferred") for method in self.methods)
-
-    @property
-    def has_unchecked_groups(self) -> bool:
-        """Whether the test groups come from a model's errors, with no attribute label at all."""
-        methods = (method.first.results.get("inference", {}).get("method") for method in self.methods)
-        return self.has_inferred_groups and "twins" in methods
+Candidates = dict[str, dict[int, Pick]]  # by settings as JSON, and then by seed
 
 
 def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []
     for members in (part for alike in grouped(runs, _comparable).values() for part in _by_images(alike)):
-        results, config, notes = members[0].results, members[0].config, list[str]()
+        first, notes = members[0], list[str]()
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
-        facts = [
-            f"{key}={Path(value).name if key in (*PATH_OPTIONS, 'masks') else value}"
-            for key, value in config.dataset_kwargs.items()
-        ]
-        if "split" in results["data"]:
-            facts.append(f"{results['data']['split']} split")
-        if config.frac != 1:
-            facts.append(f"frac={config.frac}")
-        facts += [f"{results['data']['rows']['test']:,} test rows", f"validation metric {config.val_metric}"]
-        model = f"frozen {config.model}" if config.freeze_featurizer else config.model
-        title = f"{results['dataset']} · {model}"
-        digest = results["data"].get("images", results["data"]["fingerprint"])
-        boards.append(Board(title, ", ".join([*facts, f"data {digest[:8]}"]), methods, notes, rule))
-        if boards[-1].has_inferred_groups:
-            boards[-1].title += " · inferred groups"
+        model = f"frozen {first.config.model}" if first.config.freeze_featurizer else first.config.model
+        if "harness" in first.results:
+            model = f"{first.results['harness']}, {model}"
+        data_key = _data_and_model(first) + first.results["data"].get("images", "")
+        boards.append(Board(_data_name(first), model, _subtitle(first), methods, notes, rule, data_key))
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
 
 
 def pick(run: Finished, rule: str) -> Pick:
     """Reads nothing but validation scores. Average accuracy breaks a tie, and then the earlier epoch wins."""
     config, history = run.config, run.results["history"]
-    metric = {"worst_group": "acc_wg", "average": "acc_avg"}.get(rule)
+    metric = METRIC_OF_RULE.get(rule)
     sign = -1 if config.val_metric_decreasing and not metric else 1
 
     def score(entry: dict[str, Any]) -> tuple[float, float]:
@@ -122,11 +49,45 @@ def pick(run: Finished, rule: str) -> Pick:
     return Pick(run.folder, run.results, entry, score(entry))
 
 
-def _comparable(run: Finished) -> str:
+def mean_score(picks: dict[int, Pick]) -> list[float]:
+    """Rounded, so that equal sums tie."""
+    return np.mean([pick.val_score for pick in picks.values()], axis=0).round(12).tolist()
+
+
+def _data_name(run: Finished) -> str:
+    if domains := run.results.get("held_out_domains"):
+        return f"{run.config.dataset} without domain {', '.join(map(str, domains))}"
+    if run.config.dataset == "table":
+        return Path(run.config.dataset_kwargs["path"]).name or run.config.dataset
+    return run.config.dataset
+
+
+def _subtitle(run: Finished) -> str:
+    config, data = run.config, run.results["data"]
+    facts = [
+        f"{key}={Path(value).name if key in (*PATH_OPTIONS, 'masks') else value}"
+        for key, value in config.dataset_kwargs.items()
+    ]
+    if "split" in data:
+        facts.append(f"{data['split']} split")
+    if config.frac != 1:
+        facts.append(f"frac={config.frac}")
+    if "rows" in data:
+        facts.append(f"{data['rows']['test']:,} test rows")
+    facts.append(f"validation metric {config.val_metric}")
+    if "harness" not in run.results:
+        facts.append(f"data {data.get('images', data['fingerprint'])[:8]}")
+    return ", ".join(facts)
+
+
+def _data_and_model(run: Finished) -> str:
     config = run.config
-    model = config.model, config.freeze_featurizer
     data = config.dataset, config.frac, run.results["data"]["fingerprint"], config.dataset_kwargs.get("min_group_size")
-    return json.dumps([*data, *model, config.val_metric, config.val_metric_decreasing])
+    return json.dumps([*data, config.model, config.freeze_featurizer])
+
+
+def _comparable(run: Finished) -> str:
+    return json.dumps([_data_and_model(run), run.config.val_metric, run.config.val_metric_decreasing])
 
 
 def _by_images(runs: list[Finished]) -> list[list[Finished]]:
@@ -135,11 +96,11 @@ def _by_images(runs: list[Finished]) -> list[list[Finished]]:
     return list(by_images.values()) if len(by_images.keys() - {""}) > 1 else [runs]
 
 
-def _method_name(run: Finished) -> str:
+def _method_name(run: Finished, with_labels: bool = True) -> str:
     """Numbers are tuned; any other option, a budget of labels or the host makes a method of its own."""
     options = sorted(run.config.algorithm_kwargs.items())
     variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options if isinstance(v, str | bool)]
-    if run.config.attribute_labels != "all":
+    if with_labels and run.config.attribute_labels != "all":
         variant.append(f"labels={run.config.attribute_labels}")
     if run.config.wilds_dir:
         variant.append("in WILDS")
@@ -153,6 +114,8 @@ def _settings(run: Finished) -> dict[str, Any]:
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
         elif key != "seed" and CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm):  # not another method's flag
             flat[key] = value
+    if "harness" in run.results:  # whose hparams may be named as a flag of another method in WILDS is
+        return flat | dict(run.config.checkout_flags)
     spec = run.results.get("model") or {}
     if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):
         flat["input_rules"] = run.config.input_rules  # they may have sized the images differently
@@ -160,15 +123,30 @@ def _settings(run: Finished) -> dict[str, Any]:
 
 
 def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Method:
-    candidates = {}
+    candidates: Candidates = {}
     for key, members in grouped(runs, lambda run: json.dumps(_settings(run), sort_keys=True)).items():
         picks: dict[int, Pick] = {}
         for run in members:
             if picks.setdefault(run.results["seed"], pick(run, rule)).folder != run.folder:
                 notes.append(f"{run.folder.name} repeats the settings and seed of another run, and is left out.")
         candidates[key] = dict(sorted(picks.items()))
-    # A search's other draws never get the further seeds. The winner stands, whatever the rule.
     lost = {run.folder for run in runs if run.has_lost_a_search}
+    if "held_out_domains" in runs[0].results:
+        best, picks, n_candidates = _best_of_each_trial(candidates)
+    else:
+        best = _best_over_seeds(name, candidates, lost, notes)
+        picks, n_candidates = candidates[best], len(candidates)
+    method = Method(name, picks, {}, n_candidates, bool(lost), _method_name(runs[0], with_labels=False))
+    tried, settings = [json.loads(key) for key in candidates], json.loads(best)
+    varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
+    method.chosen = {key: settings[key] if key in settings else _left_out(key, method.first) for key in varied}
+    if "weight_decay" in varied and "l2" in method.first.results:
+        method.chosen["weight_decay"] = method.first.results["l2"]["chosen"]
+    return method
+
+
+def _best_over_seeds(name: str, candidates: Candidates, lost: set[Path], notes: list[str]) -> str:
+    # A search's other draws never get the further seeds. The winner stands, whatever the rule.
     standing = {key: picks for key, picks in candidates.items() if not lost & {p.folder for p in picks.values()}}
     standing = standing or candidates
     # A setting that lost seeds to failures must not win on its luckiest ones.
@@ -176,16 +154,26 @@ def _method(name: str, runs: list[Finished], rule: str, notes: list[str]) -> Met
     complete = [key for key, picks in standing.items() if len(picks) == most_seeds]
     if len(complete) < len(standing):
         notes.append(f"{name}: {len(standing) - len(complete)} setting(s) with fewer seeds could not be chosen.")
+    return max(complete, key=lambda key: mean_score(candidates[key]))
 
-    def mean_score(key: str) -> list[float]:
-        return np.mean([p.val_score for p in candidates[key].values()], axis=0).round(12).tolist()  # equal sums tie
 
-    best = max(complete, key=mean_score)
-    tried = [json.loads(key) for key in candidates]
-    varied = sorted({key for one in tried for key in one if any(other.get(key) != one[key] for other in tried)})
-    method = Method(name, candidates[best], {}, len(candidates), is_searched=bool(lost))
-    defaults = {f"algorithm.{key}": value for key, value in method.first.results.get("algorithm_defaults", {}).items()}
-    method.chosen = {key: (defaults | json.loads(best)).get(key, "default") for key in varied}
-    if "weight_decay" in varied and "l2" in method.first.results:
-        method.chosen["weight_decay"] = method.first.results["l2"]["chosen"]
-    return method
+def _best_of_each_trial(candidates: Candidates) -> tuple[str, dict[int, Pick], int]:
+    """DomainBed draws other settings in each trial. Returns the best trial's, each trial's run, and the most tried."""
+    seeds = sorted({seed for picks in candidates.values() for seed in picks})
+    tried = {seed: [key for key, picks in candidates.items() if seed in picks] for seed in seeds}
+    keys = {seed: max((candidates[key][seed].val_score, key) for key in tried[seed])[1] for seed in seeds}
+    picks = {seed: candidates[key][seed] for seed, key in keys.items()}
+    return keys[max(seeds, key=lambda seed: picks[seed].val_score)], picks, max(map(len, tried.values()))
+
+
+def _left_out(key: str, run: Pick) -> Any:
+    """The value of an option that the run's settings omit, as they do any that is at its default."""
+    kind, _, option = key.partition(".")
+    if kind == "algorithm" and option in run.results.get("algorithm_defaults", {}):
+        return run.results["algorithm_defaults"][option]
+    names = {"algorithm": registry.algorithms, "model": registry.models}.get(kind)
+    if names is not None and names.is_ours(run.results["config"][kind]):
+        parameter = options_of(names.load(run.results["config"][kind])).get(option)
+        if parameter is not None and parameter.default is not None:
+            return parameter.default
+    return "unset"

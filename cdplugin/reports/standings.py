@@ -1,4 +1,4 @@
-"""A board as numbers: means, spreads and intervals, and differences from ERM."""
+"""A board as numbers: means, spreads, intervals and differences from ERM, in the order of the validation scores."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,15 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from cdplugin.core.choices import METRIC_OF_RULE
 from cdplugin.evaluation.intervals import intervals_of
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES, single_value
-from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.reports.boards import Board, Method, Pick
+from cdplugin.reports.budgets import DOMAINS, Budget, budget_of
+from cdplugin.reports.selection import mean_score
 from cdplugin.runs.label_use import in_words, labels_used, reads_attribute
 
 METRICS = {"acc_avg": "test", "acc_wg": "test", "corr_within_y": "test", "flip_rate": "test_flipped", "ece": "test"}
 # Those that only some datasets have.
 FURTHER_METRICS = dict.fromkeys(("corr_within_y_debiased", *OFFICIAL_FIGURES, "wilds_acc_wg"), "test")
 _SPLIT_OF = METRICS | FURTHER_METRICS
+_WITH_INTERVALS = ("acc_avg", "acc_wg", "flip_rate", "corr_within_y", "corr_within_y_debiased")  # over test rows
 
 
 class Estimate(NamedTuple):
@@ -47,28 +51,74 @@ class Standing(NamedTuple):
     gain: Estimate  # in worst-group accuracy over ERM
     seconds: float
     needs: str
-    labels: dict[str, int]  # the attribute labels that it used of the training and the validation split
+    labels: dict[str, int]  # the attribute labels that it used of the training and the validation split, if known
+    budget: Budget
+    validation: Estimate
+    validation_kind: str | None  # scores of one kind can be compared, and None marks one that cannot rank a method
+
+    @property
+    def average_name(self) -> str:
+        """Waterbirds' test split is balanced, so its papers weight the average by the training groups."""
+        return "acc_avg" if np.isnan(self.metrics["adj_acc_avg"].mean) else "adj_acc_avg"
+
+    @property
+    def average(self) -> Estimate:
+        return self.metrics[self.average_name]
 
 
 def standings(board: Board) -> list[Standing]:
-    rows = []
-    for method in board.methods:
-        picks, erm, labels = list(method.picks.values()), _erm_for(method, board), _labels_of(method, board.rule)
-        other_needs = [word for word in picks[0].results["needs"] if word != "attribute labels"]
-        rows.append(
-            Standing(
-                method,
-                {name: _estimate(picks, name) for name in _SPLIT_OF},
-                Estimate() if erm is None or erm is method or board.has_unchecked_groups else gain_over(erm, method),
-                float(np.mean([pick.results["train_seconds"] for pick in picks])),
-                ", ".join(filter(None, [in_words(labels), *other_needs])),
-                labels,
-            )
-        )
-    return sorted(rows, key=lambda row: -np.nan_to_num(row.metrics["acc_wg"].mean, nan=-1))
+    """By budget, and within one by validation score. No test score has a say in the order."""
+    return sorted((_standing(method, board) for method in board.methods), key=lambda s: (s.budget, _by_validation(s)))
 
 
-def _erm_for(method: Method, board: Board) -> Method | None:
+def picked(standings: list[Standing]) -> Standing:
+    """The best on validation of all whose scores can be compared with those of the largest budget."""
+    rankable = [standing for standing in standings if standing.validation_kind is not None] or standings
+    return min((s for s in rankable if s.validation_kind == rankable[0].validation_kind), key=_by_validation)
+
+
+def _by_validation(standing: Standing) -> tuple[bool, list[float], bool, str]:
+    """ERM wins a tie."""
+    method = standing.method
+    scores = [-score for score in mean_score(method.picks)]
+    return standing.validation_kind is None, scores, not method.is_erm, method.name
+
+
+def _standing(method: Method, board: Board) -> Standing:
+    picks, erm = list(method.picks.values()), erm_for(method, board)
+    needs = [word for word in picks[0].results["needs"] if word != "attribute labels"]
+    labels: dict[str, int] = {}
+    budget = DOMAINS
+    if not board.is_by_domain:
+        labels = _labels_of(method, board.rule)
+        budget = budget_of(labels, picks[0].results["data"]["rows"])
+        needs.insert(0, in_words(labels))
+    sign = -1 if picks[0].config.val_metric_decreasing and board.rule not in METRIC_OF_RULE else 1
+    scores = [sign * pick.val_score[0] if np.isfinite(pick.val_score[0]) else np.nan for pick in picks]
+    return Standing(
+        method,
+        {name: _estimate(picks, name) for name in _SPLIT_OF},
+        Estimate() if erm is None or erm is method or board.has_unchecked_groups else gain_over(erm, method),
+        float(np.mean([pick.results["train_seconds"] for pick in picks])),
+        ", ".join(filter(None, needs)),
+        labels,
+        budget,
+        Estimate.over_seeds(scores),
+        _validation_kind(method, board),
+    )
+
+
+def _validation_kind(method: Method, board: Board) -> str | None:
+    """A score on the rows that fitted the head is too high, and a constant model wins on flip rate."""
+    is_constant = all(pick.entry["splits"]["val"]["is_constant"] for pick in method.picks.values())
+    if is_constant or not method.first.results.get("is_validation_held_out", True):
+        return None
+    if reads_attribute(board.metric) and method.first.split("val").get("n_inferred"):
+        return f"on groups inferred under attribute_labels={method.first.config.attribute_labels}"
+    return "on true groups"
+
+
+def erm_for(method: Method, board: Board) -> Method | None:
     """With the same labels and host if there is one, and otherwise with every label and in the built-in runner."""
     own = method.first.config
 
@@ -77,7 +127,7 @@ def _erm_for(method: Method, board: Board) -> Method | None:
         has_same_host = bool(config.wilds_dir) == bool(own.wilds_dir)
         return config.attribute_labels == own.attribute_labels, config.attribute_labels == "all", has_same_host
 
-    return max((one for one in board.methods if one.first.config.algorithm == "ERM"), key=likeness, default=None)
+    return max((one for one in board.methods if one.is_erm), key=likeness, default=None)
 
 
 def _labels_of(method: Method, rule: str) -> dict[str, int]:
@@ -97,12 +147,17 @@ def _estimate(picks: list[Pick], name: str) -> Estimate:
     estimate = Estimate.over_seeds([_value(pick, name) for pick in picks])
     if np.isnan(estimate.mean):
         return estimate
-    if name not in ("acc_avg", "acc_wg", "flip_rate", "corr_within_y", "corr_within_y_debiased"):
+    if name not in _WITH_INTERVALS or not _has_counts(picks[0]):
         return estimate._replace(low=float(np.clip(estimate.low, 0, 1)), high=float(np.clip(estimate.high, 0, 1)))
     centre, low, high = np.mean([_over_rows(pick, name) for pick in picks], axis=0)
     over_seeds = np.nan_to_num(estimate.high - estimate.mean)
     low, high = centre - np.hypot(centre - low, over_seeds), centre + np.hypot(high - centre, over_seeds)
     return estimate._replace(low=float(np.clip(low, 0, 1)), high=float(np.clip(high, 0, 1)))
+
+
+def _has_counts(pick: Pick) -> bool:
+    """DomainBed does not record how many rows it scored."""
+    return "n" in pick.split("test")
 
 
 def _over_rows(pick: Pick, name: str) -> np.ndarray:
@@ -114,12 +169,25 @@ def _over_rows(pick: Pick, name: str) -> np.ndarray:
     return np.array([centre, *intervals.get(name, [None, None])], float)
 
 
+def seed_differences(erm: Method, method: Method, name: str) -> list[float]:
+    """In a metric, for each seed that both have."""
+    seeds = sorted(method.picks.keys() & erm.picks.keys())
+    return [_value(method.picks[seed], name) - _value(erm.picks[seed], name) for seed in seeds]
+
+
 def gain_over(erm: Method, method: Method) -> Estimate:
     """Paired by seed, with the test rows' uncertainty on top. One seed says nothing of the others, so it gets none."""
-    seeds = sorted(method.picks.keys() & erm.picks.keys())
-    gain = Estimate.over_seeds([_value(method.picks[s], "acc_wg") - _value(erm.picks[s], "acc_wg") for s in seeds])
+    gain = Estimate.over_seeds(seed_differences(erm, method, "acc_wg"))
     if np.isnan(gain.low):
         return gain
+    if not _has_counts(method.first):
+        # Seeds that agree exactly say that the test rows are few, and not that the gain is certain.
+        return (
+            gain._replace(low=max(gain.low, -1.0), high=min(gain.high, 1.0))
+            if gain.spread > 1e-9
+            else Estimate(*gain[:2])
+        )
+    seeds = sorted(method.picks.keys() & erm.picks.keys())
     ours, theirs = (_Margins(*np.mean([_margins(m.picks[seed]) for seed in seeds], axis=0)) for m in (method, erm))
     over_seeds = gain.high - gain.mean
     low = gain.mean - theirs.bias - np.linalg.norm([over_seeds, ours.below, theirs.above])

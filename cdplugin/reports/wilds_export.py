@@ -8,7 +8,7 @@ from pathlib import Path
 from cdplugin.core.errors import UserError, listing
 from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
 from cdplugin.files.writing import atomic
-from cdplugin.reports.selection import Board, Method, Pick
+from cdplugin.reports.boards import Board, Method, Pick
 
 # The datasets that evaluate.py knows, and how many seeds it wants of each, counted from 0.
 _N_SEEDS = {"camelyon17": 10, "civilcomments": 5} | dict.fromkeys(("amazon", "fmow", "iwildcam", "rxrx1"), 3)
@@ -21,6 +21,8 @@ def export_for_wilds(boards: list[Board], folder: Path) -> list[str]:
     """
     exports: dict[Path, tuple[Method, list[EpochFile]]] = {}
     for method in (method for board in boards for method in board.methods):
+        if harness := method.first.results.get("harness"):
+            raise UserError(f"{harness} stores no predictions, so its runs cannot be exported. Leave its folders out.")
         target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.results["dataset"]).name
         if target in exports:
             raise UserError(f"Two boards use {target.name}, and WILDS's layout holds one. Export them separately.")

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -23,7 +23,8 @@ _EXPECTED = {
     "slurm": "slurm must be a table, such as [slurm].",
     "published": "[published] needs a source as text, and rows or others. Its note is text, and its methods a list.",
     "published.rows": '[published] needs rows = [{title = "A", split = "test", metric = "acc_wg", ERM = 0.7}].',
-    "published.others": "[published] others must list tables of method, acc_wg, model, validation and source.",
+    "published.others": "[published] others must list tables of method, acc_wg, model, validation and source. "
+    'Their labels may be "train", "val" or "none".',
 }
 
 
@@ -61,6 +62,7 @@ class OtherResult(BaseModel):
     model: str
     validation: str
     source: str
+    labels: Literal["train", "val", "none"] | None = None  # the attribute labels that it used
 
 
 class Published(BaseModel):

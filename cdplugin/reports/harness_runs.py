@@ -1,0 +1,188 @@
+"""A run of DomainBed or SubpopBench, read from its JSON lines into the shape of our results.json."""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdplugin.core.choices import INPUT_RULES
+from cdplugin.core.errors import UserError
+from cdplugin.core.group_words import words_by_key
+from cdplugin.core.rows import Column, group_key
+from cdplugin.files.stored import HARNESS_RECORD, start_of
+
+DOMAINBED, SUBPOPBENCH = "DomainBed", "SubpopBench"
+Record = dict[str, Any]  # one line of the file, which the script adds at each checkpoint
+
+_RECORD_FILES = ("results.jsonl", "results.json")
+_DOMAINBED_DATA = ("holdout_fraction", "task", "uda_holdout_fraction")
+_MODEL_SWITCHES = ("resnet18", "resnet50_augmix", "vit", "dinov2")
+_SUBPOPBENCH_TEXTS = ("CivilComments", "CivilCommentsFine", "MultiNLI")
+_SUBPOPBENCH_TEST_SPLITS = {"ImagenetBG": "mixed_rand", "Living17": "zs"}  # as its collect_results has them
+# Any other algorithm of SubpopBench's is taken to read the attribute of its training rows.
+_WITHOUT_ATTRIBUTE = ("ERM", "CVaRDRO", "JTT", "LfF", "Mixup", "Focal", "LDAM", "BSoftmax", "VanillaCRT")
+
+
+def is_harness_run(folder: Path, files: Collection[str]) -> bool:
+    if "err.txt" in files and start_of(folder / "out.txt").startswith(b"Environment:"):
+        return True
+    return any(name in files and _begins_with_a_record(folder / name) for name in _RECORD_FILES)
+
+
+def _begins_with_a_record(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            first = json.loads(file.readline())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and {"args", "hparams", "step"} <= first.keys()
+
+
+def harness_results(folder: Path) -> dict[str, Any]:
+    """Raises a UserError that says why, if the run has none."""
+    path = next((folder / name for name in _RECORD_FILES if (folder / name).is_file()), None)
+    if path is None or not (folder / "done").exists():
+        raise UserError(_why_unfinished(folder))
+    try:
+        every = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        records = _last_run(every)
+        arguments = records[-1]["args"]
+        if arguments["steps"] and records[-1]["step"] < arguments["steps"] - 1 and not arguments.get("use_es"):
+            raise UserError(_why_unfinished(folder))  # `done` is from an earlier run
+        results = _of_domainbed(records) if "test_envs" in arguments else _of_subpopbench(records)
+    except UserError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} is not a whole file of results ({error!r}).") from None
+    if len(records) < len(every):
+        results["warnings"].append(f"{folder.name} was used for more than one run, and only the last one counts.")
+    return results
+
+
+def _last_run(records: list[Record]) -> list[Record]:
+    """A script that is given a used folder appends to the file."""
+    restarts = [i + 1 for i, (before, after) in enumerate(pairwise(records)) if after["step"] <= before["step"]]
+    return records[max(restarts, default=0) :]
+
+
+def _why_unfinished(folder: Path) -> str:
+    errors = (folder / "err.txt").read_text(errors="replace") if (folder / "err.txt").is_file() else ""
+    named = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", errors, re.MULTILINE)
+    return named[-1] if named else "Not finished: still running, or cut off."
+
+
+def _of_domainbed(records: list[Record]) -> dict[str, Any]:
+    """As its "training-domain validation set" has it: no row of a held-out domain takes part in a choice."""
+    arguments, hparams = records[-1]["args"], records[-1]["hparams"]
+    held_out = sorted(arguments["test_envs"])
+    domains = [int(found[1]) for key in records[-1] if (found := re.fullmatch(r"env(\d+)_out_acc", key))]
+
+    def summary(record: Record, own: list[int], part: str) -> dict[str, Any]:
+        by_domain = {f"domain {domain}": float(record[f"env{domain}_{part}_acc"]) for domain in own}
+        scores = list(by_domain.values())
+        figures = {"acc_wg": min(scores), "acc_avg": float(np.mean(scores)), "acc_by_group": by_domain}
+        return {**figures, "count_by_group": {}, "is_constant": False}  # it counts no rows
+
+    training = [domain for domain in domains if domain not in held_out]
+    splits = [{"val": summary(record, training, "out"), "test": summary(record, held_out, "in")} for record in records]
+    config = {"seed": arguments["trial_seed"], "val_metric": "acc_avg", "model": _model("its network", hparams)}
+    config["dataset_kwargs"] = {key: arguments[key] for key in _DOMAINBED_DATA if key in arguments}
+    config["dataset_kwargs"]["test_envs"] = ",".join(map(str, held_out))
+    return _results(DOMAINBED, records, splits, config) | {"needs": ["domain labels"], "held_out_domains": held_out}
+
+
+def _of_subpopbench(records: list[Record]) -> dict[str, Any]:
+    last = records[-1]
+    arguments, hparams = last["args"], last["hparams"]
+    dataset, algorithm = arguments["dataset"], arguments["algorithm"]
+    test = _SUBPOPBENCH_TEST_SPLITS.get(dataset, "te")
+    splits = [{"val": _summary(record["va"], dataset), "test": _summary(record[test], dataset)} for record in records]
+    network = arguments["text_arch" if dataset in _SUBPOPBENCH_TEXTS else "image_arch"]
+    has_attribute = arguments["train_attr"] == "yes"
+    config = {
+        "seed": arguments["seed"],
+        "val_metric": "acc_wg",
+        "model": "MLP" if "mlp_width" in hparams else _model(network, hparams),
+        "attribute_labels": "all" if has_attribute else "val",
+        "dataset_kwargs": {key: value for key, value in arguments.items() if key.startswith(f"{dataset.lower()}_")},
+    }
+    results = _results(SUBPOPBENCH, records, splits, config)
+    n_train = round(last["step"] / last["epoch"] * hparams["batch_size"]) if last["epoch"] else 1
+    results["data"]["rows"] = {"train": n_train, **{name: split["n"] for name, split in splits[-1].items()}}
+    if algorithm == "DFR":  # it trains on the validation split
+        return results | {"requires": ["val_attribute"], "is_validation_held_out": False}
+    if HARNESS_RECORD in hparams:
+        reads_attribute = "train_attribute" in hparams[HARNESS_RECORD]["requires"]
+    else:
+        reads_attribute = algorithm not in _WITHOUT_ATTRIBUTE
+    if has_attribute and (reads_attribute or hparams["group_balanced"]):
+        results["requires"] = ["train_attribute"]
+    return results
+
+
+def _summary(metrics: dict[str, Any], dataset: str) -> dict[str, Any]:
+    """Of one of SubpopBench's splits, whose groups have names such as "y=0,a=1"."""
+    classes, name, values = tuple(metrics["per_class"]), "attribute", tuple(metrics["per_attribute"])
+    words = {code: code for code in classes}, {code: code for code in values}
+    if dataset == "Waterbirds":
+        name, words = "background", ({"0": "landbird", "1": "waterbird"}, {"0": "land", "1": "water"})
+    groups = {}
+    for their_key, figures in metrics["per_group"].items():
+        y, z = (part.partition("=")[2] for part in their_key.split(","))
+        groups[group_key(words[0][y], [(name, words[1][z])])] = figures
+    label, attribute = Column.without_rows("y", words[0].values()), Column.without_rows(name, words[1].values())
+    recalls = sorted(figures["recall"] for figures in metrics["per_class"].values())
+    return {
+        "n": metrics["overall"]["n_samples"],
+        "acc_avg": float(metrics["overall"]["accuracy"]),
+        "acc_wg": float(metrics["min_group"]["accuracy"]),
+        "acc_by_group": {key: figures["accuracy"] for key, figures in groups.items()},
+        "count_by_group": {key: figures["n_samples"] for key, figures in groups.items()},
+        "group_names": words_by_key(label, [attribute]),
+        "is_constant": recalls[-1] == 1 and not any(recalls[:-1]),
+    }
+
+
+def _model(network: str, hparams: dict[str, Any]) -> str:
+    switches = [name for name in _MODEL_SWITCHES if hparams.get(name)]
+    if hparams.get("pretrained") is False:
+        switches.append("not pretrained")
+    return f"{network} ({', '.join(switches)})" if switches else network
+
+
+def _results(harness: str, records: list[Record], splits: list[Any], config: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's step stands in for the epoch."""
+    arguments, hparams = records[-1]["args"], dict(records[-1]["hparams"])
+    options = hparams.pop(HARNESS_RECORD, {}).get("options", {})
+    config = {
+        **hparams,
+        **config,
+        **{key: arguments[key] for key in ("dataset", "algorithm")},
+        "algorithm_kwargs": {name: value for name, value in options.items() if isinstance(value, str | bool)},
+        "steps": arguments["steps"] or hparams.get("steps") or records[-1]["step"] + 1,
+        "input_rules": INPUT_RULES,
+    }
+    config["dataset_kwargs"]["data_dir"] = os.path.normpath(arguments["data_dir"] or ".")
+    history: list[dict[str, Any]] = [
+        {"epoch": record["step"], "val_score": own["val"][config["val_metric"]], "splits": own}
+        for record, own in zip(records, splits, strict=True)
+    ]
+    best = max(history, key=lambda entry: (entry["val_score"], entry["splits"]["val"]["acc_avg"]))
+    n_steps = np.diff([-1, *(record["step"] for record in records)])
+    return {
+        **{key: config[key] for key in ("dataset", "algorithm", "seed")},
+        "harness": harness,
+        "best_epoch": best["epoch"],
+        "config": config,
+        "data": {"fingerprint": json.dumps([harness, config["dataset_kwargs"]], sort_keys=True)},
+        "train_seconds": float(n_steps @ [record["step_time"] for record in records]),
+        "needs": [],
+        "warnings": [],
+        "splits": best["splits"],
+        "history": history,
+    }

@@ -1,0 +1,203 @@
+"""The table that papers print: methods by datasets, in percent, grouped by the labels that they use."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from cdplugin.core.choices import RULES
+from cdplugin.reports.boards import Board
+from cdplugin.reports.budgets import Budget
+from cdplugin.reports.cells import Cell, ReportTable
+from cdplugin.reports.published import PublishedFigures
+from cdplugin.reports.standings import Estimate, Standing
+from cdplugin.reports.verdict import metric_words
+
+DAGGER = "†"
+_AVERAGE = "Average"
+# What fits on a page in small type. A larger table is continued in another.
+_MOST_COLUMNS, _MOST_LINES, _LETTERS_A_LINE = 5, 32, 20
+
+
+class Figure(NamedTuple):
+    """A mean over seeds and its standard error, which is NaN where there is none."""
+
+    mean: float
+    error: float = np.nan
+    is_best: bool = False
+
+    @property
+    def mean_text(self) -> str:
+        return f"{100 * self.mean:.1f}"
+
+    @property
+    def error_text(self) -> str:
+        return "" if np.isnan(self.error) else f"{100 * self.error:.1f}"
+
+
+class RowKey(NamedTuple):
+    """Rows sort by budget, and within one the published come last."""
+
+    budget: Budget
+    is_published: bool
+    name: str
+
+
+@dataclass
+class PaperColumn:
+    """One metric on one dataset."""
+
+    data: str
+    metric: str
+    figures: dict[RowKey, Figure] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    n_seeds: set[int] = field(default_factory=set)
+
+
+class PaperRow(NamedTuple):
+    """A method's figures, with None where it has not been run."""
+
+    budget: Budget
+    name: str
+    figures: list[Figure | None]
+
+
+class PaperTable(NamedTuple):
+    """As much as fits on a page."""
+
+    title: str
+    explanation: str
+    columns: list[PaperColumn]
+    rows: list[PaperRow]
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}. {self.explanation}"
+
+    @property
+    def has_several_metrics(self) -> bool:
+        return len({column.metric for column in self.columns}) > 1
+
+    def sections(self) -> list[tuple[str, list[PaperRow]]]:
+        return [(budget.heading, list(rows)) for budget, rows in groupby(self.rows, lambda row: row.budget)]
+
+    def as_report_table(self) -> ReportTable:
+        header = [f"{c.data}: {c.metric.lower()}" if self.has_several_metrics else c.data for c in self.columns]
+        rows: list[list[Cell]] = []
+        headings = {}
+        for heading, own in self.sections():
+            headings[len(rows)] = heading
+            rows += [[Cell(row.name), *map(_cell, row.figures)] for row in own]
+        return ReportTable(self.title, "", ["Method", *header], rows, [self.explanation], headings=headings)
+
+
+def paper_tables(boards: list[tuple[Board, list[Standing]]], published: list[PublishedFigures]) -> list[PaperTable]:
+    """One table for a few datasets. For more, one for each metric."""
+    columns = _columns(boards, published)
+    parts = [columns] if columns else []
+    if len(columns) > _MOST_COLUMNS:
+        metrics = dict.fromkeys(column.metric for column in columns)
+        by_metric = [[column for column in columns if column.metric == metric] for metric in metrics]
+        parts = [own[i : i + _MOST_COLUMNS] for own in by_metric for i in range(0, len(own), _MOST_COLUMNS)]
+    return [table for part in parts for table in _tables(part, boards[0][0].rule)]
+
+
+def _columns(boards: list[tuple[Board, list[Standing]]], published: list[PublishedFigures]) -> list[PaperColumn]:
+    """Boards that differ only in their validation metric share their columns."""
+    names, columns = _data_names([board for board, _ in boards]), dict[tuple[str, str], PaperColumn]()
+    n_boards = Counter(board.data_key for board, _ in boards)
+    for board, standings in boards:
+        data = names[board.data_key]
+        worst = columns.setdefault((data, board.headline), PaperColumn(data, board.headline))
+        is_marked = n_boards[board.data_key] > 1 and board.first.config.val_metric != "acc_wg"
+        mark = f", chosen by {metric_words(board)}" if is_marked else ""
+        for standing in standings:
+            key = RowKey(standing.budget, False, standing.method.name + mark)
+            _add(worst, key, standing.metrics["acc_wg"], standing, board)
+            if not board.is_by_domain:
+                average = columns.setdefault((data, _AVERAGE), PaperColumn(data, _AVERAGE))
+                _add(average, key, standing.average, standing, board)
+        for source in (one for one in published if one.is_for(board)):
+            for budget, name, accuracy in source.worst_groups(standings):
+                worst.figures[RowKey(budget, True, name + DAGGER)] = Figure(accuracy)
+                worst.notes += [f"{DAGGER} marks a published figure, which is never bold.", *source.notes]
+    return list(map(_with_the_best_marked, columns.values()))
+
+
+def _add(column: PaperColumn, key: RowKey, estimate: Estimate, standing: Standing, board: Board) -> None:
+    if np.isnan(estimate.mean):
+        return
+    n_seeds = len(standing.method.picks)
+    column.figures[key] = Figure(estimate.mean, estimate.spread / n_seeds**0.5)
+    column.n_seeds.add(n_seeds)
+    column.notes.append(f"The model for {board.data_name.partition(' without domain')[0]} is {board.model}.")
+    if column.metric == _AVERAGE and standing.average_name != "acc_avg":
+        column.notes.append(f"The average on {board.data_name} is under the training mix of groups.")
+    if board.has_inferred_groups:
+        column.notes.append(f"The test groups of {board.data_name} are inferred.")
+
+
+def _data_names(boards: list[Board]) -> dict[str, str]:
+    """By data key: the dataset's name, with no more added than tells it from the others."""
+    by_key = {board.data_key: board for board in boards}
+    names = {key: board.data_name for key, board in by_key.items()}
+    for key, board in by_key.items():
+        namesakes = [other for other in by_key.values() if other.data_name == board.data_name]
+        if len({other.model for other in namesakes}) > 1:
+            names[key] += f", {board.model}"
+        twins = [other.subtitle.split(", ") for other in namesakes if other.model == board.model]
+        own = [fact for fact in board.subtitle.split(", ") if not all(fact in facts for facts in twins)]
+        if own:
+            names[key] += ", " + ", ".join([fact for fact in own if "=" in fact] or own)
+    counts = Counter(names.values())
+    return {key: name if counts[name] == 1 else f"{name} ({i + 1})" for i, (key, name) in enumerate(names.items())}
+
+
+def _with_the_best_marked(column: PaperColumn) -> PaperColumn:
+    """Figures that are printed alike are marked alike."""
+    ours = {key: figure for key, figure in column.figures.items() if not key.is_published}
+    best = max(ours.values(), key=lambda figure: figure.mean, default=Figure(np.nan)).mean_text
+    marked = {key: figure._replace(is_best=figure.mean_text == best) for key, figure in ours.items()}
+    return replace(column, figures=column.figures | marked)
+
+
+def _tables(columns: list[PaperColumn], rule: str) -> Iterator[PaperTable]:
+    keys = sorted({key for column in columns for key in column.figures}, key=_erm_first)
+    metrics = " and ".join(dict.fromkeys(column.metric.lower() for column in columns))
+    title = f"Test accuracy in percent: {metrics}"
+    explanation = _explanation(columns, rule)
+    rows: list[PaperRow] = []
+    n_lines = 0
+    for key in keys:
+        if n_lines >= _MOST_LINES:
+            yield PaperTable(title, explanation, columns, rows)
+            title, rows, n_lines = f"{title.removesuffix(', continued')}, continued", [], 0
+        is_new_section = not rows or rows[-1].budget != key.budget
+        n_lines += 1 + len(key.name) // _LETTERS_A_LINE + (2 if is_new_section else 0)
+        rows.append(PaperRow(key.budget, key.name, [column.figures.get(key) for column in columns]))
+    if rows:
+        yield PaperTable(title, explanation, columns, rows)
+
+
+def _erm_first(key: RowKey) -> tuple[Budget, bool, bool, str]:
+    return key.budget, key.is_published, not key.name.startswith("ERM"), key.name.casefold()
+
+
+def _explanation(columns: list[PaperColumn], rule: str) -> str:
+    n_seeds = sorted({n for column in columns for n in column.n_seeds}) or [1]
+    spread = "Each figure is from one seed."
+    if n_seeds != [1]:
+        seeds = n_seeds[0] if len(n_seeds) == 1 else f"{n_seeds[0]} to {n_seeds[-1]}"
+        spread = f"Figures are the mean ± standard error over {seeds} seeds."
+    notes = dict.fromkeys(note for column in columns for note in column.notes)
+    return " ".join([spread, RULES[rule], "The highest mean of a column is bold.", *notes])
+
+
+def _cell(figure: Figure | None) -> Cell:
+    if figure is None:
+        return Cell("-")
+    text = f"{figure.mean_text} ± {figure.error_text}" if figure.error_text else figure.mean_text
+    return Cell(text, figure.mean, figure.is_best)

@@ -1,0 +1,134 @@
+"""What a board comes to. Validation alone chooses the method; test scores only describe it."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from cdplugin.core.errors import printable
+from cdplugin.files.names import epoch_files
+from cdplugin.files.stored import PREDICTIONS
+from cdplugin.reports.boards import Board, Pick
+from cdplugin.reports.cells import Verdict
+from cdplugin.reports.standings import Standing, erm_for, gain_over, picked, seed_differences
+
+_MOST_NAMED = 6
+_METRIC_WORDS = {
+    "acc_wg": "worst-group accuracy",
+    "acc_avg": "average accuracy",
+    "acc_wc": "worst-class accuracy",
+    "flip_rate": "flip rate",
+    "ece": "calibration error",
+    "log_loss": "log loss",
+}
+
+
+def verdict_on(board: Board, standings: list[Standing]) -> Verdict:
+    pick = picked(standings)
+    others = [standing for standing in standings if standing is not pick]
+    sentences = [_choice(board, pick, others)]
+    if board.has_unchecked_groups:
+        sentences.append("The test groups are inferred without a label, so they cannot show what a method gains.")
+    elif others:
+        sentences += [_against_erm(board, pick, others), _against_the_others(board, pick, others)]
+    return Verdict(sentences, *_next_steps(pick.method.best))
+
+
+def metric_words(board: Board) -> str:
+    return _METRIC_WORDS.get(board.metric, board.metric)
+
+
+def _choice(board: Board, pick: Standing, others: list[Standing]) -> str:
+    name, score = pick.method.name, f"its {metric_words(board)} is {pick.validation.mean:.3f}"
+    if not others:
+        return f"{name} is the only method here, and on validation {score}."
+    if pick.method.is_erm:
+        is_among_all = all(other.validation_kind == pick.validation_kind for other in others)
+        rivals = "Nothing" if is_among_all else "Nothing with a comparable score"
+        return f"{rivals} beats {name} on validation, where {score}."
+    return f"Validation picks {name}: {score} there."
+
+
+def _against_erm(board: Board, pick: Standing, others: list[Standing]) -> str:
+    where, ours = _where(board), pick.metrics["acc_wg"].mean
+    if pick.method.is_erm:
+        on_average = "" if board.is_by_domain else f" and {pick.average.mean:.3f} on average"
+        return f"On the test rows it scores {ours:.3f} {where}{on_average}."
+    erm, gain = erm_for(pick.method, board), pick.gain
+    if erm is None or np.isnan(gain.mean):
+        return f"On the test rows it scores {ours:.3f} {where}; run ERM with the same seeds to see what that gains."
+    change = f"{'gains' if gain.mean >= 0 else 'loses'} {_points(gain.mean)}"
+    sentence = f"On the test rows it scores {ours:.3f} {where}, where it {change} against ERM"
+    if not board.is_by_domain:
+        average = float(np.mean(seed_differences(erm, pick.method, pick.average_name)))
+        sentence += f", and on average it {'gains' if average > 0 else 'costs'} {_points(average)}"
+        if pick.average_name != "acc_avg":
+            sentence += " under the training mix of groups"
+    if gain.low > 0:
+        return f"{sentence}."
+    if np.isnan(gain.low):
+        return f"{sentence}; one seed cannot show that anything beats ERM."
+    who = "it is not" if any(other.gain.low > 0 for other in others) else "nothing is"
+    return f"{sentence}; given the noise, {who} shown to beat ERM."
+
+
+def _against_the_others(board: Board, pick: Standing, others: list[Standing]) -> str:
+    leads = {other.method.name: gain_over(other.method, pick.method) for other in others}
+    level = [name for name, lead in leads.items() if not lead.excludes_zero]
+    ahead = [name for name, lead in leads.items() if lead.high < 0]
+    where = _where(board)
+    if all(np.isnan(lead.low) for lead in leads.values()):
+        return "No other method can be told from it until they share at least two seeds."
+    parts = [f"{_listed(level)} cannot be told from it {where}"] if level else []
+    if ahead:
+        verb = "is" if len(ahead) == 1 else "are"
+        parts.append(f"{_listed(ahead)} {verb} clearly ahead of it, but to switch for that would select on test")
+    return "; ".join(parts) + "." if parts else f"Every other method is clearly behind it {where}."
+
+
+def _where(board: Board) -> str:
+    if board.is_by_domain:
+        return f"in the {board.headline.lower()}"
+    return f"in the worst {'inferred ' if board.has_inferred_groups else ''}group"
+
+
+def _points(difference: float) -> str:
+    return f"{100 * abs(difference):.1f} points"
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MOST_NAMED:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _next_steps(run: Pick) -> tuple[str, list[str]]:
+    folder = _as_typed(run.folder)
+    if harness := run.results.get("harness"):
+        return f"Its best seed is in {folder}. Only {harness} can load that model.", []
+    if not run.is_saved_epoch:
+        return (
+            f"Its best seed, in {folder}, kept another epoch than this rule chooses. To export and audit this one, "
+            "train with the matching --val_metric or --n_epochs.",
+            [],
+        )
+    splits = [split for split in ("test", "test_flipped") if split in run.results["splits"]]
+    audit = _command("audit", *(f"{folder}/{PREDICTIONS}/{split}.csv" for split in splits))
+    has_model = any(file.epoch == "best" and file.ending == "model.pth" for file in epoch_files(run.folder))
+    if not has_model:
+        return "Its model was not kept, so to export it, train it again with --keep best. To audit it:", [audit]
+    if run.results["model"] is None:
+        return "Only WILDS can load its model. To audit it:", [audit]
+    return "To export and audit its best seed:", [_command("export", folder, "--to", "onnx", "--out", "model"), audit]
+
+
+def _as_typed(folder: Path) -> str:
+    """From the working directory, if it lies in that."""
+    if not folder.is_relative_to(Path.cwd()):
+        return str(folder)
+    relative = str(folder.relative_to(Path.cwd()))
+    return f"./{relative}" if relative.startswith("-") else relative
+
+
+def _command(*words: str) -> str:
+    return printable(shlex.join(["cdplugin", *words]))
