@@ -90,7 +90,7 @@ def _of_domainbed(records: list[Record]) -> dict[str, Any]:
 
     training = [domain for domain in domains if domain not in held_out]
     splits = [{"val": summary(record, training, "out"), "test": summary(record, held_out, "in")} for record in records]
-    config = {"seed": arguments["trial_seed"], "val_metric": "acc_avg", "model": _model("its network", hparams)}
+    config = {"seed": arguments["trial_seed"], "val_metric": "acc_avg", "model": _model("default network", hparams)}
     config["dataset_kwargs"] = {key: arguments[key] for key in _DOMAINBED_DATA if key in arguments}
     config["dataset_kwargs"]["test_envs"] = ",".join(map(str, held_out))
     return _results(DOMAINBED, records, splits, config) | {"needs": ["domain labels"], "held_out_domains": held_out}

@@ -77,11 +77,11 @@ def picked(standings: list[Standing]) -> Standing:
     return min((s for s in rankable if s.validation_kind == rankable[0].validation_kind), key=_by_validation)
 
 
-def _by_validation(standing: Standing) -> tuple[bool, list[float], bool, str]:
-    """ERM wins a tie."""
+def _by_validation(standing: Standing) -> tuple[bool, list[float], bool, int, str]:
+    """A tie goes to ERM, and then to the method that needs less."""
     method = standing.method
     scores = [-score for score in mean_score(method.picks)]
-    return standing.validation_kind is None, scores, not method.is_erm, method.name
+    return standing.validation_kind is None, scores, not method.is_erm, len(method.first.results["needs"]), method.name
 
 
 def _standing(method: Method, board: Board) -> Standing:
@@ -147,7 +147,9 @@ def _estimate(picks: list[Pick], name: str) -> Estimate:
     estimate = Estimate.over_seeds([_value(pick, name) for pick in picks])
     if np.isnan(estimate.mean):
         return estimate
-    if name not in _WITH_INTERVALS or not _has_counts(picks[0]):
+    if not _has_counts(picks[0]):
+        return _over_trials(estimate, least=0)
+    if name not in _WITH_INTERVALS:
         return estimate._replace(low=float(np.clip(estimate.low, 0, 1)), high=float(np.clip(estimate.high, 0, 1)))
     centre, low, high = np.mean([_over_rows(pick, name) for pick in picks], axis=0)
     over_seeds = np.nan_to_num(estimate.high - estimate.mean)
@@ -158,6 +160,13 @@ def _estimate(picks: list[Pick], name: str) -> Estimate:
 def _has_counts(pick: Pick) -> bool:
     """DomainBed does not record how many rows it scored."""
     return "n" in pick.split("test")
+
+
+def _over_trials(estimate: Estimate, least: float) -> Estimate:
+    """Trials that agree exactly show that the test rows are few, and not that the figure is certain."""
+    if not estimate.spread > 1e-9:
+        return Estimate(estimate.mean, estimate.spread)
+    return estimate._replace(low=max(estimate.low, least), high=min(estimate.high, 1.0))
 
 
 def _over_rows(pick: Pick, name: str) -> np.ndarray:
@@ -181,12 +190,7 @@ def gain_over(erm: Method, method: Method) -> Estimate:
     if np.isnan(gain.low):
         return gain
     if not _has_counts(method.first):
-        # Seeds that agree exactly say that the test rows are few, and not that the gain is certain.
-        return (
-            gain._replace(low=max(gain.low, -1.0), high=min(gain.high, 1.0))
-            if gain.spread > 1e-9
-            else Estimate(*gain[:2])
-        )
+        return _over_trials(gain, least=-1)
     seeds = sorted(method.picks.keys() & erm.picks.keys())
     ours, theirs = (_Margins(*np.mean([_margins(m.picks[seed]) for seed in seeds], axis=0)) for m in (method, erm))
     over_seeds = gain.high - gain.mean

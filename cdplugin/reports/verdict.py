@@ -58,15 +58,15 @@ def _against_erm(board: Board, pick: Standing, others: list[Standing]) -> str:
     if erm is None or np.isnan(gain.mean):
         return f"On the test rows it scores {ours:.3f} {where}; run ERM with the same seeds to see what that gains."
     change = f"{'gains' if gain.mean >= 0 else 'loses'} {_points(gain.mean)}"
-    sentence = f"On the test rows it scores {ours:.3f} {where}, where it {change} against ERM"
+    sentence = f"On the test rows it scores {ours:.3f} {where}: against ERM it {change} there"
     if not board.is_by_domain:
         average = float(np.mean(seed_differences(erm, pick.method, pick.average_name)))
-        sentence += f", and on average it {'gains' if average > 0 else 'costs'} {_points(average)}"
+        sentence += f" and {'gains' if average > 0 else 'costs'} {_points(average)} on average"
         if pick.average_name != "acc_avg":
             sentence += " under the training mix of groups"
     if gain.low > 0:
         return f"{sentence}."
-    if np.isnan(gain.low):
+    if np.isnan(gain.spread):
         return f"{sentence}; one seed cannot show that anything beats ERM."
     who = "it is not" if any(other.gain.low > 0 for other in others) else "nothing is"
     return f"{sentence}; given the noise, {who} shown to beat ERM."
@@ -78,7 +78,7 @@ def _against_the_others(board: Board, pick: Standing, others: list[Standing]) ->
     ahead = [name for name, lead in leads.items() if lead.high < 0]
     where = _where(board)
     if all(np.isnan(lead.low) for lead in leads.values()):
-        return "No other method can be told from it until they share at least two seeds."
+        return "No other method can be told from it without more seeds."
     parts = [f"{_listed(level)} cannot be told from it {where}"] if level else []
     if ahead:
         verb = "is" if len(ahead) == 1 else "are"

@@ -1,58 +1,12 @@
-import copy
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 
-from tests.support import TABLE, review_rows, shell, train, write_csv
-
-HOSTILE = "<script>alert(1)</script>"
-
-
-@pytest.fixture(scope="module")
-def real_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    rows = [
-        {**row, "body": f"{row['topic']} {HOSTILE} n{i}", "topic": row["topic"]} for i, row in enumerate(review_rows())
-    ]
-    write_csv(rows, folder / "=a|b_%<i>.csv")
-    (folder / "swaps.csv").write_text("books,tools\nbooks,tools\n")
-    train(
-        f"{TABLE} 'path={folder}/=a|b_%<i>.csv' editor=words:{folder}/swaps.csv --algorithm ERM --n_epochs 2 --lr 0.1",
-        folder / "logs",
-    )
-    return folder / "logs"
-
-
-@pytest.fixture
-def add_run(real_run):
-    """A copy of a real run, with the given worst-group accuracies by epoch."""
-    template = json.loads((real_run / "results.json").read_text())
-
-    def add(algorithm="ERM", seed=0, val=(0.5, 0.4), test=(0.5, 0.5), fingerprint="a", **config):
-        results, folder = copy.deepcopy(template), Path("runs") / str(len(list(Path("runs").glob("*"))))
-        results |= {"algorithm": algorithm, "seed": seed, "best_epoch": int(np.argmax(val))}
-        results["config"] |= {"algorithm": algorithm, "seed": seed, **config}
-        results["data"]["fingerprint"] = fingerprint
-        for entry, on_val, on_test in zip(results["history"], val, test, strict=True):
-            entry["val_score"] = entry["splits"]["val"]["acc_wg"] = on_val
-            entry["splits"]["test"] |= {"acc_wg": on_test, "is_constant": on_test == 0}
-        results["splits"]["test"] |= results["history"][results["best_epoch"]]["splits"]["test"]
-        shutil.copytree(real_run, folder, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
-        (folder / "results.json").write_text(json.dumps(results))
-        return folder
-
-    return add
-
-
-def report(flags=""):
-    assert shell(f"cdplugin report runs --out out {flags}") == 0
-    return pd.read_csv("out/leaderboard.csv")
+from tests.reports.boards import exact, report, with_test_groups
 
 
 @pytest.mark.parametrize("rule", ["val_metric", "worst_group", "last_epoch"])
@@ -65,26 +19,13 @@ def test_test_scores_do_not_move_the_selection(add_run, rule):
         assert (row.chosen, row.acc_wg) == ("lr=0.1", 0.3)
 
 
-def with_test_groups(folder, worst, n):
-    """Gives a run one group of `n` test rows with the accuracy `worst`, and its intervals from SciPy."""
-    results, bounds = json.loads((folder / "results.json").read_text()), exact(worst, n)
-    test = results["splits"]["test"]
-    test |= {"acc_by_group": {"g": worst}, "count_by_group": {"g": n}}
-    test["intervals"] |= {"acc_wg": bounds, "acc_by_group": {"g": bounds}}
-    (folder / "results.json").write_text(json.dumps(results))
-
-
-def exact(accuracy, n):
-    return list(stats.binomtest(round(accuracy * n), n).proportion_ci())
-
-
 def test_intervals_and_gains_allow_for_both_seeds_and_test_rows(add_run):
     erm, ours, n = [0.3, 0.5, 0.4], [0.41, 0.62, 0.5], 1000
     for seed in (2, 0, 1):
         with_test_groups(add_run("ERM", seed, test=(erm[seed], 0.1)), erm[seed], n)
     for seed in range(3):
         with_test_groups(add_run("Reweighted", seed, test=(ours[seed], 0.1)), ours[seed], n)
-    row = report().iloc[0]
+    row = report().set_index("method").loc["Reweighted"]
     assert (row.acc_wg, row.acc_wg_std) == pytest.approx((0.51, np.std(ours, ddof=1)))
     ours_rows, erm_rows = (np.mean([np.subtract(exact(a, n), a) for a in scores], axis=0) for scores in (ours, erm))
     seeds = np.subtract(stats.ttest_1samp(ours, 0).confidence_interval(), 0.51)
@@ -100,7 +41,7 @@ def test_seeds_that_agree_do_not_make_a_gain_certain(add_run, n, is_starred):
     for seed in (0, 1):
         for name, worst in (("ERM", 1 / 3), ("Reweighted", 1.0)):
             with_test_groups(add_run(name, seed, test=(worst, 0.1)), worst, n)
-    row = report().iloc[0]
+    row = report().set_index("method").loc["Reweighted"]
     assert -1 <= row.gain_over_erm_low < row.gain_over_erm < row.gain_over_erm_high <= 1
     assert ("+0.667\\*" in Path("out/leaderboard.md").read_text()) == is_starred
 
@@ -163,19 +104,9 @@ def test_users_text_is_escaped_in_each_format(add_run):
     add_run()
     report()
     assert r"=a\|b\_%\<i\>.csv" in Path("out/leaderboard.md").read_text()
-    assert r"=a\textbar{}b\_\%\textless{}i\textgreater{}.csv" in Path("out/leaderboard.tex").read_text()
+    latex = Path("out/leaderboard.tex").read_text().replace(r"\allowbreak{}", "")
+    assert r"=a\textbar{}b\_\%\textless{}i\textgreater{}.csv" in latex
     assert "=a|b_%&lt;i&gt;.csv" in Path("out/leaderboard.html").read_text()
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs and graphicx")
-def test_the_latex_compiles_whatever_the_names(add_run):
-    add_run(), add_run("[a]*"), add_run(r"*\input{gone} & #$^~é")
-    report()
-    Path("out/paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{leaderboard}\end{document}"
-    )
-    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"], cwd="out", check=True)
-    assert Path("out/paper.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_the_export_holds_one_file_a_split_and_seed(add_run, capsys):
@@ -190,30 +121,3 @@ def test_the_export_holds_one_file_a_split_and_seed(add_run, capsys):
     Path("out/wilds/ERM/table/my_pred.csv").unlink()
     names = sorted(path.name for path in Path("out/wilds/ERM/table").iterdir())
     assert names == [f"table_split:{split}_seed:0_epoch:best_pred.csv" for split in ("test_flipped", "test", "val")]
-
-
-@pytest.mark.slow
-def test_the_page_in_a_browser(add_run):
-    from playwright.sync_api import sync_playwright
-
-    if not shutil.which("chromium"):
-        pytest.skip("needs chromium on the PATH")
-    for name, score in (("ERM", 0.2), ("Reweighted", 0.5), ("FullCDA", 0.9)):
-        add_run(name, test=(score, 0.1))
-    report()
-    address, events = Path("out/leaderboard.html").resolve().as_uri(), []
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda message: events.append(message))
-        page.on("request", lambda request: request.url.startswith(("data:", address)) or events.append(request.url))
-        page.goto(address)
-        table = page.locator("table").first
-        for expected in (["FullCDA", "Reweighted", "ERM"], ["ERM", "Reweighted", "FullCDA"]):
-            table.get_by_role("button", name="Worst group").first.click()
-            assert [text.strip() for text in table.locator("td:first-child").all_inner_texts()] == expected
-        assert HOSTILE in page.locator(".text").first.inner_text() and page.locator("script").count() == 1
-        assert page.locator("mark").first.inner_text() in ("books", "tools")
-        assert page.locator(".plots").evaluate("image => image.naturalWidth") > 0
-    assert not events

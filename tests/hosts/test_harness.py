@@ -1,0 +1,85 @@
+"""cdplugin harness, on a stand-in for DomainBed."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from tests.support import ROOT, run_in_subprocess
+
+pytestmark = pytest.mark.slow
+STAND_IN = f"cdplugin harness domainbed {ROOT}/tests/standin_domainbed"
+Y, DOMAIN = [0, 1, 1, 1], [0, 0, 1, 1]  # of its batch
+
+
+def step(flags):
+    status, output = run_in_subprocess(f"{STAND_IN} train {flags}")
+    assert status == 0, output
+    return json.loads(Path("step.json").read_text())
+
+
+def test_the_prior_is_what_the_sampler_delivers_of_the_training_domains():
+    found = step("""--algo=PriorCorrectedERM --hparams '{"tau": 2}'""")
+    # Each domain fills half of a batch, so the cells [y, domain] have the shares [[3/8, 1/8], [1/8, 3/8]].
+    log_prior = np.log([[3 / 4, 1 / 4], [1 / 4, 3 / 4]])
+    expected = -log_softmax(found["logits"] + 2 * log_prior[:, DOMAIN].T, axis=1)[range(4), Y].mean()
+    assert found["loss"] == pytest.approx(expected, abs=1e-6)
+    assert found["hparams"]["cdplugin"] == {"options": {"tau": 2.0}, "requires": ["train_attribute"]}
+    assert found["moved"] == {f"network.{layer}.{part}": True for layer in (0, 1) for part in ("weight", "bias")}
+    assert not list((ROOT / "tests/standin_domainbed").rglob("__pycache__"))
+
+
+def test_an_algorithm_that_wants_even_groups_gets_them_and_weights_its_loss_back():
+    found = step("""--algorithm ConditionalMMD --hparams '{"penalty": 0}'""")
+    weights = np.array([3, 1, 6, 6]) / 3  # each row's group has this many of the 12 rows, and is drawn as if it had 3
+    expected = -(weights * log_softmax(found["logits"], axis=1)[range(4), Y]).mean()
+    assert found["hparams"]["class_balanced"] and found["loss"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_search_draws_our_options_from_their_ranges():
+    draws = [step(f"--algorithm ConditionalMMD --hparams_seed {seed}")["hparams"] for seed in (1, 2)]
+    assert all(0.1 <= one["penalty"] <= 100 and 1 <= one["bandwidth"] <= 10 and one["lr"] == 0.2 for one in draws)
+    assert draws[0]["penalty"] != draws[1]["penalty"]
+
+
+def test_a_loose_class_trains_its_own_parameters_from_a_sweeps_command():
+    status, output = run_in_subprocess(f"{STAND_IN} sweep launch --algorithms {ROOT}/examples/adversary.py:Adversary")
+    assert status == 0, output
+    words = shlex.split(output.splitlines()[0])
+    assert words[1:5] == ["-m", "cdplugin", "harness", "domainbed"]
+    moved = step(shlex.join(words[7:]))["moved"]
+    assert moved["guest.algorithm.adversary.2.weight"] and moved["network.0.weight"]
+
+
+def test_a_sweep_of_everything_takes_only_what_can_be_served():
+    _, output = run_in_subprocess(f"{STAND_IN} sweep launch")
+    ours = ["PriorCorrectedERM", "Reweighted", "groupDRO", "ConditionalMMD"]
+    assert re.findall(r"--algorithm (\w+)", output) == ["ERM", "JTT", *ours]
+
+
+def test_a_name_that_both_have_means_the_harnesss():
+    assert step("--algorithm JTT")["loss"] == "theirs" and "DomainBed's own runs" in Path("output.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ("train --algorithm FullCDA", "cannot train FullCDA: it needs an editor"),
+        ("train --algorithm DFR", "fits on validation rows"),
+        ("train --algorithm AFR", "refits the last layer"),
+        ("sweep launch --algorithms ERM SUBG", "chooses its training rows"),
+        ("train --algorithm PriorCorectedERM", "Did you mean 'PriorCorrectedERM'"),
+        ("""train --algorithm PriorCorrectedERM --hparams '{"tua": 2}'""", "Did you mean 'tau'"),
+        ("""train --algorithm PriorCorrectedERM --hparams '{"tau": -1}'""", "must be at least 0"),
+        ("train --algorithm PriorCorrectedERM --hparams tau=2", "must be a JSON object"),
+        ("train --algorithm PriorCorrectedERM --n_domains 1", "at least two values of the domain"),
+        ("collect_results", "Give the top folder of a clone of facebookresearch/DomainBed"),
+    ],
+)
+def test_refusals(arguments, phrase):
+    status, output = run_in_subprocess(f"{STAND_IN} {arguments}")
+    assert status == 2 and phrase in output and "Traceback" not in output and not Path("step.json").exists()

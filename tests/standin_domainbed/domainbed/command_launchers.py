@@ -1,0 +1,1 @@
+REGISTRY = {"dummy": lambda commands: print(*commands, sep="\n")}

@@ -1,0 +1,5 @@
+import zlib
+
+
+def seed_hash(*parts):
+    return zlib.crc32(repr(parts).encode())
