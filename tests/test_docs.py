@@ -22,6 +22,7 @@ from tests.support import ROOT, blocks, commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
+HARNESSES = ROOT / "docs/harnesses.md"  # tests/hosts/test_harness_checkouts.py runs it
 # This suite itself, a test below, tests/hosts/test_processes.py and tests/api/test_worksheet_fill.py.
 RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate", "cdplugin worksheet fill")
 
@@ -55,7 +56,7 @@ def reduced(command, tiny_bert, tiny_resnet=None):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p) and p not in (RESULTS, EXTENDING)], ids=lambda page: page.name
+    "page", [p for p in PAGES if blocks(p) and p not in (RESULTS, EXTENDING, HARNESSES)], ids=lambda page: page.name
 )
 @pytest.mark.slow
 def test_a_page_in_order_on_generated_data(page, tiny_bert, tiny_resnet):

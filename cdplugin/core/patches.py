@@ -70,6 +70,11 @@ def patch_subpopbench() -> None:
     _allow_numpy_scalars()
 
 
+def patch_tee(tee: Any) -> None:
+    """DomainBed and SubpopBench put such an object in place of stdout, and transformers asks if it is a terminal."""
+    tee.isatty = lambda self: False
+
+
 def _import_with_adamw(module: str) -> None:
     """transformers dropped AdamW, and later replaces its own module object, so its user is imported at once."""
     import torch

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from cdplugin import Batch, Outputs
 from cdplugin.training.step import Step
@@ -194,3 +195,23 @@ def test_refusals_of_subpopbench(arguments, phrase):
     if "GPU" in phrase and torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
     assert phrase in run("subpopbench", arguments, status=2) and not Path("output").exists()
+
+
+@pytest.mark.long
+def test_the_commands_of_the_manual():
+    images = Path("data/waterbirds/waterbird_complete95_forest2water2")
+    images.mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save(images / "bird.png")
+    birds = {"filename": "bird.png", "y": [0, 1] * 6, "a": [0, 0, 1, 1] * 3, "split": np.arange(12) // 4}
+    pd.DataFrame(birds).to_csv("data/waterbirds/metadata_waterbirds.csv")
+    for command in (line for _, code in support.blocks(support.ROOT / "docs/harnesses.md") for line in support.commands(code)):
+        if command.startswith("cdplugin report"):
+            assert support.shell(command) == 0
+            continue
+        _, _, harness, _, arguments = command.split(maxsplit=4)
+        arguments = arguments.replace('"balanced"', '"balanced", "resnet18": true, "pretrained": false, "batch_size": 2')
+        if arguments.startswith("sweep"):
+            arguments += " --n_trials 1 --n_hparams 1"
+        run(harness, arguments if "collect" in arguments else f"{arguments} --steps 1")
+    assert len(pd.read_csv("swept/leaderboard.csv")) == 6
+    assert pd.read_csv("output/leaderboard.csv").method.tolist() == ["PriorCorrectedERM (prior=balanced)"]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from cdplugin.core.errors import UserError
+from cdplugin.core.patches import patch_tee
 from cdplugin.hosts.harness.base import Harness
 from cdplugin.hosts.harness.flags import peek_at, with_replaced
 from cdplugin.hosts.harness.hparams import check_given
@@ -33,6 +34,7 @@ def run_script(harness: Harness, checkout: Path, script: str) -> None:
     logging.getLogger("cdplugin").handlers.clear()  # what we say goes to stdout, which the script copies to out.txt
     with RunLog().listening():
         harness.repair()
+        patch_tee(harness.module("misc").Tee)
         asked = []
         if script == "train":
             asked = [peek_at(harness.arguments, "algorithm", "ERM")]
