@@ -157,7 +157,10 @@ def assert_same_run(one, other):
             torch.testing.assert_close(weights(one, epoch), weights(other, epoch), rtol=0, atol=0)
     files = [{f.relative_to(d): f.read_bytes() for f in Path(d).rglob("*.csv")} for d in (one, other)]
     assert files[0] and files[0] == files[1]
-    assert results(one)["splits"] == results(other)["splits"]
+    splits = [results(folder)["splits"] for folder in (one, other)]
+    for summary in (summary for own in splits for summary in own.values()):
+        summary.pop("group_names", None)  # they quote the name of the label's column
+    assert splits[0] == splits[1]
 
 
 def review(y, number, rng):

@@ -5,6 +5,8 @@ from itertools import product
 
 from cdplugin.core.rows import Column, Rows, are_many, group_key
 
+_UNNAMED = ("y", "<label>")  # the labels of a built-in dataset, and those given as an array
+
 
 def group_words(rows: Rows) -> dict[str, str]:
     """By each group's key."""
@@ -22,5 +24,5 @@ def words_by_key(label: Column, columns: Sequence[Column]) -> dict[str, str]:
 def _in_words(label_name: str, y: str, context: Sequence[tuple[str, str]]) -> str:
     if list(context) in ([("background", "land")], [("background", "water")]) and not y.isdecimal():
         return f"{y} on {context[0][1]}"
-    parts = [("label" if label_name == "y" else label_name, y), *context]
+    parts = [("label" if label_name in _UNNAMED else label_name, y), *context]
     return ", ".join(f"{name} = {value}" for name, value in parts)

@@ -12,6 +12,15 @@ from cdplugin.core.rows import Column
 from cdplugin.files.stored import PREDICTIONS, SCHEMA, read_versioned_json
 from cdplugin.runs.config import RunConfig
 
+_METRIC_WORDS = {
+    "acc_wg": "worst-group accuracy",
+    "acc_avg": "average accuracy",
+    "acc_wc": "worst-class accuracy",
+    "flip_rate": "flip rate",
+    "ece": "calibration error",
+    "log_loss": "log loss",
+}
+
 
 class Pick(NamedTuple):
     """One run at its chosen epoch."""
@@ -81,7 +90,10 @@ class Board:
 
     @property
     def title(self) -> str:
-        return self.titled(self.data_name)
+        own_metric = self.first.config.val_metric
+        if own_metric == "acc_wg" or self.is_by_domain:
+            return self.titled(self.data_name)
+        return f"{self.titled(self.data_name)} · by {_METRIC_WORDS.get(own_metric, own_metric)}"
 
     def titled(self, data_name: str) -> str:
         inferred = " · inferred groups" if self.has_inferred_groups else ""
@@ -95,6 +107,10 @@ class Board:
     def metric(self) -> str:
         """The validation metric that ranks the methods."""
         return METRIC_OF_RULE.get(self.rule) or self.first.config.val_metric
+
+    @property
+    def metric_words(self) -> str:
+        return _METRIC_WORDS.get(self.metric, self.metric)
 
     @property
     def is_by_domain(self) -> bool:

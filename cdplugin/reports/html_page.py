@@ -1,12 +1,16 @@
 """The page of a report."""
 
 import base64
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdplugin.core.errors import UserError
+from cdplugin.files.images import load_image
 from cdplugin.files.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_versioned_json
+from cdplugin.inputs.image import IMAGE
 from cdplugin.reports.boards import Board, Pick
 from cdplugin.reports.cells import Cell, ReportTable, Verdict
 from cdplugin.reports.highlighting import highlighted
@@ -87,7 +91,17 @@ def _mistakes(board: Board, run: Pick) -> dict[str, Any] | None:
     n_rows = test["count_by_group"][key]
     n_wrong = round(n_rows * (1 - test["acc_by_group"][key]))
     note = f"Its best seed does worst on “{board.group_name(key)}”, where it gets {n_wrong:,} of {n_rows:,} rows wrong."
-    return {"note": note, "examples": stored["mistakes"]}
+    return {"note": note, "examples": list(map(_with_its_picture, stored["mistakes"]))}
+
+
+def _with_its_picture(mistake: dict[str, Any]) -> dict[str, Any]:
+    """A run on a frozen encoder names the image's file, which may since have gone."""
+    if "file" not in mistake:
+        return mistake
+    named = {**mistake, "text": Path(mistake["file"]).name}
+    with suppress(UserError):
+        named |= IMAGE.preview(load_image(mistake["file"]))
+    return named
 
 
 def _flipped_pairs(standing: Standing) -> list[dict[str, Any]]:

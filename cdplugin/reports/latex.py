@@ -25,12 +25,16 @@ _LONGEST_WORD_IN_A_CAPTION = 15
 
 
 def latex_text(text: str, longest_word: int = _LONGEST_WORD_IN_A_CAPTION) -> str:
-    """A longer word, such as a file's name, may break anywhere."""
+    """A longer word, such as a file's name, may break after its punctuation, and failing that anywhere."""
     words = []
-    for word in re.split("( )", printable(text)):
-        joint = r"\allowbreak{}" if len(word) > longest_word else ""
-        words.append(joint.join(_ESCAPES.get(character, character) for character in word))
-    return "".join(words)
+    for word in printable(text).split(" "):
+        pieces = [word]
+        if len(word) > longest_word:
+            parts = re.findall(r".+?(?:[_./:=]+|$)", word)
+            pieces = [piece for part in parts for piece in (part if len(part) > longest_word else [part])]
+        escaped = ("".join(_ESCAPES.get(character, character) for character in piece) for piece in pieces)
+        words.append(r"\allowbreak{}".join(escaped))
+    return " ".join(words)
 
 
 def as_latex(table: PaperTable) -> str:

@@ -14,12 +14,12 @@ from cdplugin.reports.budgets import Budget
 from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.published import PublishedFigures
 from cdplugin.reports.standings import Estimate, Standing
-from cdplugin.reports.verdict import metric_words
 
 DAGGER = "†"
 _AVERAGE = "Average"
 # What fits on a page in small type. A larger table is continued in another.
-_MOST_COLUMNS, _MOST_LINES, _LETTERS_A_LINE = 5, 32, 20
+_MOST_COLUMNS, _LINES_A_PAGE, _FEWEST_LINES = 5, 50, 10
+_LETTERS_A_LINE = {"caption": 55, "header": 9, "name": 20}
 
 
 class Figure(NamedTuple):
@@ -113,9 +113,12 @@ def _columns(boards: list[tuple[Board, list[Standing]]], published: list[Publish
         data = names[board.data_key]
         worst = columns.setdefault((data, board.headline), PaperColumn(data, board.headline))
         is_marked = n_boards[board.data_key] > 1 and board.first.config.val_metric != "acc_wg"
-        mark = f", chosen by {metric_words(board)}" if is_marked else ""
+        mark = f", chosen by {board.metric_words}" if is_marked else ""
+        n_alike = Counter((standing.budget, standing.method.family) for standing in standings)
         for standing in standings:
-            key = RowKey(standing.budget, False, standing.method.name + mark)
+            method = standing.method  # the heading of its budget says what "labels=40" would
+            name = method.family if n_alike[standing.budget, method.family] == 1 else method.name
+            key = RowKey(standing.budget, False, name + mark)
             _add(worst, key, standing.metrics["acc_wg"], standing, board)
             if not board.is_by_domain:
                 average = columns.setdefault((data, _AVERAGE), PaperColumn(data, _AVERAGE))
@@ -169,17 +172,22 @@ def _tables(columns: list[PaperColumn], rule: str) -> Iterator[PaperTable]:
     metrics = " and ".join(dict.fromkeys(column.metric.lower() for column in columns))
     title = f"Test accuracy in percent: {metrics}"
     explanation = _explanation(columns, rule)
+    room = _LINES_A_PAGE - _n_lines(explanation, "caption") - max(_n_lines(c.data, "header") for c in columns)
     rows: list[PaperRow] = []
     n_lines = 0
     for key in keys:
-        if n_lines >= _MOST_LINES:
+        if n_lines >= max(room, _FEWEST_LINES):
             yield PaperTable(title, explanation, columns, rows)
             title, rows, n_lines = f"{title.removesuffix(', continued')}, continued", [], 0
         is_new_section = not rows or rows[-1].budget != key.budget
-        n_lines += 1 + len(key.name) // _LETTERS_A_LINE + (2 if is_new_section else 0)
+        n_lines += _n_lines(key.name, "name") + (2 if is_new_section else 0)
         rows.append(PaperRow(key.budget, key.name, [column.figures.get(key) for column in columns]))
     if rows:
         yield PaperTable(title, explanation, columns, rows)
+
+
+def _n_lines(text: str, place: str) -> int:
+    return 1 + len(text) // _LETTERS_A_LINE[place]
 
 
 def _erm_first(key: RowKey) -> tuple[Budget, bool, bool, str]:

@@ -42,7 +42,7 @@ def board_plots(board: Board, standings: list[Standing], colors: Colors) -> list
     drawings: dict[str, Callable[[Any, Board, list[Standing], Colors], list[list[str]]]] = {}
     families = grouped(standings, lambda standing: standing.method.family).values()
     if any(len({_n_labels(standing) for standing in family}) > 1 for family in families):
-        drawings["Worst group against the number of attribute labels"] = _by_labels
+        drawings["Worst group against attribute labels"] = _by_labels
     if not board.is_by_domain:
         drawings["Worst group against average"] = _trade_off
     if any(len(standing.method.first.results["history"]) > 1 for standing in standings):

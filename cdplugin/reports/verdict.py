@@ -13,14 +13,6 @@ from cdplugin.reports.cells import Verdict
 from cdplugin.reports.standings import Standing, erm_for, gain_over, picked, seed_differences
 
 _MOST_NAMED = 6
-_METRIC_WORDS = {
-    "acc_wg": "worst-group accuracy",
-    "acc_avg": "average accuracy",
-    "acc_wc": "worst-class accuracy",
-    "flip_rate": "flip rate",
-    "ece": "calibration error",
-    "log_loss": "log loss",
-}
 
 
 def verdict_on(board: Board, standings: list[Standing]) -> Verdict:
@@ -29,17 +21,15 @@ def verdict_on(board: Board, standings: list[Standing]) -> Verdict:
     sentences = [_choice(board, pick, others)]
     if board.has_unchecked_groups:
         sentences.append("The test groups are inferred without a label, so they cannot show what a method gains.")
-    elif others:
-        sentences += [_against_erm(board, pick, others), _against_the_others(board, pick, others)]
+    else:
+        sentences.append(_against_erm(board, pick, others))
+        if others:
+            sentences.append(_against_the_others(board, pick, others))
     return Verdict(sentences, *_next_steps(pick.method.best))
 
 
-def metric_words(board: Board) -> str:
-    return _METRIC_WORDS.get(board.metric, board.metric)
-
-
 def _choice(board: Board, pick: Standing, others: list[Standing]) -> str:
-    name, score = pick.method.name, f"its {metric_words(board)} is {pick.validation.mean:.3f}"
+    name, score = pick.method.name, f"its {board.metric_words} is {pick.validation.mean:.3f}"
     if not others:
         return f"{name} is the only method here, and on validation {score}."
     if pick.method.is_erm:
@@ -116,7 +106,9 @@ def _next_steps(run: Pick) -> tuple[str, list[str]]:
     audit = _command("audit", *(f"{folder}/{PREDICTIONS}/{split}.csv" for split in splits))
     has_model = any(file.epoch == "best" and file.ending == "model.pth" for file in epoch_files(run.folder))
     if not has_model:
-        return "Its model was not kept, so to export it, train it again with --keep best. To audit it:", [audit]
+        return "Its model was not kept. For one to export, sweep into another --out with --keep best. To audit it:", [
+            audit
+        ]
     if run.results["model"] is None:
         return "Only WILDS can load its model. To audit it:", [audit]
     return "To export and audit its best seed:", [_command("export", folder, "--to", "onnx", "--out", "model"), audit]

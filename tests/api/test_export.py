@@ -98,7 +98,7 @@ def test_the_card_has_the_group_figures_and_keeps_names_as_text():
     test = train(f"{TABLE} --algorithm ERM --n_epochs 1")["splits"]["test"]
     load_run("logs").export("out", to="onnx")
     card = Path("out/README.md").read_text()
-    (line,) = (line for line in card.splitlines() if line.startswith(r"| y:\<b\>\|bad\_topic:tools"))
+    (line,) = (line for line in card.splitlines() if line.startswith(r"| rating = \<b\>\|bad, topic = tools"))
     assert f"| {test['acc_by_group']['y:<b>|bad_topic:tools']:.3f} " in line
     assert "<b>" not in card and "reviews.csv" not in card
 

@@ -96,7 +96,7 @@ def test_waterbirds_as_its_archive_unpacks_shows_its_official_figure(root_dir, c
     ]
     expected = sum(a * n for a, n in zip(test["acc_by_group"].values(), (3498, 184, 56, 1057), strict=True)) / 4795
     assert re.search(rf"WILDS's adj_acc_avg +\S+ +{expected:.3f}", capsys.readouterr().out)
-    assert shell("cdplugin report logs") == 0 and "WILDS's adj_acc_avg" in capsys.readouterr().out
+    assert shell("cdplugin report logs") == 0 and "Average, training mix" in capsys.readouterr().out
     assert pd.read_csv("logs/leaderboard.csv").adj_acc_avg[0] == pytest.approx(expected)
     assert folder.exists() and sorted(Path("data").rglob("*")) == before
 

@@ -159,7 +159,7 @@ def test_a_sweep_of_subpopbench_is_read_by_its_collect_results_and_by_report():
     run("subpopbench", f"{sweep} {small} --command_launcher local --algorithms {' '.join(OURS)}")
     assert len(list(Path("out/small_attrYes").glob("*/done"))) == 4 and not Path("output").exists()
     table = run("subpopbench", "collect_results --input_dir out/small_attrYes")
-    assert all(re.search(rf"{name} +[\d.]+ \+/-", table) for name in OURS)
+    assert all(re.search(rf"{name[:12]} +[\d.]+ \+/-", table) for name in OURS)  # it cuts names short
     assert support.shell("cdplugin report out") == 0
     board = pd.read_csv("out/leaderboard.csv").set_index("method")
     assert "tau=" in board.chosen["PriorCorrectedERM"] and board.train_labels.tolist() == [600, 600]
@@ -204,12 +204,16 @@ def test_the_commands_of_the_manual():
     Image.new("RGB", (8, 8)).save(images / "bird.png")
     birds = {"filename": "bird.png", "y": [0, 1] * 6, "a": [0, 0, 1, 1] * 3, "split": np.arange(12) // 4}
     pd.DataFrame(birds).to_csv("data/waterbirds/metadata_waterbirds.csv")
-    for command in (line for _, code in support.blocks(support.ROOT / "docs/harnesses.md") for line in support.commands(code)):
+    for command in (
+        line for _, code in support.blocks(support.ROOT / "docs/harnesses.md") for line in support.commands(code)
+    ):
         if command.startswith("cdplugin report"):
             assert support.shell(command) == 0
             continue
         _, _, harness, _, arguments = command.split(maxsplit=4)
-        arguments = arguments.replace('"balanced"', '"balanced", "resnet18": true, "pretrained": false, "batch_size": 2')
+        arguments = arguments.replace(
+            '"balanced"', '"balanced", "resnet18": true, "pretrained": false, "batch_size": 2'
+        )
         if arguments.startswith("sweep"):
             arguments += " --n_trials 1 --n_hparams 1"
         run(harness, arguments if "collect" in arguments else f"{arguments} --steps 1")

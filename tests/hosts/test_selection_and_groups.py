@@ -41,7 +41,9 @@ def test_groups_left_out_are_counted_and_the_worst_named():
     found = audit(label=y, attribute={"shop": shop}, pred=np.where((shop == "kiosk") & (y == 1), 0, y))
     assert found["acc_wg"] == 1 and found["groups_left_out"]["count"] == 4
     assert found["groups_left_out"]["worst"][0] == {"name": "y:1_shop:kiosk", "n": 40, "accuracy": 0}
-    assert "4 group(s) with under 50 rows" in readable({"": found}) and "y:1_shop:kiosk, 0.000" in readable({"": found})
+    assert "4 group(s) with under 50 rows" in readable({"": found}) and "label = 1, shop = kiosk (0.000" in readable(
+        {"": found}
+    )
 
 
 def test_a_run_and_its_board_name_them_too(capsys):
@@ -49,11 +51,11 @@ def test_a_run_and_its_board_name_them_too(capsys):
     train(f"{TABLE} min_group_size=12 --algorithm ERM --n_epochs 1 --val_metric acc_avg")
     printed = capsys.readouterr().out
     assert (
-        printed.index("left out are 2 smaller: y:")
+        printed.index('left out are 2 smaller: "rating = ')
         < printed.index("Epoch 0")
         < printed.index("The worst of those left out")
     )
-    assert shell("cdplugin report logs") == 0 and "The worst of those left out: y:" in capsys.readouterr().out
+    assert shell("cdplugin report logs") == 0 and "The worst of those left out: rating = " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("groupby", ["", "--groupby_fields color y"])

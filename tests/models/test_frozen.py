@@ -1,5 +1,6 @@
 import builtins
 import io
+import json
 import os
 import shutil
 import time
@@ -21,7 +22,7 @@ from cdplugin.models.building import build_model
 from cdplugin.models.encoding import Encoder
 from cdplugin.models.feature_cache import FeatureCache, cache_name
 from cdplugin.models.frozen import FrozenFeatures
-from tests.support import assert_same_run, start, train, write_amazon, write_distinct_waterbirds
+from tests.support import assert_same_run, shell, start, train, write_amazon, write_distinct_waterbirds
 
 
 @pytest.fixture
@@ -163,3 +164,12 @@ def test_onnx_runtime_gives_the_features_of_the_plain_network(can_export, tiny_r
     expected = timm.create_model(f"local-dir:{tiny_resnet}", pretrained=True, num_classes=0).eval()(images)
     np.testing.assert_allclose(encoder(list(images)), expected.detach(), atol=1e-5)
     assert (encoder._exported is not None) == can_export and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def test_a_report_opens_the_images_of_a_frozen_runs_mistakes_if_they_are_there(on_images):
+    train(on_images)
+    files = [Path(one["file"]) for one in json.loads(Path("logs/predictions/mistakes.json").read_text())["mistakes"]]
+    files[0].unlink()
+    assert shell("cdplugin report logs") == 0
+    page = Path("logs/leaderboard.html").read_text()
+    assert page.count("data:image/png") == len(files) - 1 > 0 and all(f">{file.name}<" in page for file in files)

@@ -106,7 +106,7 @@ def test_scores_on_inferred_groups_or_on_fitted_rows_never_win_and_budgets_stay_
         ("All (labels=none)", "no attribute labels", 0),
     ]
     assert "| Fitted | not held out |" in markdown() and "| *With 20 attribute labels* |" in markdown()
-    assert "against the number of attribute labels" in Path("out/leaderboard.html").read_text()
+    assert "Worst group against attribute labels" in Path("out/leaderboard.html").read_text()
 
 
 def test_a_lower_score_wins_where_lower_is_better_unless_the_model_is_constant(add_run):
