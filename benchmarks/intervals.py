@@ -11,6 +11,7 @@ from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.files.writing import aligned
 from cdplugin.reports.boards import Method, Pick
+from cdplugin.reports.selection import mean_score
 from cdplugin.reports.standings import gain_over
 
 WATERBIRDS = [[2255, 2255], [642, 642]]
@@ -106,6 +107,29 @@ def gains(sizes: Any, erm: Any, other: Any, n_seeds: int, redrawn: float, n_samp
     return covered, starred
 
 
+def false_wins(has_counts: bool, n_samples: int) -> float:
+    """How often a verdict says that its choice beats ERM, among seven equal methods with three seeds each.
+
+    A seed's luck shows on validation and on test alike. Without counts, as in DomainBed, there is one test group.
+    """
+    rng, sizes = np.random.default_rng(0), np.ravel(WATERBIRDS) if has_counts else np.array([2000])
+
+    def run() -> Pick:
+        accuracy = rng.normal(0.8, 0.03)
+        by_group = rng.binomial(sizes, accuracy) / sizes
+        test = {"acc_avg": by_group.mean(), "acc_wg": by_group.min(), "acc_by_group": dict(enumerate(by_group))}
+        if has_counts:
+            test |= {"n": sizes.sum(), "count_by_group": dict(enumerate(sizes))}
+        on_validation = (rng.binomial(sizes // 5, accuracy) / (sizes // 5)).min()
+        return Pick(Path(), {"best_epoch": 0, "splits": {"test": test}}, {"epoch": 0}, (on_validation, 0))
+
+    n_wins = 0
+    for _ in range(n_samples):
+        methods = [Method("", {seed: run() for seed in range(3)}, {}, 1) for _ in range(7)]
+        n_wins += gain_over(methods[0], max(methods, key=lambda method: mean_score(method.picks))).low > 0
+    return n_wins / n_samples
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=2000)
@@ -115,6 +139,8 @@ def main() -> None:
     print(aligned([header, *([name, *(f"{share:.3f}" for share in own.values())] for name, own in found.items())]))
     lines = [[name, *(f"{share:.3f}" for share in gains(*design, n_samples))] for name, design in COMPARISONS.items()]
     print(aligned([["", "gain", "starred"], *lines]))
+    for name, has_counts in (("with counts of the test rows", True), ("with trials alone", False)):
+        print(f"A verdict's false wins over ERM, {name}: {false_wins(has_counts, n_samples):.3f}")
 
 
 if __name__ == "__main__":

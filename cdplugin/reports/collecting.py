@@ -86,7 +86,8 @@ def collect(roots: Sequence[Path]) -> Collection:
             reason = _reason(folder)
         except UserError as error:
             reason = str(error)
-        described = "{algorithm} on {dataset}, seed {seed}".format(**flags) if flags else folder.name
+        config = RunConfig.from_stored(flags)
+        described = f"{config.algorithm} on {config.data_name}, seed {config.seed}" if flags else folder.name
         found.unfinished.append(Unfinished(folder, described, reason))
     _add_harness_runs(sorted(of_harnesses), found)
     # Of two runs with the same settings and seed the first counts, as when a method's file has since been edited.

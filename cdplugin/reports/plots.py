@@ -53,7 +53,7 @@ def board_plots(board: Board, standings: list[Standing], colors: Colors) -> list
     with mpl.rc_context(_STYLE):
         for title, draw in drawings.items():
             figure, buffer = Figure(figsize=(4.3, 3.2)), io.BytesIO()
-            figure.subplots_adjust(0.16, 0.15, 0.96, 0.97)
+            figure.subplots_adjust(0.15, 0.15, 0.93, 0.97)
             overlaps = draw(figure.subplots(), board, standings, colors)
             figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
             plots.append(Plot(title, buffer.getvalue(), overlaps))

@@ -57,9 +57,7 @@ def mean_score(picks: dict[int, Pick]) -> list[float]:
 def _data_name(run: Finished) -> str:
     if domains := run.results.get("held_out_domains"):
         return f"{run.config.dataset} without domain {', '.join(map(str, domains))}"
-    if run.config.dataset == "table":
-        return Path(run.config.dataset_kwargs["path"]).name or run.config.dataset
-    return run.config.dataset
+    return run.config.data_name
 
 
 def _subtitle(run: Finished) -> str:

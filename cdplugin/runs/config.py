@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -137,6 +138,12 @@ class RunConfig:
                 object.__setattr__(self, name, MappingProxyType(dict(value or {})))
             elif isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))
+
+    @property
+    def data_name(self) -> str:
+        """What a reader calls the dataset."""
+        path = self.dataset_kwargs.get("path") if self.dataset == "table" else None
+        return (path and PurePath(path).name) or self.dataset
 
     @classmethod
     def from_stored(cls, stored: Options, typed: Options | None = None) -> "RunConfig":

@@ -23,6 +23,7 @@ from cdplugin.evaluation.summary import details
 from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, MISTAKES, PREDICTIONS, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
+from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flip_examples import most_confident_flips
 from cdplugin.runs.history import History
 from cdplugin.runs.label_use import in_words, labels_used
@@ -134,7 +135,9 @@ def log_results(results: dict[str, Any], folder: Path) -> None:
             how = ""
     log.info(
         "\n%s on %s, seed %s: %s. Brackets are 95%% intervals.\n%s\nTraining and selection used %s.\nResults: %s",
-        *(results[key] for key in ("algorithm", "dataset", "seed")),
+        results["algorithm"],
+        RunConfig.from_stored(results["config"]).data_name,
+        results["seed"],
         chosen + how,
         readable(results["splits"]),
         in_words(labels_used(results)) or "no attribute labels",
