@@ -21,6 +21,7 @@ Record = dict[str, Any]  # one line of the file, which the script adds at each c
 
 _RECORD_FILES = ("results.jsonl", "results.json")
 _DOMAINBED_DATA = ("holdout_fraction", "task", "uda_holdout_fraction")
+_DOMAINBED_SMALL_IMAGES = ("Debug28", "ColoredMNIST", "RotatedMNIST")  # on which the next switches do nothing
 _MODEL_SWITCHES = ("resnet18", "resnet50_augmix", "vit", "dinov2")
 _SUBPOPBENCH_TEXTS = ("CivilComments", "CivilCommentsFine", "MultiNLI")
 _SUBPOPBENCH_TEST_SPLITS = {"ImagenetBG": "mixed_rand", "Living17": "zs"}  # as its collect_results has them
@@ -90,7 +91,8 @@ def _of_domainbed(records: list[Record]) -> dict[str, Any]:
 
     training = [domain for domain in domains if domain not in held_out]
     splits = [{"val": summary(record, training, "out"), "test": summary(record, held_out, "in")} for record in records]
-    config = {"seed": arguments["trial_seed"], "val_metric": "acc_avg", "model": _model("default network", hparams)}
+    model = "small CNN" if arguments["dataset"] in _DOMAINBED_SMALL_IMAGES else _model("default network", hparams)
+    config = {"seed": arguments["trial_seed"], "val_metric": "acc_avg", "model": model}
     config["dataset_kwargs"] = {key: arguments[key] for key in _DOMAINBED_DATA if key in arguments}
     config["dataset_kwargs"]["test_envs"] = ",".join(map(str, held_out))
     return _results(DOMAINBED, records, splits, config) | {"needs": ["domain labels"], "held_out_domains": held_out}

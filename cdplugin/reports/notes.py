@@ -50,14 +50,16 @@ def warnings_of(board: Board) -> list[str]:
     """In a sweep, what the runs warned of would otherwise stay in their logs."""
     alike = defaultdict(list)  # seeds and methods often give one warning with other numbers
     for method in board.methods:
-        for warning in (warning for pick in method.picks.values() for warning in pick.results["warnings"]):
-            alike[re.sub(r"\d[\d.,]*", "0", warning)].append((method.name, warning))
-    lines = []
+        for seed, pick in method.picks.items():
+            for warning in pick.results["warnings"]:
+                alike[re.sub(r"\d[\d.,]*", "0", warning)].append((method.name, warning, seed))
+    n_seeds, lines = {method.name: len(method.picks) for method in board.methods}, []
     for found in alike.values():
-        names, wordings = (list(dict.fromkeys(column)) for column in zip(*found, strict=True))
+        names, wordings, _ = (list(dict.fromkeys(column)) for column in zip(*found, strict=True))
         warning = wordings[0] + (" The logs have it with other numbers too." if len(wordings) > 1 else "")
-        is_for_all = len(names) == len(board.methods)
-        lines.append(f"Warning: {warning}" if is_for_all else f"Warning for {listing(names, 3)}: {warning}")
+        whom = "" if len(names) == len(board.methods) else f" for {listing(names, 3)}"
+        is_in_every_seed = len({(name, seed) for name, _, seed in found}) == sum(n_seeds[name] for name in names)
+        lines.append(f"Warning{whom}{'' if is_in_every_seed else ', in some seeds'}: {warning}")
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more warning(s) are in the runs' log.txt."]
     return lines

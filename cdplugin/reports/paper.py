@@ -31,7 +31,7 @@ class Figure(NamedTuple):
 
     @property
     def mean_text(self) -> str:
-        return f"{100 * self.mean:.1f}"
+        return f"{100 * round(self.mean, 3):.1f}"  # as a board rounds it
 
     @property
     def error_text(self) -> str:

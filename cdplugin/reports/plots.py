@@ -26,7 +26,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.color": "#eceff3",
 }
-_LEAST_IN_BIN = 10
+_LEAST_IN_BIN, _MOST_WIDTHS = 10, 4
 
 
 class Plot(NamedTuple):
@@ -161,7 +161,7 @@ def _draw_lines(axes: Any, lines: list[Series], colors: Colors) -> list[list[str
 
 
 def _n_above(overlaps: list[list[str]]) -> dict[str, int]:
-    return {name: len(names) - 1 - place for names in overlaps for place, name in enumerate(names)}
+    return {name: min(len(names) - 1 - place, _MOST_WIDTHS) for names in overlaps for place, name in enumerate(names)}
 
 
 def _worst(standings: list[Standing], split: str) -> str:

@@ -39,7 +39,7 @@ def report(
     titles = [manifest["title"] for manifest in found.manifests.values()]
     title = str(titles[0]) if len(titles) == 1 else "Leaderboard"
     left_out, on_selection = _left_out(everything, found), _on_selection(found, rule)
-    definitions = [*tables.DEFINITIONS, *on_selection]
+    definitions = [*tables.definitions_for(current + outdated), *on_selection]
     exported = export_for_wilds(current, out / "wilds") if export_wilds else []
     markdown = [
         f"# {markup.markdown_text(title)}",

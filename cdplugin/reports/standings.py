@@ -77,11 +77,12 @@ def picked(standings: list[Standing]) -> Standing:
     return min((s for s in rankable if s.validation_kind == rankable[0].validation_kind), key=_by_validation)
 
 
-def _by_validation(standing: Standing) -> tuple[bool, list[float], bool, int, str]:
+def _by_validation(standing: Standing) -> tuple[bool, list[float], bool, int, int, str]:
     """A tie goes to ERM, and then to the method that needs less."""
     method = standing.method
     scores = [-score for score in mean_score(method.picks)]
-    return standing.validation_kind is None, scores, not method.is_erm, len(method.first.results["needs"]), method.name
+    n_labels, n_needs = sum(standing.labels.values()), len(method.first.results["needs"])
+    return standing.validation_kind is None, scores, not method.is_erm, n_labels, n_needs, method.name
 
 
 def _standing(method: Method, board: Board) -> Standing:

@@ -14,7 +14,7 @@ from cdplugin.reports.standings import Estimate, Standing, picked
 
 _BY_GROUP = ("Worst group", "Worst group, 95%", "Gain over ERM", "Correlation", "Without its bias")
 _OFFICIAL_TITLES = {name: f"WILDS's {name}" for name in OFFICIAL_FIGURES} | {"adj_acc_avg": "Average, training mix"}
-DEFINITIONS = (
+_DEFINITIONS = (
     "Methods are grouped by the attribute labels that they used, and ranked by their validation score. Every other "
     "figure is on the test rows, as mean ± deviation over seeds, and has no say in any choice.",
     "A group is a label with an attribute value. Correlation is that of the predicted probability with the attribute, "
@@ -24,6 +24,21 @@ DEFINITIONS = (
     "paired by seed. From two seeds on it has an interval, and * marks one that excludes 0. Two methods cannot be told "
     "apart if that interval for their difference includes 0.",
 )
+_DEFINITIONS_BY_DOMAIN = (
+    "In DomainBed, methods are ranked by their accuracy on the training domains' validation rows. The held-out domain "
+    "has no say in any choice. Figures are the mean ± deviation over trials, and a point is 0.01 of accuracy.",
+    "The gain there is in the held-out domain, paired by trial, and * marks one whose 95% interval excludes 0. Two "
+    "methods cannot be told apart if that interval for their difference includes 0.",
+)
+
+
+def definitions_for(boards: list[Board]) -> list[str]:
+    lines: list[str] = []
+    if not all(board.is_by_domain for board in boards):
+        lines += _DEFINITIONS
+    if any(board.is_by_domain for board in boards):
+        lines += _DEFINITIONS_BY_DOMAIN
+    return lines
 
 
 def estimate_cell(estimate: Estimate) -> Cell:

@@ -32,11 +32,12 @@ def _choice(board: Board, pick: Standing, others: list[Standing]) -> str:
     name, score = pick.method.name, f"its {board.metric_words} is {pick.validation.mean:.3f}"
     if not others:
         return f"{name} is the only method here, and on validation {score}."
+    is_among_all = all(other.validation_kind == pick.validation_kind for other in others)
     if pick.method.is_erm:
-        is_among_all = all(other.validation_kind == pick.validation_kind for other in others)
         rivals = "Nothing" if is_among_all else "Nothing with a comparable score"
         return f"{rivals} beats {name} on validation, where {score}."
-    return f"Validation picks {name}: {score} there."
+    among = "" if is_among_all else ", of the methods whose scores can be compared"
+    return f"Validation picks {name}{among}: {score} there."
 
 
 def _against_erm(board: Board, pick: Standing, others: list[Standing]) -> str:
@@ -47,8 +48,9 @@ def _against_erm(board: Board, pick: Standing, others: list[Standing]) -> str:
     erm, gain = erm_for(pick.method, board), pick.gain
     if erm is None or np.isnan(gain.mean):
         return f"On the test rows it scores {ours:.3f} {where}; run ERM with the same seeds to see what that gains."
+    shared = "" if erm.picks.keys() == pick.method.picks.keys() else ", on the seeds that they share,"
     change = f"{'gains' if gain.mean >= 0 else 'loses'} {_points(gain.mean)}"
-    sentence = f"On the test rows it scores {ours:.3f} {where}: against ERM it {change} there"
+    sentence = f"On the test rows it scores {ours:.3f} {where}: against {erm.name}{shared} it {change} there"
     if not board.is_by_domain:
         average = float(np.mean(seed_differences(erm, pick.method, pick.average_name)))
         sentence += f" and {'gains' if average > 0 else 'costs'} {_points(average)} on average"

@@ -62,7 +62,9 @@ def test_a_sweep_of_everything_takes_only_what_can_be_served():
 
 
 def test_a_name_that_both_have_means_the_harnesss():
-    assert step("--algorithm JTT")["loss"] == "theirs" and "DomainBed's own runs" in Path("output.txt").read_text()
+    assert step("""--algorithm JTT --hparams '{"lrr": 1}'""")["loss"] == "theirs"
+    printed = Path("output.txt").read_text()
+    assert "DomainBed's own runs" in printed and "has a hyperparameter 'lrr'" in printed
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,8 @@ def test_a_name_that_both_have_means_the_harnesss():
         ("""train --algorithm PriorCorrectedERM --hparams '{"tau": -1}'""", "must be at least 0"),
         ("train --algorithm PriorCorrectedERM --hparams tau=2", "must be a JSON object"),
         ("train --algorithm PriorCorrectedERM --n_domains 1", "at least two values of the domain"),
+        ("train --algorithm ERM --batch 5", "would wait for ever for a batch of 5 from 4 training rows"),
+        ("train --dataset three", "Did you mean 'Three'"),
         ("collect_results", "Give the top folder of a clone of facebookresearch/DomainBed"),
     ],
 )

@@ -214,8 +214,6 @@ def test_the_commands_of_the_manual():
         arguments = arguments.replace(
             '"balanced"', '"balanced", "resnet18": true, "pretrained": false, "batch_size": 2'
         )
-        if arguments.startswith("sweep"):
-            arguments += " --n_trials 1 --n_hparams 1"
-        run(harness, arguments if "collect" in arguments else f"{arguments} --steps 1")
+        run(harness, f"{arguments} --steps 1" if "Waterbirds" in arguments else arguments)
     assert len(pd.read_csv("swept/leaderboard.csv")) == 6
     assert pd.read_csv("output/leaderboard.csv").method.tolist() == ["PriorCorrectedERM (prior=balanced)"]

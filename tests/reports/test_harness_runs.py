@@ -69,6 +69,7 @@ def test_each_trial_of_domainbed_chooses_by_its_training_domains(oracle):
     interval = stats.ttest_rel([0.5, 0.65, 0.54], [0.3, 0.4, 0.35]).confidence_interval()
     assert (board.gain_over_erm_low[0], board.gain_over_erm_high[0]) == pytest.approx(interval)
     assert "PACS without domain 0" in markdown() and "gains 21.3 points there." in markdown()
+    assert "The gain there is in the held-out domain" in markdown() and "Flip rate" not in markdown()
     assert "Left out: 1 run(s) of DomainBed" in markdown() and "cdplugin export" not in markdown()
 
 

@@ -78,6 +78,7 @@ def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_meth
         ({"val": 0.6, "worst": 0.41}, "gains 1.0 points there and costs 0.0 points on average; given the noise, noth"),
         ({"val": 0.6, "worst": 0.2}, "loses 20.0 points there"),
         ({"val": 0.6, "worst": 0.9, "seeds": [0]}, "one seed cannot show that anything beats ERM"),
+        ({"val": 0.6, "worst": 0.9, "seeds": [1, 7]}, "against ERM, on the seeds that they share, it gains 50.0"),
         ({"val": 0.6, "worst": 0.9, "seeds": [7]}, "run ERM with the same seeds"),
     ],
 )
@@ -105,8 +106,14 @@ def test_scores_on_inferred_groups_or_on_fitted_rows_never_win_and_budgets_stay_
         ("All (labels=10)", "10 attribute labels", 0),
         ("All (labels=none)", "no attribute labels", 0),
     ]
+    assert "Validation picks All, of the methods whose scores can be compared" in markdown()
     assert "| Fitted | not held out |" in markdown() and "| *With 20 attribute labels* |" in markdown()
     assert "Worst group against attribute labels" in Path("out/leaderboard.html").read_text()
+
+
+def test_a_tie_goes_to_the_method_with_fewer_labels(add_method):
+    add_method("Costly", 0.8, 0.9, requires=TRAINS), add_method("Frugal", 0.8, 0.5)
+    assert verdict().startswith("Validation picks Frugal:")
 
 
 def test_a_lower_score_wins_where_lower_is_better_unless_the_model_is_constant(add_run):
@@ -204,5 +211,8 @@ def test_warnings_that_differ_in_their_numbers_stand_once(add_run):
     for seed in range(3):
         with edited(add_run(seed=seed)) as results:
             results["warnings"] = [f"The probe is right on 0.{seed}1 of rows."]
+            if seed:
+                results["warnings"].append("Rare.")
     report()
     assert markdown().count("The probe is right") == 1 and "other numbers" in markdown()
+    assert "Warning: The probe" in markdown() and "Warning, in some seeds: Rare." in markdown()

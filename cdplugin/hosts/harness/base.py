@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.core.errors import UserError
 
 
 class Loader(NamedTuple):
@@ -63,13 +64,21 @@ class Harness(ABC):
         """What the next training loader reads in place of `dataset`."""
         return dataset
 
-    def watch_training_data(self) -> None:
+    def watch_training_data(self, is_for_ours: bool) -> None:
         """Fills `loaders` as the script makes them. It tells an algorithm nothing of its training rows."""
         module = self.module("loaders")
         make_loader = module.InfiniteDataLoader
 
-        def watched(dataset: "Dataset[Any]", weights: Any, **options: Any) -> Any:
-            loader = make_loader(self.loader_dataset(dataset), weights, **options)
+        def watched(dataset: Any, weights: Any, batch_size: int, **options: Any) -> Any:
+            n_rows = len(dataset)
+            if weights is None and n_rows < batch_size:
+                raise UserError(
+                    f"{self.name} would wait for ever for a batch of {batch_size} from {n_rows} training rows. "
+                    f"""Ask for a smaller one, as in --hparams '{{"batch_size": {n_rows}}}'."""
+                )
+            loader = make_loader(
+                self.loader_dataset(dataset) if is_for_ours else dataset, weights, batch_size, **options
+            )
             self.loaders.append(Loader(dataset, weights))
             return loader
 

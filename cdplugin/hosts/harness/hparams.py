@@ -1,6 +1,7 @@
 """An algorithm's options and their ranges, as a harness's hyperparameters."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import checked_options, is_whole, options_of
 from cdplugin.core.ranges import declared_ranges
 from cdplugin.hosts.harness.base import Harness
+
+log = logging.getLogger(__name__)
 
 
 def options_in(hparams: Mapping[str, Any], algorithm_class: type[Algorithm], name: str) -> dict[str, Any]:
@@ -64,5 +67,7 @@ def check_given(harness: Harness, text: str | None, chosen: Mapping[str, type[Al
     for dataset in datasets:
         known |= defaults("ERM", dataset)
     for key in given:
-        if key not in known:
+        if key not in known and chosen:
             raise unknown("key of --hparams,", key, known)
+        if key not in known:  # a fork's own algorithm may read keys that it never registered
+            log.warning("No algorithm of %s has a hyperparameter %r, so it may do nothing.", harness.name, key)

@@ -42,8 +42,9 @@ def register(harness: Harness, asked: Sequence[str]) -> dict[str, type[Algorithm
                 log.info("Both have an algorithm named %s, and %s's own runs.", name, harness.name)
             continue
         if given not in registry.algorithms:
+            ours = [name for name in registry.algorithms.own if not _objection(registry.algorithms.load(name))]
             hint = "A class of your own is given as module:Class or file.py:Class."
-            raise unknown("algorithm", given, [*registry.algorithms.targets, *theirs.ALGORITHMS], hint)
+            raise unknown("algorithm", given, [*ours, *theirs.ALGORITHMS], hint)
         algorithm_class = registry.algorithms.load(given)
         reason = _objection(algorithm_class) or harness.objection(name, algorithm_class)
         if reason is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.patches import patch_tee
 from cdplugin.hosts.harness.base import Harness
 from cdplugin.hosts.harness.flags import peek_at, with_replaced
@@ -41,10 +41,12 @@ def run_script(harness: Harness, checkout: Path, script: str) -> None:
         elif script == "sweep":
             asked = peek_at(harness.arguments, "algorithms", [], nargs="+")
         chosen = register(harness, asked)
-        if chosen:
-            check_given(harness, peek_at(harness.arguments, "hparams"), chosen)
-        if script == "train" and chosen:
-            harness.watch_training_data()
+        check_given(harness, peek_at(harness.arguments, "hparams"), chosen)
+        if script == "train":
+            datasets, dataset = harness.module("datasets"), peek_at(harness.arguments, "dataset")
+            if dataset is not None and not hasattr(datasets, dataset):
+                raise unknown("dataset", dataset, datasets.DATASETS)
+            harness.watch_training_data(is_for_ours=bool(chosen))
         if script == "sweep":
             _launch_through_us(harness, checkout, asked)
         names = {given: name_in_harness(given) for given in asked}

@@ -7,7 +7,7 @@ from domainbed import algorithms, datasets, hparams_registry
 from domainbed.lib.fast_data_loader import InfiniteDataLoader
 
 parser = argparse.ArgumentParser()
-for flag, default in (("algorithm", "ERM"), ("hparams", "{}"), ("hparams_seed", 0), ("n_domains", 2)):
+for flag, default in (("algorithm", "ERM"), ("hparams", "{}"), ("hparams_seed", 0), ("n_domains", 2), ("batch", 2)):
     parser.add_argument(f"--{flag}", default=default, type=type(default))
 args = parser.parse_args()
 ranges = hparams_registry._hparams(args.algorithm, "Three", args.hparams_seed)
@@ -17,7 +17,7 @@ loaders = []
 for rows in datasets.domains():  # the last loaders are those of unlabelled rows
     y = np.array([label for _, label in rows])
     weights = 1 / np.bincount(y)[y] if hparams["class_balanced"] else None
-    loaders.append(InfiniteDataLoader(dataset=rows, weights=weights, batch_size=2))
+    loaders.append(InfiniteDataLoader(dataset=rows, weights=weights, batch_size=args.batch))
 algorithm = getattr(algorithms, args.algorithm)((2,), 2, args.n_domains, hparams)
 batches = [next(iter(loader)) for loader in loaders[: args.n_domains]]
 logits = algorithm.predict(torch.cat([x for x, _ in batches])).tolist()
