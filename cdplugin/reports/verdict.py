@@ -108,9 +108,8 @@ def _next_steps(run: Pick) -> tuple[str, list[str]]:
     audit = _command("audit", *(f"{folder}/{PREDICTIONS}/{split}.csv" for split in splits))
     has_model = any(file.epoch == "best" and file.ending == "model.pth" for file in epoch_files(run.folder))
     if not has_model:
-        return "Its model was not kept. For one to export, sweep into another --out with --keep best. To audit it:", [
-            audit
-        ]
+        remedy = "For one to export, sweep into another --out with --keep best."
+        return f"Its model was not kept. {remedy} To audit it:", [audit]
     if run.results["model"] is None:
         return "Only WILDS can load its model. To audit it:", [audit]
     return "To export and audit its best seed:", [_command("export", folder, "--to", "onnx", "--out", "model"), audit]
