@@ -1,9 +1,9 @@
 """What the shared code must know of a harness."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -69,8 +69,8 @@ class Harness(ABC):
         module = self.module("loaders")
         make_loader = module.InfiniteDataLoader
 
-        def watched(dataset: Any, weights: Any, batch_size: int, **options: Any) -> Any:
-            n_rows = len(dataset)
+        def watched(dataset: "Dataset[Any]", weights: Any, batch_size: int, **options: Any) -> Any:
+            n_rows = len(cast(Sized, dataset))
             if weights is None and n_rows < batch_size:
                 raise UserError(
                     f"{self.name} would wait for ever for a batch of {batch_size} from {n_rows} training rows. "
