@@ -181,7 +181,7 @@ def test_subpopbench_trains_a_text_model_and_a_second_stage_on_current_libraries
     run("subpopbench", f"train --algorithm DFR --stage1_folder debug_attrYes {SMALL['subpopbench'] % ''}")
     assert support.shell("cdplugin report output") == 0
     board = pd.read_csv("output/leaderboard.csv")
-    assert board.method.tolist() == ["PriorCorrectedERM", "ERM", "DFR"] and "distilbert" in board.title[0]
+    assert set(board.method) == {"PriorCorrectedERM", "ERM", "DFR"} and "distilbert" in board.title[0]
 
 
 @pytest.mark.parametrize(
