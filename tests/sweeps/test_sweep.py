@@ -129,6 +129,13 @@ def test_after_a_correction_of_the_data_only_its_runs_are_reported_and_one_can_b
     assert [title.endswith("(earlier)") for title in leaderboard("runs/s").board[:3]] == [False, False, True]
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
     command = "cdplugin sweep s.toml --n_epochs 12 --parallel 1"
@@ -138,7 +145,7 @@ def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
     children = process.children(recursive=True)
     process.kill()
     finished = {path: path.stat().st_mtime_ns for path in Path("runs/s").glob("*/results.json")}
-    wait_for(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+    wait_for(lambda: all(map(has_ended, children)))
     assert children and 2 <= len(finished) < 4 and shell(command) == 0
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     pd.testing.assert_frame_equal(leaderboard("runs/s"), leaderboard("unbroken"))
