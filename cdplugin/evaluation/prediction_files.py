@@ -101,9 +101,8 @@ def read_predictions(path: Path) -> Predictions:
 
     logits = matrix("logit_")
     assert logits is not None
-    label = Column.of("y", codes("y"), range(logits.shape[1]))
-    if schema:
-        label = Column.of(schema.get("label", "y"), codes("y"), schema["classes"])
+    label_name = schema.get("label", "y") if schema else "y"
+    label = Column.of(label_name, codes("y"), schema["classes"] if schema else range(logits.shape[1]))
     z = Column.of("z", codes("z"), schema["z"] if schema else None)
     group = Column.of("group", codes("group"), schema["groups"] if schema else None)
     if schema:

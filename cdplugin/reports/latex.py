@@ -1,9 +1,9 @@
 """A paper's table in LaTeX. It needs only the booktabs package, and is never scaled."""
 
 import re
+from collections import Counter
 
 from cdplugin.core.errors import printable
-from cdplugin.core.grouping import grouped
 from cdplugin.reports.paper import DAGGER, Figure, PaperRow, PaperTable
 
 _ESCAPES = {
@@ -59,9 +59,7 @@ def _header(table: PaperTable, width: float) -> list[str]:
     if not table.has_several_metrics:
         return [_line(["Method", *(_box(column.data, width, "b", r"\centering") for column in table.columns)])]
     spans, rules, first = [], [], 2
-    by_data = grouped(table.columns, lambda column: column.data)
-    for data in dict.fromkeys(column.data for column in table.columns):
-        n = len(by_data[data])
+    for data, n in Counter(column.data for column in table.columns).items():
         box = _box(data, n * width, "b", r"\centering")
         spans.append(rf"\multicolumn{{{n}}}{{c}}{{{box}}}")
         rules.append(rf"\cmidrule(lr){{{first}-{first + n - 1}}}")

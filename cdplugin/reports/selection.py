@@ -112,7 +112,7 @@ def _settings(run: Finished) -> dict[str, Any]:
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
         elif key != "seed" and CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm):  # not another method's flag
             flat[key] = value
-    if "harness" in run.results:  # whose hparams may be named as a flag of another method in WILDS is
+    if "harness" in run.results:  # every hparam counts, even one that shares its name with a flag of WILDS
         return flat | dict(run.config.checkout_flags)
     spec = run.results.get("model") or {}
     if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):
