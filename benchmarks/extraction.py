@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from ratios import ratio_as_text
 
 from cdplugin.core.devices import keep_freed_memory
 from cdplugin.core.patches import import_onnxruntime
@@ -108,7 +109,8 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
 def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         named = contenders(flags, Path(scratch))
-        seconds, difference = dict.fromkeys(named, 0.0), 0.0
+        seconds: dict[tuple[str, int], list[float]] = {key: [] for key in named}
+        difference = 0.0
         for (name, size), contender in named.items():
             contender(list(range(n_rows if name == "ours" else size)))  # ours loads and exports its model only now
         for turn in range(1, n_turns + 1):
@@ -116,11 +118,12 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
             for (name, size), contender in named.items():
                 started = time.perf_counter()
                 features[name] = contender(list(range(turn * n_rows, (turn + 1) * n_rows)))
-                seconds[name, size] += time.perf_counter() - started
+                seconds[name, size].append(time.perf_counter() - started)
             difference = max(difference, np.abs(features["ours"] - features["plain"]).max())
-    rates = [n_rows * n_turns / min(seconds[key] for key in seconds if key[0] == name) for name in features]
-    ratio = rates[0] / max(rates[1:])
-    return [flags["model"], *(f"{rate:.1f}" for rate in rates), f"{ratio:.2f}", f"{difference:.0e}"]
+    ours, *others = (min((seconds[key] for key in seconds if key[0] == name), key=sum) for name in features)
+    rates = [n_rows * n_turns / sum(times) for times in (ours, *others)]
+    ratio = ratio_as_text(min(others, key=sum), ours)
+    return [flags["model"], *(f"{rate:.1f}" for rate in rates), ratio, f"{difference:.0e}"]
 
 
 def main() -> None:
@@ -129,8 +132,8 @@ def main() -> None:
     parser.add_argument("--reviews", required=True, help="an Amazon review file, for suffix_amazon")
     parser.add_argument("--image_models", nargs="*", default=["timm/resnet50.a1_in1k", "facebook/dinov2-small"])
     parser.add_argument("--text_model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--images", type=int, default=128, help="in a turn; there are eight times as many texts")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--images", type=int, default=160, help="in a turn; there are four times as many texts")
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_grad_enabled(False)
@@ -139,9 +142,9 @@ def main() -> None:
     for model in options.image_models:
         flags = {"dataset": "waterbirds", "root_dir": options.root_dir, "model": model}
         rows.append(measure(flags, options.images, options.turns))
-    reviews = {"path": options.reviews, "n_per_class": 4 * options.images * (options.turns + 1)}
+    reviews = {"path": options.reviews, "n_per_class": 2 * options.images * (options.turns + 1)}
     flags = {"dataset": "suffix_amazon", "dataset_kwargs": reviews, "model": options.text_model}
-    rows.append(measure(flags, 8 * options.images, options.turns))
+    rows.append(measure(flags, 4 * options.images, options.turns))
     print(aligned(rows))
 
 

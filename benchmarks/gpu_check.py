@@ -58,7 +58,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         write_model_and_reviews(Path(scratch), is_tiny)
         speed = [str(ROOT / "benchmarks/speed.py"), "--no-images", "--model=model", "--short_reviews=reviews.jsonl"]
-        speed += ["--long_reviews=reviews.jsonl", "--steps=200"] if has_gpu else ["--steps=4"]
+        speed += ["--long_reviews=reviews.jsonl", "--steps=200", "--long_steps=50"] if has_gpu else ["--steps=4"]
         outcomes.append(passes("Speed", speed, SECONDS_FOR_SPEED, Path(scratch)))
     print(f"Device: {torch.cuda.get_device_name(0)}" if has_gpu else "There is no CUDA GPU here, so no CUDA code ran.")
     return 0 if all(outcomes) else 1

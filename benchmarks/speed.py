@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from contenders import CONTENDERS, Case, synchronise
+from ratios import ratio_as_text
 
 from cdplugin.files.writing import aligned
 
@@ -87,29 +88,34 @@ def table(reports: dict[str, list[Any]]) -> str:
         chosen = [report for report in own if report[0] == kind]
         return sum(r[column] for r in chosen) / sum(r[2] for r in chosen) if chosen else np.nan
 
+    def step_times(own: list[Any]) -> list[float]:
+        return [report[2] for report in own if report[0] == "train"]
+
+    ours = step_times(reports["ours"])
     rows = [["", "training rows/s", "ours ÷ this", "evaluation rows/s", "peak GB", "share of matmul rate"]]
     for name, own in reports.items():
         train, evaluation, flops = rate(own, "train"), rate(own, "eval"), rate(own, "train", 3)
-        ratio, peak = rate(reports["ours"], "train") / train, max(report[4] for report in own) / 1e9
-        figures = [f"{train:.2f}", f"{ratio:.2f}", f"{evaluation:.1f}".replace("nan", "-"), f"{peak:.2f}"]
+        ratio, peak = ratio_as_text(step_times(own), ours), max(report[4] for report in own) / 1e9
+        figures = [f"{train:.2f}", ratio, f"{evaluation:.1f}".replace("nan", "-"), f"{peak:.2f}"]
         rows.append([name, *figures, f"{flops / peak_rate:.0%}" if flops else "-"])
-    return f"{aligned(rows)}\nMatrix multiplication: {peak_rate / 1e9:.0f} GFLOP/s in fp32\n"
+    slowest = max(np.mean(step_times(own)) for own in reports.values())
+    steps = f"{len(ours)} timed steps, of {slowest:.1f} s for the slowest."
+    return f"{aligned(rows)}\n{steps} Matrix multiplication: {peak_rate / 1e9:.0f} GFLOP/s in fp32\n"
 
 
-def cases(
-    short_reviews: str | None, long_reviews: str | None, images: bool, flags: list[str]
-) -> Iterator[tuple[str, list[str], list[str], int]]:
+def cases(options: argparse.Namespace, flags: list[str]) -> Iterator[tuple[str, list[str], list[str], int]]:
+    """Each case's title, contenders, flags and number of timed steps."""
     common = ["--algorithm=ERM", "--batch_size=16", *flags]
-    if short_reviews:
-        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={short_reviews}", "n_per_class=1500"]
+    if options.short_reviews:
+        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={options.short_reviews}", "n_per_class=1500"]
         names = [*ON_TEXT, "ours, PriorCorrectedERM", "ours, FullCDA"]
-        yield "20-word reviews, length limit 64", names, [*data, "--max_token_length=64", *common], 1
-    if long_reviews:
-        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={long_reviews}", "n_per_class=1000"]
-        yield "Long reviews, length limit 300", ON_TEXT, [*data, *common], 4
-    if images:
+        yield "20-word reviews, length limit 64", names, [*data, "--max_token_length=64", *common], options.steps
+    if options.long_reviews:
+        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={options.long_reviews}", "n_per_class=1000"]
+        yield "Long reviews, length limit 300", ON_TEXT, [*data, *common], options.long_steps
+    if options.images:
         data = ["--model=resnet18", "--model_kwargs", "pretrained=false", "--target_resolution", "224", "224"]
-        yield "ResNet-18, 224 pixels", ["WILDS", "ours"], ["-d", "colored_digits", *data, *common], 2
+        yield "ResNet-18, 224 pixels", ["WILDS", "ours"], ["-d", "colored_digits", *data, *common], options.steps
 
 
 def main() -> None:
@@ -118,10 +124,11 @@ def main() -> None:
     parser.add_argument("--short_reviews", help="an Amazon review file, for suffix_amazon")
     parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
     parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--steps", type=int, default=16, help="timed steps on short reviews; fewer on the slower cases")
+    parser.add_argument("--steps", type=int, default=50, help="timed steps on short reviews and on images")
+    parser.add_argument("--long_steps", type=int, default=15, help="on long reviews, where one takes a CPU over 10 s")
     options, more_flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
-    for title, names, flags, slowness in cases(options.short_reviews, options.long_reviews, options.images, more_flags):
-        case = Case(wilds_dir=options.wilds_dir, n_steps=max(2, options.steps // slowness) + 1)
+    for title, names, flags, n_steps in cases(options, more_flags):
+        case = Case(wilds_dir=options.wilds_dir, n_steps=n_steps + 1)  # the first warms up
         present = [name for name in names if name != "WILDS" or options.wilds_dir]
         print(title, table(take_turns(present, flags, case)), sep="\n", flush=True)
 

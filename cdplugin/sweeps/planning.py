@@ -97,6 +97,13 @@ def _settings(entry: Mapping[str, Any], n_draws: int | None, notes: list[str]) -
         space = search_space(flags, ranges)
         if flags.get("solver") == "exact":
             space = {place: one for place, one in space.items() if place[0] not in SGD_FLAGS}
+        # Each seed draws its own few labels. What the first seed's labels chose is more than the others may know.
+        if str(flags.get("attribute_labels")).isdecimal():
+            if flags.get("solver") == "exact" and list(space) == [("weight_decay",)] and not ranges:
+                notes.append(f"With a number of labels, {flags['algorithm']} has each run choose its own L2 strength.")
+                yield [flags]
+                continue
+            notes.append("The first seed's labels choose the settings, so other seeds profit from more than their own.")
         drawn = draws(flags, space, n_draws)
         if len(drawn) < n_draws:
             notes.append(f"{flags['algorithm']} gets {len(drawn)} of {n_draws} draws, since it has no more settings.")
