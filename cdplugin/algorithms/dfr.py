@@ -13,6 +13,7 @@ from cdplugin.algorithms.dfr_paper import published_head
 from cdplugin.core.errors import UserError
 from cdplugin.core.l1_head import Head, as_two_rows
 from cdplugin.core.options import Positive
+from cdplugin.core.rows import balancing_weights
 
 _FEW_FEATURES = 16
 _INVERSE_PENALTY = 0.01
@@ -72,7 +73,6 @@ class DFR(Algorithm):
     def _weighted_head(self, features: np.ndarray, y: np.ndarray, group: np.ndarray, has_bias: bool) -> Head:
         from sklearn.linear_model import LogisticRegression
 
-        balance = 1 / np.bincount(group)[group]
         model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
-        model.fit(features, y, sample_weight=balance / balance.mean())
+        model.fit(features, y, sample_weight=balancing_weights(group))
         return as_two_rows(model.coef_, model.intercept_)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cdplugin.core.errors import UserError
 from cdplugin.files.arrays import as_array, named_columns, one_column, order_conflict
-from cdplugin.files.layouts import as_frame
+from cdplugin.files.layouts import as_frame, is_table
 
 INPUTS = ("text", "image", "features")
 COLUMN_OPTIONS = (*INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts")
@@ -26,8 +26,7 @@ def table_options(data: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
     if conflict := order_conflict({"data": data, **columns}):
         raise UserError(conflict)
     has_input = any(option in columns for option in INPUTS)
-    is_table = isinstance(data, pd.DataFrame | Mapping) or hasattr(data, "to_pandas") or _are_records(data)
-    if data is not None and not is_table:  # scikit-learn's X
+    if data is not None and not is_table(data) and not _are_records(data):  # scikit-learn's X
         if has_input:
             raise UserError("The data is an array of inputs, so it has no columns for text, image or features to name.")
         columns, data, has_input = {_option_for(data): data, **columns}, None, True

@@ -1,6 +1,5 @@
 """Training from Python, with the code of run_expt.py."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from cdplugin.core.options import options_of
 from cdplugin.datasets.loading import with_counterfactuals
 from cdplugin.datasets.table import TableDataset
 from cdplugin.datasets.table_inputs import IN_MEMORY
-from cdplugin.files.records import cell_text
+from cdplugin.files.recoding import label_map_text
 from cdplugin.files.stored import CHECKPOINT, SETTINGS
 from cdplugin.hosts.builtin.runner import run
 from cdplugin.runs.comparing import PATH_OPTIONS
@@ -118,6 +117,6 @@ def _as_stored(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
             stored[name], in_memory[name] = f"<{getattr(value, '__name__', type(value).__name__)}>", value
         elif name == "attribute_words" and not isinstance(value, str):
             stored[name] = ",".join(map(str, value))
-        elif name == "label_map" and isinstance(value, Mapping):
-            stored[name] = json.dumps({cell_text(key): cell_text(item) for key, item in value.items()})
+        elif name == "label_map":
+            stored[name] = label_map_text(value)
     return stored, in_memory

@@ -118,8 +118,8 @@ class Run:
         return logits_of(self.model, self.inputs.kind, inputs, len(self.classes))
 
     def _title(self) -> str:
-        model = f"frozen {self.config.model}" if self.config.freeze_featurizer else self.config.model
-        return printable(f"{self.config.algorithm} with {model}, in {self.log_dir}. Brackets are 95% intervals.")
+        config = self.config
+        return printable(f"{config.algorithm} with {config.model_name}, in {self.log_dir}. Brackets are 95% intervals.")
 
 
 @torch.no_grad()

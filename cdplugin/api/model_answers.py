@@ -1,6 +1,5 @@
 """What a user's model returned, in any of the usual forms, as labels and probabilities."""
 
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.records import cell_text
+from cdplugin.files.records import class_name
 
 RULE = (
     "It is given a list of inputs. For each it must return a label, a probability, a row of probabilities, a dict "
@@ -30,11 +29,6 @@ class LabelWithRow(NamedTuple):
 
     label: Any
     row: Any
-
-
-def class_name(given: Any) -> str:
-    """Hugging Face calls a class without a name LABEL_0, and so on."""
-    return re.sub(r"^LABEL_(?=\d+$)", "", cell_text(given))
 
 
 def are_distributions(matrix: np.ndarray) -> bool:

@@ -6,13 +6,14 @@ import shlex
 from dataclasses import fields
 from typing import Any
 
+from cdplugin.api.table_request import Request
 from cdplugin.runs.flags import arguments_of
 
 
 def training_command(
-    path: str | os.PathLike[str], request: Any, name: str, options: dict[str, str], flags: dict[str, Any]
+    path: str | os.PathLike[str], request: Request, name: str, options: dict[str, str], flags: dict[str, Any]
 ) -> str:
-    """`request` is a dataclass of options of `table`, and `flags` choose the algorithm and the model."""
+    """`options` are further ones of `table`, and `flags` choose the algorithm and the model."""
     changed = {one.name: value for one in fields(request) if (value := getattr(request, one.name)) != one.default}
     run = {
         **flags,

@@ -13,7 +13,7 @@ from PIL import Image
 from cdplugin.core.errors import UserError, listing
 from cdplugin.files.arrays import as_array
 from cdplugin.files.images import load_image, upright_rgb
-from cdplugin.files.layouts import as_frame, parts_of
+from cdplugin.files.layouts import as_frame, is_table, parts_of
 from cdplugin.files.recoding import with_class_names
 from cdplugin.files.records import Records, cell_text
 from cdplugin.files.tables import Table
@@ -48,10 +48,9 @@ class RunInputs:
             raise UserError(_ONE_INPUT)
         if isinstance(given, Mapping) and any(isinstance(x, str | os.PathLike | Image.Image) for x in given.values()):
             raise UserError(_ONE_INPUT)
-        is_table = isinstance(given, pd.DataFrame | Mapping) or hasattr(given, "to_pandas")
         if self.kind is FEATURES:
-            return iter(self._features(as_frame(given) if is_table else self._as_feature_table(given)))
-        return map(self._prepared, self._cells_in(as_frame(given)) if is_table else given)
+            return iter(self._features(as_frame(given) if is_table(given) else self._as_feature_table(given)))
+        return map(self._prepared, self._cells_in(as_frame(given)) if is_table(given) else given)
 
     def features_in(self, table: Table) -> np.ndarray:
         return self.encoding.encode(with_class_names(table, table.class_names))

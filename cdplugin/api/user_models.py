@@ -13,11 +13,11 @@ import torch
 from scipy.special import softmax
 
 from cdplugin.api.inference import Run, logits_of
-from cdplugin.api.model_answers import RULE, Answers, LabelWithRow, answers_in, class_name
+from cdplugin.api.model_answers import RULE, Answers, LabelWithRow, answers_in
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.user_code import import_from_file_or_module
-from cdplugin.files.records import value_key
+from cdplugin.files.records import class_name, value_key
 from cdplugin.files.stored import MANIFEST, RESULTS, SETTINGS
 from cdplugin.inputs.base import InputKind
 from cdplugin.inputs.features import FEATURES

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from cdplugin.core.l1_head import l1_head
+from cdplugin.core.rows import balancing_weights
 
 _N_FOLDS = 5
 _INVERSE_PENALTY, _INVERSE_L1_PENALTY = 100.0, 1.0
@@ -78,9 +79,7 @@ def _quality(probe: Probe, features: Any, y: np.ndarray, z: np.ndarray) -> Probe
 
 def _balance(y: np.ndarray, z: np.ndarray) -> np.ndarray:
     """The groups weigh the same. Otherwise a probe would read the attribute off the label, and miss the minority."""
-    group = _groups(y, z)
-    weight = 1 / np.bincount(group)[group]
-    return weight / weight.mean()
+    return balancing_weights(_groups(y, z))
 
 
 def _groups(y: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -46,6 +46,11 @@ def printable(text: str) -> str:
     return for_terminal(text).replace("\n", " ")
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's error, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:200]
+
+
 def listing(items: Sequence[object], most: int = 12) -> str:
     shown = ", ".join(printable(str(item)[:60]) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

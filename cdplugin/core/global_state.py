@@ -3,6 +3,7 @@
 import atexit
 import csv
 import gc
+import os
 import random
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,11 @@ def spare_the_collector() -> None:
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 1000)
     atexit.register(gc.freeze)
+
+
+def write_no_bytecode() -> None:
+    """Keeps __pycache__ out of a user's checkout, in this process and in those that it starts. This is not put back."""
+    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
 
 
 @contextmanager

@@ -320,3 +320,9 @@ def _known_group(label: Column, columns: Sequence[Column], before: Column) -> Co
     choice = np.array([code.get(f"y:{y}_other", none) for y in label.values])[label.codes]
     np.minimum.at(choice, row, np.array([code.get(name, none) for name in names])[group])
     return replace(before, codes=np.where(choice == none, before.codes, choice))
+
+
+def balancing_weights(group: np.ndarray) -> np.ndarray:
+    """A weight for each row, with a mean of 1, under which all groups weigh the same."""
+    weight = 1 / np.bincount(group)[group]
+    return weight / weight.mean()

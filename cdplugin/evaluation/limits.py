@@ -61,7 +61,7 @@ class Check(NamedTuple):
     @property
     def verdict(self) -> str:
         if math.isnan(self.value):
-            return f"{self.name} cannot be computed here, and must be {self.demand}."
+            return f"{self.name} cannot be computed here, and must be {self.demand}.{_what_it_needs(self.limit.metric)}"
         digits = 4
         while not self.passes and float(f"{self.value:.{digits}g}") == self.limit.bound:
             digits += 1
@@ -79,6 +79,16 @@ def checks_of(limits: list[Limit], splits: Mapping[str, Summary]) -> list[Check]
         ]
         checks += found or [Check(f"{limit.metric}:{limit.part}" if limit.part else limit.metric, limit, math.nan)]
     return checks
+
+
+def _what_it_needs(metric: str) -> str:
+    if metric in _OF_AN_EDITOR:
+        return " It needs an --editor that changes some rows" + (", or --pair." if metric == "flip_rate" else ".")
+    if metric in ("acc_wg", "acc_by_group") or metric.startswith("corr_"):
+        return " It needs --label and --attribute."
+    if metric in ("ece", "log_loss"):
+        return " It needs --label, and probabilities."
+    return " It needs --label." if metric in ("acc_avg", "acc_wc") else ""
 
 
 def _values(limit: Limit, summary: Summary) -> Iterator[tuple[str, Any]]:

@@ -60,6 +60,11 @@ def _is_pattern(path: Path) -> bool:
     return "*" in str(path) and not path.exists()
 
 
+def is_table(data: Any) -> bool:
+    """Whether it has named columns, as a DataFrame has."""
+    return isinstance(data, pd.DataFrame | Mapping) or hasattr(data, "to_pandas")
+
+
 def as_frame(data: Any) -> Any:
     if isinstance(data, pd.DataFrame):
         return data

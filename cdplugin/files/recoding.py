@@ -87,6 +87,13 @@ class LabelMap:
         return found[0] if found else ""
 
 
+def label_map_text(given: str | Mapping[Any, Any] | None) -> str | None:
+    """A label map as a command or a run's record holds it."""
+    if isinstance(given, Mapping):
+        return json.dumps({cell_text(key): cell_text(name) for key, name in given.items()})
+    return given
+
+
 def recoded(
     table: Table, label: str, attributes: list[str], threshold: float | None, label_map: Any
 ) -> tuple[Table, int]:

@@ -68,6 +68,11 @@ def cell_text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
 
+def class_name(given: Any) -> str:
+    """Hugging Face calls a class without a name LABEL_0, and so on."""
+    return re.sub(r"^LABEL_(?=\d+$)", "", cell_text(given))
+
+
 class Records:
     """Streams (row number, texts) for the wanted columns of a file or of an open `Source`.
 

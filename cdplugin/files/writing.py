@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from cdplugin.core.errors import printable
+from cdplugin.core.errors import UserError, printable
 
 PARTIAL_SUFFIX = ".partial"
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -31,6 +31,14 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_replaceable(path: Path, mark: str, writer: str, flag: str) -> None:
+    """A command replaces its own earlier file, which holds `mark`, but no other of that name."""
+    if path.exists() and (path.is_dir() or mark.encode() not in path.read_bytes()):
+        raise UserError(
+            f"{path} is not from an earlier {writer}, and would be replaced. Move it, or choose another {flag}."
+        )
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cdplugin.core.errors import UserError, listing
+from cdplugin.files.class_folders import IMAGE_SUFFIXES
 from cdplugin.files.tables import Table
 from cdplugin.inputs.columns import image_cells
-
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 def masks_of_table(table: Table, masks: str, images: Sequence[str | bytes]) -> Sequence[str | bytes]:
@@ -31,7 +30,7 @@ def masks_in_folder(folder: str, images: Sequence[str]) -> list[str]:
     files: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for directory, _, names in os.walk(root, followlinks=True):
         for path in (Path(directory, name) for name in sorted(names)):
-            if path.suffix.lower() in _SUFFIXES:
+            if path.suffix.lower() in IMAGE_SUFFIXES:
                 files[path.relative_to(root).with_suffix("").parts].append(path)
     found = [_mask_of(Path(image), files) for image in images]
     if lacking := [image for image, mask in zip(images, found, strict=True) if mask is None]:

@@ -1,14 +1,13 @@
 """A checkpoint's own classifier is reused only where its classes are ours."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from cdplugin.core.errors import listing
-from cdplugin.files.records import value_key
+from cdplugin.files.records import class_name, value_key
 from cdplugin.models.base import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ def match_head(head: nn.Module, their_classes: Sequence[str], spec: ModelSpec) -
     """Puts the loaded rows of `head` in the order of our classes, or else starts it afresh."""
     if spec.classes is None or spec.input_rules == 1:
         return
-    theirs = [value_key(re.sub(r"^LABEL_(?=\d+$)", "", name)) for name in their_classes]  # how "no name" is saved
+    theirs = [value_key(class_name(name)) for name in their_classes]
     ours = [value_key(name) for name in spec.classes]
     if sorted(theirs) == sorted(ours):
         order = [theirs.index(name) for name in ours]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 from safetensors import SafetensorError
 
-from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.errors import UserError, first_line, listing, unknown
 from cdplugin.models.base import Classifier, ModelSpec
 from cdplugin.models.heads import match_head
 from cdplugin.models.huggingface_images import image_classifier
@@ -70,7 +70,7 @@ def load(spec: ModelSpec, folder: Path, pretrained: bool, packed: bool, settings
     except UserError:
         raise
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise UserError(f"The model {spec.name} cannot classify {spec.modality}: {cause}") from None
     model = family.classifier(spec, network, processor, packed)
     if pretrained:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, first_line
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -81,7 +81,7 @@ def size_refusal(model: Classifier) -> str | None:
     try:
         model.eval()(model.preprocess(Image.new("RGB", (8, 8)))[None])
     except (ValueError, RuntimeError, AssertionError) as error:
-        return str(error).partition("\n")[0][:200]
+        return first_line(error)
     finally:
         model.train(was_training)
     return None

@@ -10,7 +10,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.evaluation.limits import Check
 from cdplugin.evaluation.readable import figure_rows, notes_on
 from cdplugin.evaluation.summary import Summary
-from cdplugin.files.writing import write_text
+from cdplugin.files.writing import check_replaceable, write_text
 from cdplugin.reports.audit_text import editors_table, gate_line, prediction_of
 from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.highlighting import highlighted
@@ -22,11 +22,10 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufff
 
 
 def check_room_for(path: Path) -> None:
-    """An audit replaces an earlier one's file, but no other of that name."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file.")
-    if path.exists() and path.stat().st_size and f'"{_MARK}"'.encode() not in path.read_bytes():
-        raise UserError(f"{path} is not from an earlier audit, and would be replaced. Move it, or choose another name.")
+    if path.exists() and path.stat().st_size:
+        check_replaceable(path, f'"{_MARK}"', "audit", "name")
 
 
 def write_page(splits: Mapping[str, Summary], checks: list[Check], path: Path) -> None:

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cdplugin.core.choices import METRIC_OF_RULE
 from cdplugin.core.group_words import words_by_key
 from cdplugin.core.rows import Column
 from cdplugin.files.stored import PREDICTIONS, SCHEMA, read_versioned_json
-from cdplugin.runs.config import RunConfig
+from cdplugin.reports.collecting import Finished
 
 _METRIC_WORDS = {
     "acc_wg": "worst-group accuracy",
@@ -22,21 +22,16 @@ _METRIC_WORDS = {
 }
 
 
-class Pick(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Pick(Finished):
     """One run at its chosen epoch."""
 
-    folder: Path
-    results: dict[str, Any]
     entry: dict[str, Any]
     val_score: tuple[float, float]  # higher is better; the second is the average accuracy, which breaks ties
 
     @property
     def is_saved_epoch(self) -> bool:
         return self.entry["epoch"] == self.results["best_epoch"]
-
-    @property
-    def config(self) -> RunConfig:
-        return RunConfig.from_stored(self.results["config"])
 
     def split(self, name: str) -> dict[str, Any]:
         """With intervals and calibration details where this is the epoch that the run saved."""
@@ -81,7 +76,7 @@ class Board:
 
     data_name: str
     model: str
-    subtitle: str
+    facts: list[str]  # of its data
     methods: list[Method]
     notes: list[str]
     rule: str
@@ -94,6 +89,10 @@ class Board:
         if own_metric == "acc_wg" or self.is_by_domain:
             return self.titled(self.data_name)
         return f"{self.titled(self.data_name)} · by {_METRIC_WORDS.get(own_metric, own_metric)}"
+
+    @property
+    def subtitle(self) -> str:
+        return ", ".join(self.facts)
 
     def titled(self, data_name: str) -> str:
         inferred = " · inferred groups" if self.has_inferred_groups else ""

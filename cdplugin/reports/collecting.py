@@ -31,6 +31,11 @@ class Finished:
     def config(self) -> RunConfig:
         return RunConfig.from_stored(self.results["config"])
 
+    @property
+    def harness(self) -> str | None:
+        """DomainBed or SubpopBench, for a run of theirs."""
+        return self.results.get("harness")
+
 
 class Unfinished(NamedTuple):
     """A run that failed, is still going, or never began."""

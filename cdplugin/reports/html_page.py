@@ -80,7 +80,7 @@ def _group_table(board: Board, standings: list[Standing]) -> ReportTable:
 def _mistakes(board: Board, run: Pick) -> dict[str, Any] | None:
     """None where the run stored no examples for this epoch, and cannot be made to."""
     path = run.folder / PREDICTIONS / MISTAKES
-    if "harness" in run.results or not run.is_saved_epoch:
+    if run.harness or not run.is_saved_epoch:
         return None
     if not path.exists():
         return {"note": "This run stored none. Its command with --eval_only adds them.", "examples": []}

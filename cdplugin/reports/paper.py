@@ -136,7 +136,7 @@ def _add(column: PaperColumn, key: RowKey, estimate: Estimate, standing: Standin
     n_seeds = len(standing.method.picks)
     column.figures[key] = Figure(estimate.mean, estimate.spread / n_seeds**0.5)
     column.n_seeds.add(n_seeds)
-    column.notes.append(f"The model for {board.data_name.partition(' without domain')[0]} is {board.model}.")
+    column.notes.append(f"The model for {board.first.config.data_name} is {board.model}.")
     if column.metric == _AVERAGE and standing.average_name != "acc_avg":
         column.notes.append(f"The average on {board.data_name} is under the training mix of groups.")
     if board.has_inferred_groups:
@@ -151,8 +151,8 @@ def _data_names(boards: list[Board]) -> dict[str, str]:
         namesakes = [other for other in by_key.values() if other.data_name == board.data_name]
         if len({other.model for other in namesakes}) > 1:
             names[key] += f", {board.model}"
-        twins = [other.subtitle.split(", ") for other in namesakes if other.model == board.model]
-        own = [fact for fact in board.subtitle.split(", ") if not all(fact in facts for facts in twins)]
+        twins = [other.facts for other in namesakes if other.model == board.model]
+        own = [fact for fact in board.facts if not all(fact in facts for facts in twins)]
         if own:
             names[key] += ", " + ", ".join([fact for fact in own if "=" in fact] or own)
     counts = Counter(names.values())

@@ -109,7 +109,7 @@ def _curves(axes: Any, board: Board, standings: list[Standing], colors: Colors) 
         lines.append(Series(method.name, epochs, scores.mean(axis=1)))
         axes.fill_between(epochs, scores.min(axis=1), scores.max(axis=1), color=colors[method.name], alpha=0.12, lw=0)
     axes.set(
-        xlabel="step" if "harness" in board.first.results else "epoch",
+        xlabel="step" if board.first.harness else "epoch",
         ylabel="validation accuracy" if board.is_by_domain else _worst(standings, "val"),
     )
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1, nbins=6)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdplugin.core.grouping import grouped
 from cdplugin.evaluation.summary import flat
 from cdplugin.reports import budgets
 from cdplugin.reports.boards import Board, Method
@@ -61,7 +62,8 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
     tables = []
     if "others" in published:
         ours = [f"Our runs had these further flags: {changes}"] if changes else []
-        tables += [_beside_others(title, board, published["others"], ours + notes) for board in boards_of(runs, rule)]
+        for alike in grouped(boards_of(runs, rule), lambda board: board.data_key).values():
+            tables.append(_beside_others(title, alike, published["others"], ours + notes))
     if "rows" not in published:
         return tables
     if changes:
@@ -82,13 +84,16 @@ def published_tables(folder: Path, found: Collection, rule: str) -> list[ReportT
     return tables
 
 
-def _beside_others(title: str, board: Board, others: list[dict[str, Any]], notes: list[str]) -> ReportTable:
-    """Our methods under published ones, with how each was reached. No test score has a say in the order."""
-    rows = []
+def _beside_others(title: str, boards: list[Board], others: list[dict[str, Any]], notes: list[str]) -> ReportTable:
+    """Our methods under published ones, with how each was reached. No test score has a say in the order.
+
+    The boards differ only in their validation metric.
+    """
+    rows, board = [], boards[0]
     for other in others:
         how = [Cell(other[key]) for key in ("model", "validation", "source")]
         rows.append([Cell(other["method"]), estimate_cell(Estimate(other["acc_wg"])), *how])
-    for method in board.methods:
+    for method in (method for one in boards for method in one.methods):
         config = method.first.config
         model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model}"
         validation = "half fits the head" if method.first.results.get("fits_on_validation") else "selects"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cdplugin.core.choices import RULES
-from cdplugin.core.errors import UserError, for_terminal
-from cdplugin.files.writing import write_text
+from cdplugin.core.errors import for_terminal
+from cdplugin.files.writing import check_replaceable, write_text
 from cdplugin.reports import markup, tables
 from cdplugin.reports.board_csv import CSV_START, as_csv
 from cdplugin.reports.boards import Board
@@ -90,14 +90,9 @@ def _left_out(everything: Collection, found: Collection) -> list[str]:
 
 
 def check_room_for_report(out: Path) -> None:
-    """A report replaces an earlier one, but no other file of its name."""
     marks = dict.fromkeys(("html", "md", "tex"), "(Selection rule: ") | {"csv": ",".join(CSV_START)}
     for suffix, mark in marks.items():
-        path = out / f"leaderboard.{suffix}"
-        if path.exists() and (path.is_dir() or mark.encode() not in path.read_bytes()):
-            raise UserError(
-                f"{path} is not from an earlier report, and would be replaced. Move it, or choose another --out."
-            )
+        check_replaceable(out / f"leaderboard.{suffix}", mark, "report", "--out")
 
 
 def _current_and_outdated(boards: list[Board], found: Collection) -> tuple[list[Board], list[Board]]:

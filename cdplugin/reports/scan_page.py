@@ -4,21 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.writing import write_text
+from cdplugin.files.writing import check_replaceable, write_text
 from cdplugin.inputs.words import spans_of
 from cdplugin.reports.rendering import rendered
 from cdplugin.reports.scan_text import FAIR_CUES, Scan, candidates_table, nothing_found, summary_of, title_of
 
-_PAGE, _MARK = "scan.html", b'<meta name="generator" content="cdplugin scan">'
+_PAGE, _MARK = "scan.html", '<meta name="generator" content="cdplugin scan">'
 
 
 def check_room_for_page(out: Path) -> None:
-    """A scan replaces an earlier one's page, but no other file of that name."""
-    path = out / _PAGE
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, and a scan needs a folder. Choose another --out.")
-    if path.exists() and (path.is_dir() or _MARK not in path.read_bytes()):
-        raise UserError(f"{path} is not from an earlier scan, and would be replaced. Move it, or choose another --out.")
+    check_replaceable(out / _PAGE, _MARK, "scan", "--out")
 
 
 def write_page(scan: Scan, out: Path) -> Path:

@@ -24,11 +24,11 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     for members in (part for alike in grouped(runs, _comparable).values() for part in _by_images(alike)):
         first, notes = members[0], list[str]()
         methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
-        model = f"frozen {first.config.model}" if first.config.freeze_featurizer else first.config.model
-        if "harness" in first.results:
-            model = f"{first.results['harness']}, {model}"
+        model = first.config.model_name
+        if first.harness:
+            model = f"{first.harness}, {model}"
         data_key = _data_and_model(first) + first.results["data"].get("images", "")
-        boards.append(Board(_data_name(first), model, _subtitle(first), methods, notes, rule, data_key))
+        boards.append(Board(_data_name(first), model, _facts(first), methods, notes, rule, data_key))
     return sorted(boards, key=lambda board: (board.title, board.subtitle))
 
 
@@ -46,7 +46,7 @@ def pick(run: Finished, rule: str) -> Pick:
     if rule == "val_metric" and config.input_rules == 1:
         # Such a run may have left a tie to the earlier epoch, and the figures must be those of the model it kept.
         entry = next(entry for entry in history if entry["epoch"] == run.results["best_epoch"])
-    return Pick(run.folder, run.results, entry, score(entry))
+    return Pick(run.folder, run.results, entry=entry, val_score=score(entry))
 
 
 def mean_score(picks: dict[int, Pick]) -> list[float]:
@@ -60,7 +60,7 @@ def _data_name(run: Finished) -> str:
     return run.config.data_name
 
 
-def _subtitle(run: Finished) -> str:
+def _facts(run: Finished) -> list[str]:
     config, data = run.config, run.results["data"]
     facts = [
         f"{key}={Path(value).name if key in (*PATH_OPTIONS, 'masks') else value}"
@@ -73,9 +73,9 @@ def _subtitle(run: Finished) -> str:
     if "rows" in data:
         facts.append(f"{data['rows']['test']:,} test rows")
     facts.append(f"validation metric {config.val_metric}")
-    if "harness" not in run.results:
+    if not run.harness:
         facts.append(f"data {data.get('images', data['fingerprint'])[:8]}")
-    return ", ".join(facts)
+    return facts
 
 
 def _data_and_model(run: Finished) -> str:
@@ -112,7 +112,7 @@ def _settings(run: Finished) -> dict[str, Any]:
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
         elif key != "seed" and CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm):  # not another method's flag
             flat[key] = value
-    if "harness" in run.results:  # every hparam counts, even one that shares its name with a flag of WILDS
+    if run.harness:  # every hparam counts, even one that shares its name with a flag of WILDS
         return flat | dict(run.config.checkout_flags)
     spec = run.results.get("model") or {}
     if spec.get("modality") == "image" and (spec["name"] not in registry.models or spec["transform"] != "image_base"):

@@ -96,8 +96,8 @@ def _listed(names: list[str]) -> str:
 
 def _next_steps(run: Pick) -> tuple[str, list[str]]:
     folder = _as_typed(run.folder)
-    if harness := run.results.get("harness"):
-        return f"Its best seed is in {folder}. Only {harness} can load that model.", []
+    if run.harness:
+        return f"Its best seed is in {folder}. Only {run.harness} can load that model.", []
     if not run.is_saved_epoch:
         return (
             f"Its best seed, in {folder}, kept another epoch than this rule chooses. To export and audit this one, "

@@ -21,7 +21,7 @@ def export_for_wilds(boards: list[Board], folder: Path) -> list[str]:
     """
     exports: dict[Path, tuple[Method, list[EpochFile]]] = {}
     for method in (method for board in boards for method in board.methods):
-        if harness := method.first.results.get("harness"):
+        if harness := method.first.harness:
             raise UserError(f"{harness} stores no predictions, so its runs cannot be exported. Leave its folders out.")
         target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.results["dataset"]).name
         if target in exports:

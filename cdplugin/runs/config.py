@@ -145,6 +145,11 @@ class RunConfig:
         path = self.dataset_kwargs.get("path") if self.dataset == "table" else None
         return (path and PurePath(path).name) or self.dataset
 
+    @property
+    def model_name(self) -> str:
+        """What a reader calls the model."""
+        return f"frozen {self.model}" if self.freeze_featurizer else self.model
+
     @classmethod
     def from_stored(cls, stored: Options, typed: Options | None = None) -> "RunConfig":
         """From run.json's `config`, or a checkout's settings. A flag that is newer than the run gets its default."""

@@ -163,7 +163,10 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
         if word.startswith("-"):
             nearest = get_close_matches(name, [*FLAGS, *CHECKOUT_ONLY], n=1)
             raise UserError(f"Unknown flag {word}. " + (f"Did you mean --{nearest[0]}?" if nearest else "See --help."))
-        raise UserError(f"Unexpected {word!r}. Options go after --dataset_kwargs or --algorithm_kwargs.")
+        raise UserError(
+            f"Unexpected {word!r}. Options go after --dataset_kwargs or --algorithm_kwargs. "
+            "To try several values of a flag, list them in a sweep file."
+        )
     return vars(given)
 
 

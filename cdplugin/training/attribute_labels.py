@@ -141,7 +141,7 @@ def _inferred(
     n_train, n_fitted = len(splits["train"]), len(splits["train"]) + len(splits["val"])
     if not has_labels and "editor" in requires and dataset.editor is not None:
         return inferring.by_editor(dataset, rows, config.algorithm)
-    features = probe_features(dataset, rows, n_train, config, device)
+    features = probe_features(dataset, rows, n_train, config, device, is_for_twins=not has_labels)
     if has_labels:
         return inferring.by_probe(dataset, attributes, rows, n_fitted, features)
     return inferring.by_twins(dataset, rows, n_train, n_fitted, features, config.seed)

@@ -126,9 +126,22 @@ def test_the_interval_holds_though_texts_repeat():
     [
         ("--min acc_avg=0.8 --max flip_rate:gender=0.5", []),
         ("--min acc_avg=0.81 editable:gender=0.5", ["acc_avg is 0.8, and must be at least 0.81."]),
-        ("--max flip_rate=0.6", ["flip_rate:names cannot be computed here, and must be at most 0.6."]),
-        ("--min acc_wg=0", ["acc_wg cannot be computed here, and must be at least 0."]),
-        ("--max flip_rate:identity=1", ["flip_rate:identity cannot be computed here, and must be at most 1."]),
+        (
+            "--max flip_rate=0.6",
+            [
+                "flip_rate:names cannot be computed here, and must be at most 0.6. It needs an --editor that changes some rows, or --pair."
+            ],
+        ),
+        (
+            "--min acc_wg=0",
+            ["acc_wg cannot be computed here, and must be at least 0. It needs --label and --attribute."],
+        ),
+        (
+            "--max flip_rate:identity=1",
+            [
+                "flip_rate:identity cannot be computed here, and must be at most 1. It needs an --editor that changes some rows, or --pair."
+            ],
+        ),
     ],
 )
 def test_the_gate(frame, capsys, limits, failures):

@@ -189,16 +189,28 @@ def test_a_draw_that_fails_is_listed_and_the_search_goes_on(capsys):
     assert board.seeds[0] == 2 and ["diverged" in status for status in board.status] == [False, True]
 
 
+def test_one_seeds_few_labels_do_not_choose_another_seeds_strength():
+    frozen = SWEEP.replace('"bag_of_words"', '"encoder"').replace("n_epochs = 2", "freeze_featurizer = true")
+    Path("s.toml").write_text(frozen + 'attribute_labels = ["val", 40]')
+    sweep = read_sweep("s.toml", {}, algorithms=["ERM"])
+    assert Counter(job.flags["attribute_labels"] for job in sweep.jobs) == {"val": 4, 40: 1}
+    assert not any("weight_decay" in job.flags for job in sweep.searches[1][0])
+    assert any("profit from more" in note for note in read_sweep("s.toml", {}, algorithms=["groupDRO"]).notes)
+
+
 @pytest.mark.slow
 def test_the_installed_waterbirds_sweep(tiny_resnet, capsys):
-    assert shell("cdplugin sweep waterbirds --dry_run") == 0 and "112 runs" in capsys.readouterr().out
+    assert shell("cdplugin sweep waterbirds --dry_run") == 0 and "227 runs" in capsys.readouterr().out  # 14 × 16 + 3
     support.write_distinct_waterbirds()
-    assert shell(f"cdplugin sweep waterbirds --model {tiny_resnet} --target_resolution 32 32 --search 2 --seeds 0") == 0
+    smaller = (
+        f"--model {tiny_resnet} --target_resolution 32 32 --search 2 --seeds 0 --algorithms ERM groupDRO DFR Reweighted"
+    )
+    assert shell(f"cdplugin sweep waterbirds {smaller}") == 0
     assert "groupDRO trains by SGD" in capsys.readouterr().out
     page = Path("runs/waterbirds/leaderboard.md").read_text()
-    assert "except for groupDRO, trained by SGD" in page and page.count("from 2 settings") == 7
+    assert "except for groupDRO, trained by SGD" in page and page.count("from 2 settings") == 6
     assert "=default" not in page and "=None" not in page
-    assert "| DPE | 0.941 | fine-tuned ResNet-50 | fits the head |" in page
+    assert page.count("| DPE | 0.941 | fine-tuned ResNet-50 | fits the head |") == 1  # though there are two boards
     ours = [line for line in page.splitlines() if line.endswith("this sweep |")]
-    assert len(ours) == 7 and ["half fits the head" in line for line in ours] == ["| DFR" in line for line in ours]
+    assert len(ours) == 7 and ["fits the head" in line for line in ours] == ["| DFR" in line for line in ours]
     assert sum(len(np.load(shard)["keys"]) for shard in Path("data/feature_cache").rglob("*.npz")) == 48

@@ -1,16 +1,16 @@
 """Our metrics for any model. Predictions that exist already are scored without torch."""
 
-import json
 from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.api.auditing.scoring import audit_predictions
+from cdplugin.api.table_request import Request
 from cdplugin.core.choices import Missing
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import Share, convert
 from cdplugin.evaluation.summary import Summary
-from cdplugin.files.records import cell_text
+from cdplugin.files.recoding import label_map_text
 from cdplugin.files.source import Reading
 
 
@@ -83,7 +83,6 @@ def audit(
             data, roles, attribute, positive, min_group_size, missing, reading, label_map, threshold
         )
 
-    from cdplugin.api.auditing.rows import Request
     from cdplugin.api.auditing.running import audit_model
     from cdplugin.api.fit_data import table_options
 
@@ -92,8 +91,7 @@ def audit(
     editors = list(editor) if isinstance(editor, list | tuple) else [] if editor is None else [editor]
     if masks is not None and "background" not in editors:
         raise UserError("--masks is for --editor background. Add that, or drop it.")
-    if isinstance(label_map, dict):
-        label_map = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
+    label_map = label_map_text(label_map)
     columns = table_options(data, _given(text=text, image=image, label=label, attribute=attribute, pair=pair))
     data = columns.pop("path")
     columns.pop("features", None)  # only a run reads those, and it knows their columns

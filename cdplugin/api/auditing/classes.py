@@ -8,12 +8,12 @@ import numpy as np
 
 from cdplugin.api.auditing.rows import AuditedRows
 from cdplugin.api.auditing.scoring import among, are_spelt_otherwise, with_both_classes
-from cdplugin.api.model_answers import Answers, are_distributions, class_name
+from cdplugin.api.model_answers import Answers, are_distributions
 from cdplugin.api.user_models import UserModel
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
 from cdplugin.files.recoding import is_at_least
-from cdplugin.files.records import value_key
+from cdplugin.files.records import class_name, value_key
 from cdplugin.files.tables import code_of
 
 log = logging.getLogger(__name__)

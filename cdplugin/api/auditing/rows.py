@@ -1,15 +1,13 @@
 """The rows of a table on which an audit runs a model."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from cdplugin.api.auditing.table import audited_parts
 from cdplugin.api.inference import Run
-from cdplugin.core.choices import Missing
-from cdplugin.core.errors import UserError, listing
+from cdplugin.api.table_request import Request
+from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column
-from cdplugin.files.layouts import parts_of
 from cdplugin.files.recoding import LabelMap, cut_shares, with_class_names
 from cdplugin.files.records import folded
 from cdplugin.files.source import Reading
@@ -22,33 +20,12 @@ from cdplugin.inputs.image import IMAGE
 from cdplugin.inputs.text import TEXT
 from cdplugin.inputs.text_pair import TEXT_PAIR
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Request:
-    """How to read the table. Each field is the option of the dataset `table` that has its name."""
-
-    text: str | None = None
-    image: str | None = None
-    label: str | None = None
-    attribute: str | None = None
-    pair: str | None = None
-    masks: str | None = None
-    label_map: str | None = None
-    threshold: float | None = None
-    missing: Missing = "error"
-    encoding: str | None = None
-    header: bool = True
-
 
 class AuditedRows:
     """The complete rows of a table. A run knows the columns of its inputs, so those need not be named."""
 
     def __init__(self, data: Any, request: Request, run: Run | None) -> None:
-        parts, reading = parts_of(data), Reading(request.encoding, request.header)
-        if len(splits := {part.split for part in parts}) > 1:
-            log.warning("These files hold the splits %s, which are scored together.", listing(sorted(map(str, splits))))
+        parts, reading = audited_parts(data), request.reading
         self.kind, self.columns = _inputs_named(request, run, parts[0], reading)
         label, patterns = [request.label] if request.label else [], split_names(request.attribute)
         pair, masks = [request.pair] if request.pair else [], [request.masks] if request.masks else []

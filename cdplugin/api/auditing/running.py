@@ -12,9 +12,10 @@ from tqdm import tqdm
 from cdplugin.api.auditing.classes import Classes
 from cdplugin.api.auditing.edits import row_editor
 from cdplugin.api.auditing.flips import FlipTest, Questions
-from cdplugin.api.auditing.rows import AuditedRows, Request
+from cdplugin.api.auditing.rows import AuditedRows
 from cdplugin.api.auditing.scoring import logits_of_probabilities, table_summary
 from cdplugin.api.next_run import training_command
+from cdplugin.api.table_request import Request
 from cdplugin.api.user_models import UserModel, run_named
 from cdplugin.core.errors import UserError
 from cdplugin.evaluation.summary import Summary

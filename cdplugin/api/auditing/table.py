@@ -10,7 +10,7 @@ import pandas as pd
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.files.arrays import as_array, named_columns, one_column
-from cdplugin.files.layouts import is_several_files, parts_of
+from cdplugin.files.layouts import Part, is_several_files, parts_of
 from cdplugin.files.recoding import with_class_names
 from cdplugin.files.records import cell_text, value_key
 from cdplugin.files.source import Reading
@@ -30,15 +30,20 @@ class Audited(NamedTuple):
     classes: list[str] = []  # those of a matrix of scores, in its order
 
 
+def audited_parts(data: Any) -> list[Part]:
+    parts = parts_of(data)
+    if len(splits := {part.split for part in parts}) > 1:
+        log.warning("These files hold the splits %s, which are scored together.", listing(sorted(map(str, splits))))
+    return parts
+
+
 def from_columns(data: Any, roles: Mapping[str, Any], attribute: Any, positive: Any, reading: Reading) -> Audited:
     first = attribute[0] if isinstance(attribute, list | tuple) and attribute else attribute
     for role, name in (roles if first is None else {**roles, "attribute": first}).items():
         if not isinstance(name, str | int):
             raise UserError(f"With data, {role} must name one of its columns. Without data, all may be arrays.")
     columns, patterns = {role: str(name) for role, name in roles.items()}, _names(attribute)
-    parts = parts_of(data)
-    if len(splits := {part.split for part in parts}) > 1:
-        log.warning("These files hold the splits %s, which are scored together.", listing(sorted(map(str, splits))))
+    parts = audited_parts(data)
     table = Table.of_parts(parts, [*columns.values(), *patterns], reading=reading)
     if _uses_class_names(data, table, columns, positive):
         named, classes = dict(table.class_names), table.class_names.get(columns["label"], ())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cdplugin.api.exporting.plain import Plain
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, first_line
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.files.records import NUMBER
 from cdplugin.files.stored import FORMAT
@@ -149,7 +149,7 @@ def write_onnx(plain: Plain, folder: Path) -> str:
     except OSError:
         raise
     except Exception as error:  # the exporter and the runtime each have errors of their own
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = first_line(error)
         raise UserError(f"ONNX cannot express {plain.run.spec.name} ({cause}). Use cdplugin predict.") from None
     plain.check(logits)
     described = {"format": FORMAT, "classes": plain.run.classes, "kind": plain.run.spec.modality, "inputs": names}

@@ -1,6 +1,5 @@
 """Finds the cues that a model leans on and fails without."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,15 @@ from cdplugin.api.scanning.candidates import tested
 from cdplugin.api.scanning.choosing import suggestions
 from cdplugin.api.scanning.next_step import attribute_options
 from cdplugin.api.scanning.predicting import features_of, quick_predictions, users_predictions
-from cdplugin.api.scanning.rows import Request, ScannedRows
+from cdplugin.api.scanning.rows import ScannedRows
+from cdplugin.api.table_request import Request
 from cdplugin.api.user_models import UserModel
 from cdplugin.core.choices import Missing
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import Share, checked_options
 from cdplugin.evaluation.leaning import Counts
-from cdplugin.files.records import cell_text
+from cdplugin.files.recoding import label_map_text
 from cdplugin.files.stored import FORMAT
 from cdplugin.inputs.features import FEATURES
 from cdplugin.inputs.image import IMAGE
@@ -65,8 +65,7 @@ def scan(
     checked_options(scan, {"label": "", "threshold": threshold, "missing": missing, "header": header}, "scan")
     columns = {"label": label, "text": text, "image": image, "features": features, "split": split}
     options = table_options(data, {name: given for name, given in columns.items() if given is not None})
-    if isinstance(label_map, dict):
-        label_map = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
+    label_map = label_map_text(label_map)
     data, folder = options.pop("path"), None if out is None else Path(out)
     request = Request(
         **options, label_map=label_map, threshold=threshold, missing=missing, encoding=encoding, header=header

@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cdplugin.core.choices import Missing
+from cdplugin.api.table_request import Request
 from cdplugin.core.errors import UserError, listing
 from cdplugin.datasets.splitting import stratified_splits
 from cdplugin.datasets.table_inputs import table_inputs
@@ -15,7 +14,6 @@ from cdplugin.datasets.table_splits import given_splits
 from cdplugin.files.layouts import parts_of
 from cdplugin.files.recoding import recoded, with_class_names
 from cdplugin.files.records import folded
-from cdplugin.files.source import Reading
 from cdplugin.files.tables import Table
 from cdplugin.inputs.features import FEATURES
 
@@ -23,27 +21,12 @@ FEWEST_ROWS_A_CLASS = 10
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Request:
-    """How to read the table. Each field is the option of the dataset `table` that has its name."""
-
-    label: str
-    text: str | None = None
-    image: str | None = None
-    features: str | None = None
-    split: str | None = None
-    label_map: Any = None
-    threshold: float | None = None
-    missing: Missing = "error"
-    encoding: str | None = None
-    header: bool = True
-
-
 class ScannedRows:
     """The complete rows of a table. Cues are looked for at the positions `suggesting`, and tested at `confirming`."""
 
     def __init__(self, data: Any, request: Request, root_dir: str) -> None:
-        self.parts, self.reading = parts_of(data), Reading(request.encoding, request.header)
+        assert request.label is not None
+        self.parts, self.reading = parts_of(data), request.reading
         label, split = request.label, [request.split] if request.split else []
         self.inputs = inputs = table_inputs(
             request.text, request.image, request.features, self.parts[0], self.reading, root_dir

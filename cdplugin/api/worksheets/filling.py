@@ -5,16 +5,16 @@ import io
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from cdplugin.api.worksheets.sheet import LEFT_BLANK, WRITTEN_BY, Line, as_text, line_of, open_sheet, read_lines
 from cdplugin.api.worksheets.writers import Outcome, Writer, judged
 from cdplugin.core.errors import UserError, listing
+from cdplugin.files.locking import locked
 from cdplugin.files.records import cell_text
 from cdplugin.files.writing import protect, unprotect, write_text
 
@@ -38,10 +38,11 @@ def fill_sheet(
         log.warning("%d row(s) do not match their id, and are not asked: %s.", len(unknown), listing(unknown))
     if not (blank := _to_ask(lines)):
         return Counter()
-    with _alone_on(out or sheet):
+    target = out or sheet
+    with locked(target.with_name(f".{target.name}.lock"), f"Another fill is working on {target}. Wait for it."):
         writer = start_writer()
-        _save(sheet, out or sheet, encoding, {}, model)  # from here on it is UTF-8, and known to be writable
-        return _fill(out or sheet, blank, writer, model)
+        _save(sheet, target, encoding, {}, model)  # from here on it is UTF-8, and known to be writable
+        return _fill(target, blank, writer, model)
 
 
 def _to_ask(lines: list[Line]) -> list[Line]:
@@ -98,12 +99,3 @@ def _save(sheet: Path, out: Path, encoding: str | None, answers: Mapping[str, tu
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=records.source.separator).writerows(rows)
     write_text(out, buffer.getvalue(), "utf-8-sig")
-
-
-@contextmanager
-def _alone_on(sheet: Path) -> Iterator[None]:
-    try:
-        with FileLock(sheet.with_name(f".{sheet.name}.lock"), timeout=0):
-            yield
-    except Timeout:
-        raise UserError(f"Another fill is working on {sheet}. Wait for it.") from None

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from cdplugin.api.worksheets.sheet import Line
 from cdplugin.api.worksheets.writers import Reply, prompt_of
 from cdplugin.core.devices import best_device
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, first_line
 from cdplugin.models.hub import model_folder
 from cdplugin.models.huggingface import quietly
 
@@ -37,7 +37,7 @@ class LocalWriter:
         except UserError:
             raise
         except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+            cause = first_line(error)
             raise UserError(f"The model {name} cannot write text: {cause}") from None
         self._continues_prompt = not config.is_encoder_decoder
         self._tokenizer.padding_side = "left" if self._continues_prompt else "right"

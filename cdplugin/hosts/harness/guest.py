@@ -20,11 +20,9 @@ from cdplugin.training.step import Step
 
 def training_split(y: Column, z: Column, chance: np.ndarray, get_input: Callable[[int], Any]) -> TrainingSummary:
     """`chance` is in proportion to how often the sampler draws each row. A row's id is its position."""
-    n_values = len(z.values)
     rows = Rows.build(y, [z])
-    return TrainingSummary(
-        rows, rows.id, y.codes * n_values + z.codes, len(y.values) * n_values, chance / chance.mean(), get_input
-    )
+    group = _group_of(y.codes, z.codes, len(z.values))
+    return TrainingSummary(rows, rows.id, group, len(y.values) * len(z.values), chance / chance.mean(), get_input)
 
 
 class Guest(nn.Module):
@@ -46,4 +44,9 @@ class Guest(nn.Module):
 
     def loss(self, x: Tensor, id: Tensor, y: Tensor, z: Tensor) -> Tensor:
         out = self._step.outputs(partial(self._predict, x), n_views=1)
-        return self._step.loss(out, Batch(id.to(y.device), y, z, y * self._n_values + z))
+        return self._step.loss(out, Batch(id.to(y.device), y, z, _group_of(y, z, self._n_values)))
+
+
+def _group_of(y: Any, z: Any, n_values: int) -> Any:
+    """For arrays or tensors."""
+    return y * n_values + z

@@ -1,7 +1,6 @@
 """Runs one of a harness's scripts, unmodified, with our algorithms registered."""
 
 import logging
-import os
 import runpy
 import shlex
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.global_state import write_no_bytecode
 from cdplugin.core.patches import patch_tee
 from cdplugin.hosts.harness.base import Harness
 from cdplugin.hosts.harness.flags import peek_at, with_replaced
@@ -29,8 +29,7 @@ def run_script(harness: Harness, checkout: Path, script: str) -> None:
         raise UserError(f"{checkout} has no {file}. Give the top folder of a clone of {harness.repository}.")
     checkout = checkout.resolve()
     sys.path.insert(0, str(checkout))
-    # No __pycache__ in the user's checkout, from this process or from spawned workers.
-    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
+    write_no_bytecode()
     logging.getLogger("cdplugin").handlers.clear()  # what we say goes to stdout, which the script copies to out.txt
     with RunLog().listening():
         harness.repair()

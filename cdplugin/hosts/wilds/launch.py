@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cdplugin.core.errors import RunStopped, UserError, print_failure
+from cdplugin.core.global_state import write_no_bytecode
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, examples_folder, peek
 
 if TYPE_CHECKING:  # it imports wilds, which must be the checkout's
@@ -45,8 +46,7 @@ def run_checkout(arguments: list[str]) -> None:
     examples = examples_folder(given["wilds_dir"])
     implied = [f"--{name}={FLAGS[name].default}" for name in ("dataset", "root_dir") if name not in given]
     sys.argv = [str(examples / "run_expt.py"), *implied, *arguments]
-    # No __pycache__ in the user's checkout, from this process or from spawned workers.
-    sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
+    write_no_bytecode()
     # By path, because the installed run_expt.py command can hide the checkout's.
     spec = importlib.util.spec_from_file_location("run_expt", examples / "run_expt.py")
     assert spec is not None and spec.loader is not None
