@@ -1,6 +1,7 @@
 """What a scan finds on real data that has no attribute, and how often it confirms a cue once labels are shuffled."""
 
 import argparse
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,13 +33,19 @@ def described(cue: dict[str, Any], attribute: pd.Series) -> str:
     return f"{cue['name']} (correlation with the attribute {abs(is_member.corr(attribute)):.2f})"
 
 
+def main(n_shuffles: int, out: str) -> None:
+    for name, table, options, attribute in cases():
+        found = cdplugin.scan(table, label="label", out=out, **options)["candidates"]
+        print(f"{name}: {'; '.join(described(cue, attribute) for cue in found[:5])}")
+        shuffles = (
+            table.assign(label=np.random.default_rng(seed).permutation(table.label)) for seed in range(n_shuffles)
+        )
+        alarms = [cdplugin.scan(shuffled, label="label", out=out, **options)["candidates"] for shuffled in shuffles]
+        print(f"  With shuffled labels, {sum(map(bool, alarms))} of {n_shuffles} scans confirm a cue.", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shuffles", type=int, default=10)
-    n_shuffles = parser.parse_args().shuffles
-    for name, table, options, attribute in cases():
-        found = cdplugin.scan(table, label="label", **options)["candidates"]
-        print(f"{name}: {'; '.join(described(cue, attribute) for cue in found[:5])}")
-        shuffles = (np.random.default_rng(seed).permutation(table.label) for seed in range(n_shuffles))
-        alarms = [cdplugin.scan(table.assign(label=y), label="label", **options)["candidates"] for y in shuffles]
-        print(f"  With shuffled labels, {sum(map(bool, alarms))} of {n_shuffles} scans confirm a cue.", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args().shuffles, scratch)

@@ -64,7 +64,8 @@ def blocks(page):
 
 
 def commands(code):
-    return [line.partition("  #")[0].strip() for line in code.replace("\\\n", "").splitlines()]
+    lines = (line.partition("  #")[0].strip() for line in code.replace("\\\n", "").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def train(flags, log_dir="logs"):

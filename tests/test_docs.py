@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -34,10 +35,10 @@ def reduced(command, tiny_bert, tiny_resnet=None):
     if command.startswith("cdplugin audit") and "sst-2" in command:
         pd.read_csv("reviews.csv")[:20].to_csv("few.csv")
         return command.replace("reviews.csv", "few.csv")
+    command = command.replace(" examples/", f" {ROOT}/examples/")
     if not command.startswith(("run_expt.py", "cdplugin sweep")):
         return command
     command = command.replace("../wilds", os.environ.get("WILDS_CHECKOUT") or f"{ROOT}/tests/standin_checkout")
-    command = command.replace(" examples/", f" {ROOT}/examples/")
     if "sweep" in command:
         command += " --seeds 0"
     if "sweep waterbirds" in command or "--solver exact" in command:
@@ -55,15 +56,20 @@ def reduced(command, tiny_bert, tiny_resnet=None):
     return command
 
 
+def write_birds():
+    """With enough validation rows for a budget of 200 labels."""
+    support.write_waterbirds(
+        pd.DataFrame({"y": i % 2, "place": i // 2 % 2, "split": [0, 2, 1, 1, 1][i // 4 % 5]} for i in range(340))
+    )
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p) and p not in (RESULTS, EXTENDING, HARNESSES)], ids=lambda page: page.name
 )
 @pytest.mark.slow
 def test_a_page_in_order_on_generated_data(page, tiny_bert, tiny_resnet):
-    rows = support.review_rows()
-    support.write_csv(rows)
-    support.write_csv([{**row, "p_good": i / 300} for i, row in enumerate(rows)], "scores.csv")
-    support.write_waterbirds()  # these two are there already, so --download fetches nothing
+    runpy.run_path(ROOT / "examples/gift_reviews.py")["generated_reviews"](300).to_csv("reviews.csv", index=False)
+    write_birds()  # these two are there already, so --download fetches nothing
     support.write_amazon("data/amazon_reviews/Appliances.json.gz")
     for language, code in blocks(page):
         assert language in ("python", "toml", "csv", "bash")
@@ -105,9 +111,8 @@ def test_every_class_and_function_of_the_extending_page_trains():
             install_entry_points(code)
         else:
             for command in commands(code):
-                status, output = support.run_in_subprocess(
-                    f"{command} --n_epochs 3", "import sys; sys.path.append('.')"
-                )
+                smaller = "--seeds 0 --frac 0.05 --n_epochs 1" if "sweep" in command else "--n_epochs 3"
+                status, output = support.run_in_subprocess(f"{command} {smaller}", "import sys; sys.path.append('.')")
                 assert status == 0, output
     erm = support.train("--algorithm ERM --n_epochs 3", "erm")["splits"]
     paired, notes, pixels = (support.results(f"logs/{name}") for name in ("paired", "notes", "pixels"))
@@ -122,6 +127,23 @@ def test_every_class_and_function_of_the_extending_page_trains():
     assert support.weights("logs/pixels")["model.0.weight"].shape == (2, 192)
 
 
+@pytest.mark.slow
+def test_the_notebook(tmp_path, monkeypatch):
+    import nbformat
+    from nbclient import NotebookClient
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    shutil.copy(ROOT / "examples/gift_reviews.py", ".")
+    notebook = nbformat.read(ROOT / "examples/from_dataframe_to_model.ipynb", 4)
+    what_its_text_claims = """
+assert cues[0]["name"] in ("he", "she") and after < before / 3
+assert scores.corrected.acc_wg > scores.ERM.acc_wg and scores.corrected.acc_avg < scores.ERM.acc_avg
+"""
+    notebook.cells.append(nbformat.v4.new_code_cell(what_its_text_claims))
+    NotebookClient(notebook, timeout=300).execute()
+    assert any(tmp_path.glob("*/model/model.onnx"))
+
+
 @pytest.mark.long
 def test_the_gpu_check_on_a_tiny_model():
     script = ROOT / reduced("make gpu-check", None).split()[1]
@@ -129,7 +151,7 @@ def test_the_gpu_check_on_a_tiny_model():
 
 
 def marks_of(command):
-    if re.search("--wilds_dir|--release", command):
+    if "--wilds_dir" in command:
         return [pytest.mark.checkout]
     return (
         [pytest.mark.long]
@@ -172,7 +194,7 @@ def results_data(command, real_data, tiny_bert, tiny_resnet):
 def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tiny_resnet):
     if "speed.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
-        smaller = f"--steps 1 --no-images --model {tiny_bert}"
+        smaller = f"--steps 2 --long_steps 2 --no-images --model {tiny_bert}"
         printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
         assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
     elif "scale.py" in command:
@@ -185,9 +207,8 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         differences = [float(line.split()[-1]) for line in printed.splitlines()[1:]]
         assert len(differences) == 2 and max(differences) < 1e-4
     elif "commands.py" in command:
-        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).replace("../release", str(ROOT))
-        model = tiny_bert if "--reviews" in command else tiny_resnet
-        printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={model}"])
+        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"])
+        printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={tiny_bert}"])
         assert printed.count(b", against ") == 1
     elif "scans.py" in command:
         printed = subprocess.check_output([sys.executable, *command.split()[1:], "--shuffles=0"], text=True)
@@ -208,18 +229,19 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
     elif "counterfactuals.toml" in command:
         assert support.shell(f"{command} --seeds 0 --search 1 --n_epochs 1 --out runs") == 0
         assert pd.read_csv("runs/leaderboard.csv").flip_rate.count() == 8
-    elif re.search("labels.toml|baselines.toml", command):
-        smaller = "Reweighted --frac 0.1" if "labels" in command else "JTT --search 2 --frac 0.1"
-        assert support.shell(f"{command} --seeds 0 --out runs --algorithms {smaller}") == 0
-        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (4 if "labels" in command else 1)
+    elif "texts.toml" in command:
+        assert support.shell(f"{command} --seeds 0 --out runs --algorithms ERM JTT --search 2 --frac 0.1") == 0
+        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == 4
     elif "tau.toml" in command:
         assert support.shell(f"{reduced(command, tiny_bert)} --search 2 --frac 0.1") == 0
         assert "algorithm.tau=" in pd.read_csv("runs/tau/leaderboard.csv").chosen[0]
     elif "benchmarks/" in command:
         smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' if 'frozen' in command else ''}"
         assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0
-        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (5 if "frozen" in command else 4)
+        assert pd.read_csv("runs/leaderboard.csv").data.nunique() == (3 if "frozen" in command else 4)
     else:
+        shutil.rmtree("data/waterbirds_v1.0")
+        write_birds()
         assert support.shell(reduced(command, tiny_bert, tiny_resnet)) == 0 and any(Path().rglob("results.json"))
 
 
@@ -242,3 +264,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"\W+", "-", title.lower()) for title in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             ]
+
+
+def test_the_architecture_page_names_every_package_and_only_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    packages = {f"{path.parent.name}/" for path in ROOT.glob("cdplugin/*/__init__.py")}
+    named = set(re.findall(rf"`((?:{'|'.join(packages)})[\w/.]*)`", page))
+    assert packages <= named and not [path for path in named if not (ROOT / "cdplugin" / path).exists()]

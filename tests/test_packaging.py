@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,30 +11,58 @@ import pytest
 
 import cdplugin
 from cdplugin import UserError
+from cdplugin.cli.main import _parser
 from cdplugin.core import registry
 from cdplugin.core.options import checked_options
-from tests.support import ROOT, results, shell
+from cdplugin.sweeps.sweep_file import INSTALLED
+from tests.support import ROOT, blocks, commands, results, shell
 
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps"], check=True)
 
 
+def install(how):
+    """Into a folder `site`, from a copy of the source that is then removed. Returns a function that runs a command."""
+    leftovers = shutil.ignore_patterns(".*", "logs", "runs", "data", "build", "*.egg-info", "__pycache__", "tests")
+    shutil.copytree(ROOT, "source", ignore=leftovers)
+    if how == "wheel":
+        pip("wheel", "./source", "-w", "wheels")
+        (package,) = Path("wheels").iterdir()
+    else:
+        for step in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm source"):
+            subprocess.run(["git", *step.split()], cwd="source", check=True)
+        package = f"git+{Path('source').resolve().as_uri()}"
+    pip("install", "--target", "site", package, "./source/examples/plugin")
+    shutil.copytree("source/examples", "examples")
+    shutil.rmtree("source")
+    site = Path("site").resolve()
+    path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def run(command):
+        environment = {**os.environ, "PYTHONPATH": str(site), "PATH": path}
+        return subprocess.check_output(command, shell=True, env=environment, text=True)
+
+    assert run("python -c 'import cdplugin; print(cdplugin.__file__)'").startswith(str(site))
+    return run
+
+
 @pytest.mark.slow
-def test_a_wheel_and_a_plugin_run_outside_the_checkout():
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "logs", "data", "build", "*.egg-info", "tests"))
-    pip("wheel", "./source", "-w", "wheels")
-    pip("install", "--target", "site", *Path("wheels").iterdir(), "./source/examples/plugin")
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+def test_the_loop_of_the_readme_and_a_plugin_run_outside_the_checkout(how):
+    run = install(how)
+    run("python examples/gift_reviews.py")
+    (loop,) = (commands(code) for _, code in blocks(ROOT / "README.md") if "cdplugin scan" in code)
+    scanned, audited, _, compared, _ = (run(f"{line} --seeds 0" if "sweep" in line else line) for line in loop)
+    assert re.search("attribute_words=s?he ", scanned.splitlines()[-1]) and "Validation picks" in compared
+    flip_rate = float(re.search(r"^gender .* ([\d.]+) \[", audited, re.MULTILINE)[1])
+    assert results("logs/fixed")["splits"]["test_flipped"]["flip_rate"] < flip_rate / 3
+    assert Path("model/model.onnx").exists() and Path("runs/compare/leaderboard.html").exists()
+
     Path("sweep.toml").write_text(
         'datasets = ["shouted"]\nalgorithms = [{name = "Focal", algorithm_kwargs = {gamma = 1}}, "FullCDA"]'
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path("site").resolve())}
-    where = subprocess.check_output(
-        [sys.executable, "-c", "import cdplugin; print(cdplugin.__file__)"], env=environment, text=True
-    )
-    assert where.startswith(environment["PYTHONPATH"]) and Path("site/bin/run_expt.py").exists()
-    assert Path("site/cdplugin/sweeps/installed/demo.toml").exists()
-    subprocess.run([sys.executable, "site/bin/cdplugin", "sweep", "sweep.toml"], check=True, env=environment)
+    run("cdplugin sweep sweep.toml")
     focal, full = (results(next(Path("runs/sweep").glob(f"*{name}*")))["splits"] for name in ("Focal", "FullCDA"))
     assert 0.3 < focal["test"]["positive_rate"] < 0.7 and full["test"]["acc_wg"] > 0.7
 
@@ -94,3 +123,7 @@ def test_list_shows_each_entry_with_its_options(capsys):
 def test_the_public_api_is_the_documented_one():
     page = (ROOT / "docs/api.md").read_text()
     assert all(getattr(cdplugin, name) and f"`{name}" in page for name in cdplugin.__all__)
+    commands_of_cdplugin = re.findall(r"^    (\w+)", _parser().format_help(), re.MULTILINE)
+    kinds = (registry.algorithms, registry.datasets, registry.models, registry.metrics)
+    names = [*commands_of_cdplugin, *INSTALLED, *(name for kind in kinds for name in kind.own)]
+    assert "export" in names and not [name for name in names if f"`{name}`" not in page]
