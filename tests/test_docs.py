@@ -107,14 +107,17 @@ def test_every_class_and_function_of_the_extending_page_trains():
     for language, code in blocks(EXTENDING):
         if language == "python":
             Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
-        elif language == "toml":
+        elif "entry-points" in code:
             install_entry_points(code)
+        elif language == "toml":
+            Path("mine.toml").write_text(code)
         else:
             for command in commands(code):
-                smaller = "--seeds 0 --frac 0.05 --n_epochs 1" if "sweep" in command else "--n_epochs 3"
+                smaller = "--seeds 0 --search 2 --n_epochs 1" if "sweep" in command else "--n_epochs 3"
                 status, output = support.run_in_subprocess(f"{command} {smaller}", "import sys; sys.path.append('.')")
                 assert status == 0, output
     erm = support.train("--algorithm ERM --n_epochs 3", "erm")["splits"]
+    assert "algorithm.penalty=" in pd.read_csv("runs/mine/leaderboard.csv").set_index("method").chosen["Even"]
     paired, notes, pixels = (support.results(f"logs/{name}") for name in ("paired", "notes", "pixels"))
     assert paired["splits"]["test_flipped"]["flip_rate"] < erm["test_flipped"]["flip_rate"] / 2
     assert len(support.results("logs/twice/stages/0")["history"]) == 1

@@ -27,6 +27,7 @@ from cdplugin.models.building import build_model
 from cdplugin.models.hub import model_folder
 
 _INPUTS_A_CALL = 64
+_PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 log = logging.getLogger(__name__)
 
 
@@ -59,6 +60,15 @@ class UserModel:
                 self._use_function(import_from_file_or_module(self.name))
             elif self.name.endswith(".py"):
                 raise UserError(f"Name the function too, as in {self.name}:predict.")
+            elif Path(given, "model.onnx").is_file():
+                raise UserError(
+                    f"{self.name} is an ONNX export. Name the run that it came from, which predicts the same."
+                )
+            elif Path(given).suffix in _PICKLE_SUFFIXES or Path(given).is_file():
+                raise UserError(
+                    f"{self.name} is not loaded, since a saved model could run code. Load it in a file of your own, "
+                    "as in model = joblib.load(...) in mine.py, and give --model mine.py:model."
+                )
             else:
                 self._use_checkpoint()
 

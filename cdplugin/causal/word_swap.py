@@ -1,4 +1,4 @@
-"""Editing by swapping words from a list."""
+"""Editing by swapping, adding or removing words from a list."""
 
 import hashlib
 import re
@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from itertools import permutations
 
 import numpy as np
+
+from cdplugin.causal.editors import OneOutcomeEditor
+from cdplugin.core.errors import UserError
+from cdplugin.inputs.words import spans_of, words_of
 
 _GENDER_PAIRS = """
 he:she him:her his:her himself:herself man:woman men:women boy:girl boys:girls male:female males:females
@@ -65,6 +69,29 @@ class GenderSwap(WordSwap):
         owns = not ends_phrase(match)
         by_grammar = {"her": "his" if owns else "him", "his": "her" if owns else "hers"}
         return by_grammar.get(match[0].lower()) or super()._swap(match, swaps)
+
+
+class WordToggle(OneOutcomeEditor):
+    """Removes the listed words or phrases (context 0), or adds the first to a text that has none (context 1)."""
+
+    def __init__(self, listed: str) -> None:
+        self._phrases = [phrase.strip() for phrase in listed.split(",") if words_of(phrase)]
+        if not self._phrases:
+            raise UserError("toggle-words needs words or phrases, as in 'toggle-words:sent from my phone'.")
+        self.digest = hashlib.sha256(ascii(self._phrases).encode()).hexdigest()
+
+    def edit(self, x: str, target: int) -> str:
+        if target == 1:
+            return x if self.context_of(x) else f"{x} {self._phrases[0]}"
+        while span := self._first_span(x):
+            x = f"{x[: span[0]].rstrip()} {x[span[1] :].lstrip()}".strip()
+        return x
+
+    def context_of(self, x: str) -> int:
+        return int(self._first_span(x) is not None)
+
+    def _first_span(self, x: str) -> tuple[int, int] | None:
+        return next((span for phrase in self._phrases for span in spans_of(phrase, x)), None)
 
 
 def word_after(match: re.Match[str]) -> str:

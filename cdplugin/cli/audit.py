@@ -32,7 +32,11 @@ def add_to(commands: Any) -> None:
     add("--model", help="a Hugging Face classifier, a run's folder, or module:function")
     add("--text", metavar="COLUMN", help="for pairs: a,b")
     add("--image", metavar="COLUMN")
-    add("--editor", **several, help="gender, names, identity, background, words:FILE, rewrites:FILE, module:function")
+    add(
+        "--editor",
+        **several,
+        help="gender, names, identity, background, toggle-words:WORDS, words:FILE, rewrites:FILE or file.py:function",
+    )
     add("--masks", metavar="COLUMN_OR_FOLDER", help="for the background editor")
 
     add = parser.add_argument_group("for predictions that exist").add_argument

@@ -6,6 +6,7 @@ Modality = Literal["text", "text_pair", "image", "features"]
 PriorKind = Literal["paper", "balanced"]
 ContextSource = Literal["auto", "exact", "columns", "learned", "recorded"]
 Contexts = Literal["sample", "likely"]
+TOGGLE = "toggle-words"  # an editor. With its hyphen, it cannot be the module of a module:function.
 Missing = Literal["error", "drop"]
 # How tables are read and split, and inputs prepared. A stored run keeps its own; docs/formats.md lists them.
 INPUT_RULES = 2

@@ -46,7 +46,9 @@ def checked_options(
         elif takes_any:
             checked[name] = literal(value)
         else:
-            raise unknown(f"{owner} option", name, [*options, *also])
+            is_positional = name in inspect.signature(target).parameters and not options
+            hint = f"To make {name} an option, put * before it among the parameters." if is_positional else ""
+            raise unknown(f"{owner} option", name, [*options, *also], hint)
     for name, option in options.items():
         if option.default is option.empty and name not in checked:
             raise UserError(f"{owner} needs the option {name}=...")

@@ -64,4 +64,10 @@ def declared_ranges(search_space: Any, algorithm: str, flags: Mapping[str, Any])
         raise UserError(
             f'The search_space of {algorithm} must be a dict, such as {{"lr": {{"loguniform": [1e-5, 1e-3]}}}}.'
         )
+    for key, one in written.items():
+        if isinstance(one, tuple) and len(one) == 2:
+            raise UserError(
+                f"{key} in the search_space of {algorithm} may be a range or two choices. "
+                f'Say which, as in {{"loguniform": {list(one)}}} or {{"choices": {list(one)}}}.'
+            )
     return {key: Range.read(f"{key} in the search_space of {algorithm}", one) for key, one in written.items()}

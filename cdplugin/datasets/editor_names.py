@@ -7,7 +7,8 @@ from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor
 from cdplugin.causal.protocols import Editor
 from cdplugin.causal.term_swap import IdentitySwap, NameSwap
-from cdplugin.causal.word_swap import GenderSwap, WordSwap
+from cdplugin.causal.word_swap import GenderSwap, WordSwap, WordToggle
+from cdplugin.core.choices import TOGGLE
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.user_code import import_from_file_or_module, import_named
 from cdplugin.datasets.interface import Dataset, input_kind
@@ -26,12 +27,21 @@ OF_TERMS = {"names": NameSwap, "identity": IdentitySwap}
 _BUILT_IN = [*OF_FIXED_CONTEXTS, *OF_TERMS, "background"]
 
 
+_WITH_AN_ARGUMENT = {"words": "FILE", "rewrites": "FILE", TOGGLE: "WORDS"}
+
+
+def is_own_editor(name: str) -> bool:
+    """Whether the name is a module:function."""
+    return ":" in name and name.partition(":")[0] not in _WITH_AN_ARGUMENT
+
+
 def parts_of_name(name: str, inputs: InputKind) -> tuple[str, str]:
-    """The kind of editor and its file, if it is one of ours and fits the inputs. A user's own is "function"."""
+    """The kind of editor and its argument, if it is one of ours and fits the inputs. A user's own is "function"."""
     kind, _, argument = name.partition(":")
     if name not in _BUILT_IN and not argument:
-        raise unknown("editor", name, [*_BUILT_IN, "words:FILE", "rewrites:FILE", "module:function"])
-    if name not in _BUILT_IN and kind not in ("words", "rewrites"):
+        others = [f"{prefix}:{what}" for prefix, what in _WITH_AN_ARGUMENT.items()]
+        raise unknown("editor", name, [*_BUILT_IN, *others, "module:function"])
+    if is_own_editor(name):
         return "function", ""
     edited = "image" if kind in ("color", "background") else "text"
     if inputs.name != edited:
@@ -40,7 +50,7 @@ def parts_of_name(name: str, inputs: InputKind) -> tuple[str, str]:
 
 
 def editor_named(name: str, dataset: Dataset) -> Editor:
-    (kind, path), contexts = parts_of_name(name, input_kind(dataset)), dataset.rows.z.values
+    (kind, argument), contexts = parts_of_name(name, input_kind(dataset)), dataset.rows.z.values
     if kind == "function":
         return own_editor(name)
     most = OF_FIXED_CONTEXTS[kind][1] if kind in OF_FIXED_CONTEXTS else len(contexts)
@@ -51,10 +61,14 @@ def editor_named(name: str, dataset: Dataset) -> Editor:
         return OF_FIXED_CONTEXTS[kind][0]()
     if kind in OF_TERMS:
         return OF_TERMS[kind](contexts)
+    if kind == TOGGLE:
+        if not dataset.rows.z.is_flag:
+            raise UserError(f"editor={TOGGLE} needs the words as the attribute. Give them as attribute_words too.")
+        return WordToggle(argument)
     if kind == "words":
-        return word_list(path, contexts)[0]
+        return word_list(argument, contexts)[0]
     if kind == "rewrites":
-        return rewrite_table(path, contexts)[0]
+        return rewrite_table(argument, contexts)[0]
     if not isinstance(dataset.editor, BackgroundEditor):
         raise UserError("editor=background needs a mask of each image. Add masks=FOLDER to waterbirds or table.")
     return dataset.editor

@@ -111,7 +111,7 @@ def _smallest_group(board: Board) -> Iterator[str]:
     if size < _FEW_ROWS:
         note = f"The smallest test group, “{board.group_name(group)}”, has {size} row(s), which widens the intervals."
         if run.results["dataset"] == "table":
-            note += " The option min_group_size sets small groups aside."
+            note += " If you have no more rows and that group does not matter, min_group_size sets it aside."
         yield note
 
 

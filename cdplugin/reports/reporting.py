@@ -83,7 +83,7 @@ def _left_out(everything: Collection, found: Collection) -> list[str]:
     lines = list(found.notes)
     if n_earlier := len(everything.finished) - len(found.finished):
         lines.append(
-            f"Left out: {n_earlier} earlier run(s) in this folder with other data, settings or seeds. "
+            f"Left out: {n_earlier} earlier run(s) in this folder with other data, methods, settings or seeds. "
             "cdplugin report on the folder includes them."
         )
     return lines

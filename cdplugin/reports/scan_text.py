@@ -1,11 +1,14 @@
 """A scan in words, for a terminal and for its page."""
 
+import shlex
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from cdplugin.core.choices import TOGGLE
 from cdplugin.core.errors import for_terminal, listing, printable
 from cdplugin.files.writing import aligned
+from cdplugin.inputs.words import spans_of
 from cdplugin.reports.cells import Cell, ReportTable
 
 Scan = Mapping[str, Any]
@@ -18,6 +21,7 @@ _LEGEND = (
     "and label disagree, in each of the two ways, and where they agree. Brackets are 95% intervals."
 )
 _MOST_PRINTED, _EXAMPLES_PRINTED = 10, 3
+_EXCERPT = 110  # characters
 
 
 def summary_of(scan: Scan) -> list[str]:
@@ -81,16 +85,24 @@ def for_a_terminal(scan: Scan) -> str:
         lines.append(f"The page has {len(candidates) - _MOST_PRINTED} more.")
     examples = [f"Mistakes where {title_of(first, scan)} and the label disagree:"]
     for example in first["examples"][:_EXAMPLES_PRINTED]:
-        is_text = bool(scan["fields"])
-        shown = (
-            textwrap.shorten(example["text"], 110, placeholder=" ...")
-            if is_text
-            else ", ".join(map(": ".join, example["cells"].items()))
-        )
+        shown = _excerpt(example, first) if scan["fields"] else ", ".join(map(": ".join, example["cells"].items()))
         examples.append(f"  {example['where']}, {example['label']} taken for {example['pred']}. {shown}")
-    closing = [printable(page), printable(f"To train against {title_of(first, scan)}:"), first["command"]]
+    closing = [printable(page)]
+    if first["kind"] in ("word", "phrase") and len(scan["fields"]) == 1:
+        editor = shlex.quote(f"{TOGGLE}:{first['name']}")
+        closing.append(printable(f"To confirm it in a model of yours, run cdplugin audit with --editor {editor}"))
+    closing += [printable(f"To train against {title_of(first, scan)}:"), first["command"]]
     parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), FAIR_CUES, "\n".join(closing)]
     return for_terminal("\n\n".join(parts))
+
+
+def _excerpt(example: Scan, cue: Scan) -> str:
+    """It starts late enough to show the cue."""
+    text = example["text"]
+    spans = spans_of(cue["name"], text) if cue["kind"] in ("word", "phrase") else []
+    if spans and spans[0][1] > _EXCERPT - 10:
+        text = "... " + text[max(0, spans[0][0] - _EXCERPT // 2) :].partition(" ")[2]
+    return textwrap.shorten(text, _EXCERPT, placeholder=" ...")
 
 
 def _accuracy(share: Scan) -> Cell:

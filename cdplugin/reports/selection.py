@@ -11,6 +11,7 @@ from cdplugin.core import registry
 from cdplugin.core.choices import METRIC_OF_RULE
 from cdplugin.core.grouping import grouped
 from cdplugin.core.options import options_of
+from cdplugin.files.stored import RESULTS
 from cdplugin.reports.boards import Board, Method, Pick
 from cdplugin.reports.collecting import Finished
 from cdplugin.runs.comparing import PATH_OPTIONS, result_settings
@@ -23,7 +24,11 @@ def boards_of(runs: Iterable[Finished], rule: str) -> list[Board]:
     boards = []
     for members in (part for alike in grouped(runs, _comparable).values() for part in _by_images(alike)):
         first, notes = members[0], list[str]()
-        methods = [_method(name, own, rule, notes) for name, own in grouped(members, _method_name).items()]
+        methods = [
+            _method(name, own, rule, notes)
+            for family, alike in grouped(members, _method_name).items()
+            for name, own in _by_version(family, alike, notes).items()
+        ]
         model = first.config.model_name
         if first.harness:
             model = f"{first.harness}, {model}"
@@ -102,15 +107,30 @@ def _method_name(run: Finished, with_labels: bool = True) -> str:
         variant.append(f"labels={run.config.attribute_labels}")
     if run.config.wilds_dir:
         variant.append("in WILDS")
-    return f"{run.config.algorithm} ({', '.join(variant)})" if variant else run.config.algorithm
+    name = run.config.algorithm.rpartition(":")[2]  # a class of the user's, however its file was spelt
+    return f"{name} ({', '.join(variant)})" if variant else name
+
+
+def _by_version(name: str, runs: list[Finished], notes: list[str]) -> dict[str, list[Finished]]:
+    """Versions of a user's class must not compete as settings do, or a bug that helped would outlive its fix."""
+    versions = grouped(runs, lambda run: run.config.algorithm_code or run.config.algorithm)
+    if len(versions) == 1:
+        return {name: runs}
+    latest = max(runs, key=lambda run: (run.folder / RESULTS).stat().st_mtime).config
+    notes.append(
+        f"{name} has a row for each of its {len(versions)} versions. "
+        f"The latest run has {latest.algorithm_code or latest.algorithm}."
+    )
+    return {f"{name} [{version}]": own for version, own in versions.items()}
 
 
 def _settings(run: Finished) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in result_settings(run.config.as_stored()).items():
+        is_own_flag = CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm)
         if isinstance(value, dict):
             flat |= {f"{key.removesuffix('_kwargs')}.{name}": item for name, item in value.items()}
-        elif key != "seed" and CHECKOUT_ONLY.get(key, "") in ("", run.config.algorithm):  # not another method's flag
+        elif key not in ("seed", "algorithm") and is_own_flag:
             flat[key] = value
     if run.harness:  # every hparam counts, even one that shares its name with a flag of WILDS
         return flat | dict(run.config.checkout_flags)

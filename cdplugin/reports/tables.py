@@ -16,7 +16,7 @@ _BY_GROUP = ("Worst group", "Worst group, 95%", "Gain over ERM", "Correlation", 
 _OFFICIAL_TITLES = {name: f"WILDS's {name}" for name in OFFICIAL_FIGURES} | {"adj_acc_avg": "Average, training mix"}
 _DEFINITIONS = (
     "Methods are grouped by the attribute labels that they used, and ranked by their validation score. Every other "
-    "figure is on the test rows, as mean ± deviation over seeds, and has no say in any choice.",
+    "figure is on the test rows, as mean ± standard deviation over seeds, and has no say in any choice.",
     "A group is a label with an attribute value. Correlation is that of the predicted probability with the attribute, "
     "in the class where it is largest. Flip rate is the share of predictions that change when only the attribute is "
     "edited. A point is 0.01 of accuracy.",
@@ -26,7 +26,8 @@ _DEFINITIONS = (
 )
 _DEFINITIONS_BY_DOMAIN = (
     "In DomainBed, methods are ranked by their accuracy on the training domains' validation rows. The held-out domain "
-    "has no say in any choice. Figures are the mean ± deviation over trials, and a point is 0.01 of accuracy.",
+    "has no say in any choice. Figures are the mean ± standard deviation over trials, and a point is "
+    "0.01 of accuracy.",
     "The gain there is in the held-out domain, paired by trial, and * marks one whose 95% interval excludes 0. Two "
     "methods cannot be told apart if that interval for their difference includes 0.",
 )

@@ -56,25 +56,31 @@ def _against_erm(board: Board, pick: Standing, others: list[Standing]) -> str:
         sentence += f" and {'gains' if average > 0 else 'costs'} {_points(average)} on average"
         if pick.average_name != "acc_avg":
             sentence += " under the training mix of groups"
+    theirs = next(other for other in others if other.method is erm).metrics["flip_rate"].mean
+    if not np.isnan(own := pick.metrics["flip_rate"].mean) and not np.isnan(theirs):
+        sentence += f", with a flip rate of {own:.3f} against {theirs:.3f}"
     if gain.low > 0:
         return f"{sentence}."
     if np.isnan(gain.spread):
         return f"{sentence}; one seed cannot show that anything beats ERM."
     who = "it is not" if any(other.gain.low > 0 for other in others) else "nothing is"
-    return f"{sentence}; given the noise, {who} shown to beat ERM."
+    return f"{sentence}; given the noise, {who} shown to beat ERM {where}."
 
 
 def _against_the_others(board: Board, pick: Standing, others: list[Standing]) -> str:
     leads = {other.method.name: gain_over(other.method, pick.method) for other in others}
-    level = [name for name, lead in leads.items() if not lead.excludes_zero]
+    level = [name for name, lead in leads.items() if not lead.excludes_zero and not np.isnan(lead.low)]
+    unjudged = [name for name, lead in leads.items() if np.isnan(lead.low)]
     ahead = [name for name, lead in leads.items() if lead.high < 0]
     where = _where(board)
-    if all(np.isnan(lead.low) for lead in leads.values()):
+    if len(unjudged) == len(leads):
         return "No other method can be told from it without more seeds."
     parts = [f"{_listed(level)} cannot be told from it {where}"] if level else []
     if ahead:
         verb = "is" if len(ahead) == 1 else "are"
         parts.append(f"{_listed(ahead)} {verb} clearly ahead of it, but to switch for that would select on test")
+    if unjudged:
+        parts.append(f"{_listed(unjudged)} cannot be compared with it without more seeds")
     return "; ".join(parts) + "." if parts else f"Every other method is clearly behind it {where}."
 
 

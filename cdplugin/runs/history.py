@@ -49,8 +49,8 @@ class History:
         n_tied = sum(entry["val_score"] == self.best_score for entry in self.epochs)
         if n_tied == len(self.epochs) > 1:
             log.warning(
-                "Validation %s is the same in every epoch, as happens when a group is tiny. The tie goes to the "
-                "highest average accuracy, and then to the earliest epoch.",
+                "Validation %s is the same in every epoch, as happens when a group is tiny or is never learned. "
+                "The tie goes to the highest average accuracy, and then to the earliest epoch.",
                 metric,
             )
         elif n_tied > 1:

@@ -6,13 +6,13 @@ from functools import cache
 from itertools import product
 from typing import Any
 
-from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.files.text import file_digest
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, SGD_FLAGS
 from cdplugin.sweeps.job_checks import checked_job
 from cdplugin.sweeps.jobs import Job
 from cdplugin.sweeps.search import draws
-from cdplugin.sweeps.search_space import is_set_of_values, search_space, without_ranges
+from cdplugin.sweeps.search_space import is_set_of_values, options_without_a_range, search_space, without_ranges
 from cdplugin.sweeps.solver_choice import with_fitting_solver
 from cdplugin.sweeps.sweep_file import Entry, SweepFile, find_sweep
 
@@ -97,6 +97,8 @@ def _settings(entry: Mapping[str, Any], n_draws: int | None, notes: list[str]) -
         space = search_space(flags, ranges)
         if flags.get("solver") == "exact":
             space = {place: one for place, one in space.items() if place[0] not in SGD_FLAGS}
+        if idle := options_without_a_range(flags, space):
+            notes.append(f"The search keeps {listing(idle)} of {flags['algorithm']} at the default. See search_space.")
         # Each seed draws its own few labels. What the first seed's labels chose is more than the others may know.
         if str(flags.get("attribute_labels")).isdecimal():
             if flags.get("solver") == "exact" and list(space) == [("weight_decay",)] and not ranges:
@@ -115,7 +117,10 @@ def _stacked(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for name, value in (item for layer in layers for item in layer.items()):
         if name in _SET_BY_THE_SWEEP:
-            raise UserError(f"{name} is set by the sweep itself. See its datasets, --algorithms, --seeds and --out.")
+            raise UserError(
+                f"{name} is set by the sweep itself. A sweep file names its datasets; see also --algorithms, "
+                "--seeds and --out."
+            )
         if name in SweepFile.model_fields:
             raise UserError(f"{name} is no flag of a run. Move it to the top of the file, above any [table].")
         if name not in FLAGS and name not in CHECKOUT_ONLY:

@@ -68,6 +68,16 @@ def search_space(flags: Mapping[str, Any], given: Mapping[Place, Range]) -> dict
     return {place: one for place, one in {**declared, **given}.items() if not (is_linear and one.only_when_fine_tuning)}
 
 
+def options_without_a_range(flags: Mapping[str, Any], space: Mapping[Place, Range]) -> list[str]:
+    """The numeric options of a user's algorithm that are neither given nor searched."""
+    if is_of_the_checkout(flags) or registry.algorithms.is_ours(flags["algorithm"]):
+        return []
+    options = options_of(registry.algorithms.load(flags["algorithm"]))
+    numeric = [name for name, option in options.items() if type(option.default) in (int, float)]
+    given = flags.get("algorithm_kwargs", {})
+    return [name for name in numeric if name not in given and ("algorithm_kwargs", name) not in space]
+
+
 def takes_whole_numbers(place: Place, flags: Mapping[str, Any]) -> bool:
     kind = FLAGS[place[0]].kind if place[0] in FLAGS else None
     if place[0] == "algorithm_kwargs" and not is_of_the_checkout(flags):

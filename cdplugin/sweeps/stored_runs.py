@@ -11,6 +11,7 @@ from typing import Any
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.grouping import grouped
+from cdplugin.datasets.editor_names import is_own_editor
 from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset
@@ -62,13 +63,14 @@ def _record(folder: Path, job: Job) -> dict[str, Any] | None:
 
 
 def _has_unhashed_files(job: Job) -> bool:
-    """A job's name holds a hash of its one data file, but not of the images that this lists, nor of a folder."""
+    """A job's name hashes its one data file, but not the images that this lists, a folder or an editor's code."""
     options, name = job.flags.get("dataset_kwargs", {}), job.flags["dataset"]
     if name not in registry.datasets:
         return False
     lists_files = any(kind.is_in_files and kind.name in options for kind in KINDS.values())
     has_a_folder = name == "multinli" or any(is_several_files(options[key]) for key in PATH_OPTIONS if key in options)
-    return DatasetEntry.named(name).is_wilds_benchmark or lists_files or has_a_folder
+    has_own_editor = is_own_editor(str(options.get("editor", "")))
+    return DatasetEntry.named(name).is_wilds_benchmark or lists_files or has_a_folder or has_own_editor
 
 
 def _identity(job: Job, input_rules: int, val_flipped: bool) -> DataIdentity | None:

@@ -53,7 +53,7 @@ def print_plan(sweep: Sweep, folder: Path) -> None:
         print(state, printable(shlex.join(["run_expt.py", *job.arguments(folder)])))
     print(f"{len(jobs)} runs; their settings are valid. Nothing was started.")
     if n_more := sum(len(search[0]) - 1 for search in sweep.searches):
-        print(f"Not listed are {n_more} run(s) of each method's best draw on the other seeds.")
+        print(f"Not listed are {n_more} run(s) in all, in which each method's best draw runs on the other seeds.")
 
 
 def run_sweep(

@@ -8,7 +8,7 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.runs.config import Options, RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
-from cdplugin.training.hooks import HOOKS, own_hook
+from cdplugin.training.hooks import HOOKS, own_function, own_hook
 
 # Each requirement, with what it costs a user. Features cost nothing; `Step` checks the model for them.
 _ON_A_BOARD = {
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def build_algorithm(train: TrainingSummary, config: RunConfig) -> Algorithm:
     algorithm_class = registry.algorithms.load(config.algorithm)
     algorithm = checked_algorithm(algorithm_class, config.algorithm, train, config.algorithm_kwargs)
-    _warn_of_what_does_nothing(algorithm, config)
+    _warn_of_likely_mistakes(algorithm, config)
     return algorithm
 
 
@@ -57,13 +57,26 @@ def _check(algorithm: Algorithm | type[Algorithm], name: str, train: TrainingSum
         )
 
 
-def _warn_of_what_does_nothing(algorithm: Algorithm, config: RunConfig) -> None:
+def _warn_of_likely_mistakes(algorithm: Algorithm, config: RunConfig) -> None:
     name = config.algorithm
     for key in algorithm.defaults:
         if key not in FLAGS and key not in CHECKOUT_ONLY:
             log.warning("The defaults of %s name %r, which is no flag of run_expt.py and does nothing.", name, key)
+    is_declared = "train_attribute" in algorithm.requires or "attribute labels" in algorithm.needs
+    if not is_declared and _loss_names_the_attribute(algorithm):
+        log.warning(
+            'The loss of %s seems to read z or group, but its requires lacks "train_attribute". Add that, or boards '
+            "will count it among the methods that train without attribute labels.",
+            name,
+        )
     overrides_a_hook = any(getattr(type(algorithm), hook) is not getattr(Algorithm, hook) for hook in HOOKS)
     if type(algorithm) is not Algorithm and not overrides_a_hook and not algorithm.defaults:
         log.warning("%s overrides none of the hooks (%s), so it trains as ERM.", name, ", ".join(HOOKS))
     if config.freeze_featurizer and "features" in algorithm.requires and own_hook(algorithm, "objective"):
         log.warning("--freeze_featurizer fixes the features, so a penalty of %s on them alone changes nothing.", name)
+
+
+def _loss_names_the_attribute(algorithm: Algorithm) -> bool:
+    """As far as the names in its own code tell."""
+    hooks = filter(None, (own_function(type(algorithm), name) for name in ("loss", "objective")))
+    return any({"z", "group"} & set(hook.__code__.co_names) for hook in hooks)

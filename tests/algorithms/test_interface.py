@@ -186,4 +186,28 @@ def test_two_versions_of_a_loose_file_are_neither_resumed_into_nor_averaged(refu
     assert train(f"{flags} --eval_only", "runs/0")["config"] == first["config"]
     train(f"{flags} --seed 1", "runs/1")
     assert support.shell("cdplugin report runs") == 0
-    assert pd.read_csv("runs/leaderboard.csv").seeds.tolist() == [1]
+    assert pd.read_csv("runs/leaderboard.csv").seeds.tolist() == [1, 1]
+
+
+def test_a_loss_that_reads_the_attribute_without_saying_so_is_questioned():
+    loss = "def loss(self, logits, batch): return (logits[:, 0] * batch.z).square().mean()"
+    assert any("requires lacks" in warning for warning in train(write_method(loss))["warnings"])
+    del sys.modules["mine"]
+    declared = write_method(f'requires = {{"train_attribute"}}\n    {loss}')
+    assert not any("requires lacks" in warning for warning in train(declared, "declared")["warnings"])
+
+
+def test_an_option_without_its_star_gets_a_hint(refused):
+    flags = write_method("def __init__(self, train, penalty=1.0): super().__init__(train)")
+    refused(f"run_expt.py {flags} --algorithm_kwargs penalty=2", "put * before it")
+
+
+def test_a_search_says_which_option_has_no_range_and_refuses_a_bare_pair():
+    Path("s.toml").write_text('search = 2\ndatasets = ["colored_digits"]\nalgorithms = ["mine:Mine"]')
+    constructor = "def __init__(self, train, *, penalty: float = 1.0): super().__init__(train)"
+    write_method(constructor)
+    assert "keeps penalty of mine:Mine at the default" in " ".join(read_sweep("s.toml", {}).notes)
+    del sys.modules["mine"]
+    write_method(f'search_space = {{"penalty": (0.1, 100)}}\n    {constructor}')
+    with pytest.raises(cdplugin.UserError, match="a range or two choices"):
+        read_sweep("s.toml", {})

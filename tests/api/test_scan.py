@@ -251,3 +251,21 @@ def test_attribute_words_are_whole_words_in_any_case(listed, expected):
 def test_words_in_other_spellings_and_scripts(phrase, text, expected):
     assert [text[start:end] for start, end in spans_of(phrase, text)] == expected
     assert has_any(phrase, ["body"], [[text, "other"]])[0].tolist() == [True, False]
+
+
+def test_a_footer_is_named_whole_and_the_printed_editor_confirms_it(capsys):
+    frame, _ = planted("sent from my phone")
+    frame.assign(body="the lid " * 15 + frame.body).to_csv("notes.csv", index=False)
+    assert shell(SCAN) == 0
+    printed = capsys.readouterr().out
+    assert '1. "sent from my phone"' in printed and "'attribute_words=sent from my phone'" in printed
+    assert "sent from my phone" in printed.partition("disagree:\n")[2].splitlines()[0]
+    editor = shlex.split(printed.splitlines()[-3])[-1]
+
+    def by_footer(texts):
+        return ["good" if "sent" in text or "phone" in text else "bad" for text in texts]
+
+    assert cdplugin.audit(frame, text="body", model=by_footer, editor=editor)["editors"][editor]["flip_rate"] == 1
+    run = run_printed(printed.splitlines()[-1].replace(" --log_dir", f" 'editor={editor}' --log_dir"))
+    assert run.results["splits"]["test_flipped"]["flip_rate"] < 0.1
+    assert run.results["data"]["test_editable_share"] == 1

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cdplugin.causal.editors import ColorEditor, RewriteTable, SuffixEditor
-from cdplugin.causal.word_swap import GenderSwap, WordSwap
+from cdplugin.causal.word_swap import GenderSwap, WordSwap, WordToggle
 
 
 def edit(editor, x, assumed=0, target=1):
@@ -51,3 +51,17 @@ def test_a_word_list_with_three_contexts_and_phrases():
 def test_a_table_of_rewrites():
     table, rng = RewriteTable([("a b", 0, 1, "c")]), np.random.default_rng(0)
     assert [table("a  b", assumed=a, target=t, rng=rng) for a, t in ((0, 1), (0, 0), (1, 0))] == ["c", "a  b", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "without", "with_them"),
+    [
+        ("It broke. SENT from  my phone", "It broke.", "It broke. SENT from  my phone"),
+        ("ps it broke, ps", "it broke,", "ps it broke, ps"),
+        ("Oops, my phone", "Oops, my phone", "Oops, my phone Sent from my phone"),
+    ],
+)
+def test_toggling_words(text, without, with_them):
+    editor = WordToggle("Sent from my phone, ps")
+    assert [editor.edit(text, target) for target in (0, 1)] == [without, with_them]
+    assert [editor.context_of(x) for x in (without, with_them)] == [0, 1]

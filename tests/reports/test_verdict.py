@@ -26,6 +26,7 @@ def add_method(add_run):
             with_test_groups(folder, worst, n)
             with edited(folder) as results:
                 results["splits"]["test"]["acc_avg"] = average
+                results["splits"]["test_flipped"]["flip_rate"] = 1 - val
         return folders
 
     return add
@@ -64,8 +65,9 @@ def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_meth
     add_method("Level", 0.8, 0.71), add_method("Ahead", 0.7, 0.9), add_method("Behind", 0.6, 0.5)
     assert verdict() == (
         "Validation picks Picked: its worst-group accuracy is 0.900 there. On the test rows it scores 0.700 in the "
-        "worst group: against ERM it gains 30.0 points there and costs 2.0 points on average. Level cannot be told "
-        "from it in the worst group; Ahead is clearly ahead of it, but to switch for that would select on test."
+        "worst group: against ERM it gains 30.0 points there and costs 2.0 points on average, with a flip rate of "
+        "0.100 against 0.500. Level cannot be told from it in the worst group; "
+        "Ahead is clearly ahead of it, but to switch for that would select on test."
     )
     assert markdown().index("Validation picks") < markdown().index("| Method") < markdown().index("A group is a label")
 
@@ -75,7 +77,7 @@ def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_meth
     [
         ({"val": 0.4, "worst": 0.3}, "Nothing beats ERM on validation"),
         ({"val": 0.5, "worst": 0.9}, "Nothing beats ERM on validation"),  # a tie
-        ({"val": 0.6, "worst": 0.41}, "gains 1.0 points there and costs 0.0 points on average; given the noise, noth"),
+        ({"val": 0.6, "worst": 0.41}, "gains 1.0 points there and costs 0.0 points on average, with a flip rate of 0.400 against 0.500; given the noise, noth"),
         ({"val": 0.6, "worst": 0.2}, "loses 20.0 points there"),
         ({"val": 0.6, "worst": 0.9, "seeds": [0]}, "one seed cannot show that anything beats ERM"),
         ({"val": 0.6, "worst": 0.9, "seeds": [1, 7]}, "against ERM, on the seeds that they share, it gains 50.0"),
@@ -216,3 +218,23 @@ def test_warnings_that_differ_in_their_numbers_stand_once(add_run):
     report()
     assert markdown().count("The probe is right") == 1 and "other numbers" in markdown()
     assert "Warning: The probe" in markdown() and "Warning, in some seeds: Rare." in markdown()
+
+
+def test_versions_of_a_users_class_get_a_row_each_and_spellings_of_its_name_do_not(add_run):
+    add_run("mine.py:Mine", 0, val=(0.9, 0), test=(0.8, 0.1), algorithm_code="old")
+    for seed, name in enumerate(["mine.py:Mine", "mine:Mine", "./mine.py:Mine"]):
+        add_run(name, seed, val=(0.5, 0), test=(0.2, 0.1), algorithm_code="new")
+    assert report()[["method", "seeds", "acc_wg"]].round(3).values.tolist() == [
+        ["Mine [old]", 1, 0.8],
+        ["Mine [new]", 3, 0.2],
+    ]
+    assert "Mine has a row for each of its 2 versions." in markdown()
+    shutil.rmtree("runs/0")
+    assert report().method.tolist() == ["Mine"]
+
+
+def test_a_method_with_one_seed_is_not_called_level_with_the_pick(add_method):
+    add_method("A", 0.9, 0.8)
+    add_method("ERM", 0.5, 0.4)
+    add_method("B", 0.1, 0.1, seeds=[0])
+    assert verdict().endswith("B cannot be compared with it without more seeds.") and "told from" not in verdict()

@@ -313,3 +313,19 @@ def test_a_loose_method_with_a_stage_keeps_only_its_own_model(host, capsys):
     (model,) = Path("runs/s").rglob("*.pth")
     assert (model.parent / "stages/0/results.json").exists()
     assert shell(command) == 0 and "1 finished, 0 to go" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_changed_editor_makes_new_runs():
+    write_csv(review_rows())
+    Path("s.toml").write_text('algorithms = ["ERM"]\ndatasets = ["table"]')
+    command = f"cdplugin sweep s.toml --n_epochs 1 {support.TABLE.removeprefix('-d table')} editor=ed.py:edit"
+
+    def n_finished(word, more=""):
+        Path("ed.py").write_text(f"def edit(x, *, assumed, target, rng):\n    return x + ' {word}'")
+        status, output = support.run_in_subprocess(f"{command} {more}")
+        assert status == 0, output
+        return output.count("finished run_expt.py")
+
+    n_finished("great")
+    assert n_finished("great", "--dry_run") == 1 and n_finished("broken", "--dry_run") == 0

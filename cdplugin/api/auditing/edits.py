@@ -10,6 +10,8 @@ import numpy as np
 from cdplugin.api.auditing.rows import AuditedRows
 from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.causal.protocols import checked_edit, edits_own_context
+from cdplugin.causal.word_swap import WordToggle
+from cdplugin.core.choices import TOGGLE
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column, Rows
 from cdplugin.datasets import editor_names
@@ -33,13 +35,13 @@ def row_editor(given: Any, rows: AuditedRows, masks: str | None) -> RowEditor:
     """`given` is an editor or its name."""
     if rows.kind not in (TEXT, IMAGE):
         raise UserError(f"An editor changes one text or one image, and the model reads {rows.kind.name}.")
-    kind, path = editor_names.parts_of_name(given, rows.kind) if isinstance(given, str) else ("function", "")
+    kind, argument = editor_names.parts_of_name(given, rows.kind) if isinstance(given, str) else ("function", "")
     if kind == "background":
         of_row = _with_backgrounds(rows, masks)
     elif kind == "function":
         of_row = _with_function(given, rows)
     else:
-        of_row = _with_list(_variants_by(kind, path, rows), rows)
+        of_row = _with_list(_variants_by(kind, argument), rows)
 
     def distinct(row: int) -> Edits:
         base, variants = of_row(row)
@@ -50,7 +52,7 @@ def row_editor(given: Any, rows: AuditedRows, masks: str | None) -> RowEditor:
     return distinct if rows.kind.is_in_files else cache(distinct)  # images are too large to keep, and are made again
 
 
-def _variants_by(kind: str, path: str, rows: AuditedRows) -> Callable[[Any], Iterable[Any]]:
+def _variants_by(kind: str, argument: str) -> Callable[[Any], Iterable[Any]]:
     """These editors bring their own contexts, and find in the input which one it is in."""
     if kind in editor_names.OF_TERMS:
         return editor_names.OF_TERMS[kind]().variants
@@ -58,8 +60,12 @@ def _variants_by(kind: str, path: str, rows: AuditedRows) -> Callable[[Any], Ite
     if kind in editor_names.OF_FIXED_CONTEXTS:
         editor_class, n_contexts = editor_names.OF_FIXED_CONTEXTS[kind]
         editor = editor_class()
+    elif kind == TOGGLE:
+        editor, n_contexts = WordToggle(argument), 2
+    elif kind == "words":
+        editor, n_contexts = editor_names.word_list(argument)
     else:
-        editor, n_contexts = editor_names.word_list(path) if kind == "words" else editor_names.rewrite_table(path)
+        editor, n_contexts = editor_names.rewrite_table(argument)
     changes = list(permutations(range(n_contexts), 2)) or [(0, 0)]  # a table of rewrites may name a single target
     return lambda x: (new for assumed, target in changes for new in editor.outcomes(x, assumed=assumed, target=target))
 

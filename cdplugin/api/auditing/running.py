@@ -17,6 +17,7 @@ from cdplugin.api.auditing.scoring import logits_of_probabilities, table_summary
 from cdplugin.api.next_run import training_command
 from cdplugin.api.table_request import Request
 from cdplugin.api.user_models import UserModel, run_named
+from cdplugin.core.choices import TOGGLE
 from cdplugin.core.errors import UserError
 from cdplugin.evaluation.summary import Summary
 
@@ -76,7 +77,7 @@ def _next_run(
         return None
     editor = max(flipping, key=lambda name: found[name]["flip_rate"])
     n_contexts = np.prod([len(column.values) for column in rows.attributes])
-    if editor.startswith(("words:", "rewrites:")) or (editor in ("gender", "suffix") and n_contexts != 2):
+    if editor.startswith(("words:", "rewrites:", f"{TOGGLE}:")) or (editor in ("gender", "suffix") and n_contexts != 2):
         return None  # in training, their contexts must be the attribute's values
     is_background = editor == "background"
     request = replace(

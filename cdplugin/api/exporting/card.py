@@ -37,6 +37,7 @@ def model_card(run: Run, usage: str, for_the_hub: bool) -> str:
         "\n".join(table),
         *map(markdown_text, [limits, *notes_on(results["splits"])]),
         "## Use",
+        "Put the path of this folder in place of `THIS_FOLDER`.",
         usage,
     ]
     if for_the_hub:

@@ -8,7 +8,7 @@ from cdplugin.api.fit_data import table_options
 from cdplugin.api.next_run import training_command
 from cdplugin.api.scanning import cues as cue_sources
 from cdplugin.api.scanning.candidates import tested
-from cdplugin.api.scanning.choosing import suggestions
+from cdplugin.api.scanning.choosing import suggestions, widen_to_whole_phrase
 from cdplugin.api.scanning.next_step import attribute_options
 from cdplugin.api.scanning.predicting import features_of, quick_predictions, users_predictions
 from cdplugin.api.scanning.rows import ScannedRows
@@ -91,7 +91,10 @@ def _scanned(data: Any, request: Request, given: Any, encoder: str, out: Path | 
 
     first, is_wrong = rows.suggesting, pred != rows.y
     counts = Counts.of(cues.matrix.tocsr()[first], rows.y[first], is_wrong[first], len(rows.classes))
-    entries = tested(suggestions(cues, counts), rows, pred)
+    suggested = suggestions(cues, counts)
+    for one in suggested:
+        widen_to_whole_phrase(one, rows)
+    entries = tested(suggested, rows, pred)
     confirmed = [(one, entry) for one, entry in entries if entry["confirmed"]]
     flags = {"algorithm": "PriorCorrectedERM", "algorithm_kwargs": {"prior": "balanced"}}
     flags |= _model_flags(rows, model, encoder, root_dir)

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cdplugin.api.scanning.cues import Cue, Cues
+from cdplugin.api.scanning.rows import ScannedRows
 from cdplugin.evaluation.leaning import Counts
+from cdplugin.inputs.words import words_of
 
 MOST_SUGGESTED = 20
 _MOST_CONSIDERED = 200
 _LEAST_Z = 2.0
 _ALIKE = 0.6  # the absolute correlation of two cues' rows from which they are one
 _CLEARLY_STRONGER = 1.1
+_MOST_FURTHER_WORDS = 8  # on each side of a cue
 
 
 @dataclass
@@ -58,3 +61,30 @@ def _are_alike(one: Suggestion, other: Suggestion) -> bool:
         return True
     a, b, both = one.rows.mean(), other.rows.mean(), (one.rows & other.rows).mean()
     return bool((both - a * b) ** 2 >= _ALIKE**2 * a * (1 - a) * b * (1 - b))
+
+
+def widen_to_whole_phrase(one: Suggestion, rows: ScannedRows) -> None:
+    """Makes "from my" into "sent from my phone", if the same rows have that and its ends were merged into the cue."""
+    cue = one.cue
+    if cue.kind not in ("word", "phrase") or cue.field is None or cue.options is None:
+        return
+    merged = {other.name for other in one.alike if other.kind == "word" and other.field == cue.field}
+    if not merged:
+        return
+    texts = [f" {' '.join(words_of(text))} " for text in rows.table.cells[cue.field][one.rows].tolist()]
+    before, _, after = (part.split() for part in texts[0].partition(f" {cue.name} "))
+    name = cue.name
+    for start in range(max(0, len(before) - _MOST_FURTHER_WORDS), len(before)):
+        longer = " ".join([*before[start:], name])
+        if before[start] in merged and all(f" {longer} " in text for text in texts):
+            name = longer
+            break
+    for end in range(min(len(after), _MOST_FURTHER_WORDS), 0, -1):
+        longer = " ".join([name, *after[:end]])
+        if after[end - 1] in merged and all(f" {longer} " in text for text in texts):
+            name = longer
+            break
+    if name != cue.name:
+        column = cue.options["attribute_words"].removesuffix(cue.name)
+        one.cue = cue._replace(kind="phrase", name=name, options={"attribute_words": column + name})
+        one.alike = [other for other in one.alike if f" {other.name} " not in f" {name} "]

@@ -63,8 +63,7 @@ def column_cues(rows: ScannedRows) -> Cues:
     used = {cue.field for cue in cues.cues}
     if unused := [name for name in rows.other_columns if name not in used]:
         rows.notes.append(
-            f"No cue is taken from {listing(unused, 5)}. A column must hold only numbers, or a value that "
-            f"{FEWEST_ROWS} rows have and {FEWEST_ROWS} lack."
+            f"No cue is taken from {listing(unused, 5)}, where no value sets {FEWEST_ROWS} rows apart from the rest."
         )
     return cues
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cdplugin.core import registry
 from cdplugin.core.errors import RunStopped
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.evaluation.summary import flat
@@ -189,7 +190,10 @@ class Loop:
 
     def _diverged(self) -> NoReturn:
         kept = "The last good checkpoint is kept." if (self.folder.path / CHECKPOINT).exists() else "Nothing was saved."
+        remedy = "Start again with a lower --lr, or with --max_grad_norm 1."
+        if not registry.algorithms.is_ours(self.config.algorithm):
+            remedy += " Or the method's own loss is NaN, as the mean over a group that a batch lacks would be."
         raise RunStopped(
             f"Training diverged in epoch {len(self.history.epochs)}, by batch {self.progress.batch}: the loss or the "
-            f"weights are no longer finite. {kept} Start again with a lower --lr, or with --max_grad_norm 1."
+            f"weights are no longer finite. {kept} {remedy}"
         )
