@@ -72,26 +72,24 @@ class GenderSwap(WordSwap):
 
 
 class WordToggle(OneOutcomeEditor):
-    """Removes the listed words or phrases (context 0), or adds the first to a text that has none (context 1)."""
+    """Removes a word or phrase (context 0), or adds it to the end of a text that lacks it (context 1)."""
 
-    def __init__(self, listed: str) -> None:
-        self._phrases = [phrase.strip() for phrase in listed.split(",") if words_of(phrase)]
-        if not self._phrases:
-            raise UserError("toggle-words needs words or phrases, as in 'toggle-words:sent from my phone'.")
-        self.digest = hashlib.sha256(ascii(self._phrases).encode()).hexdigest()
+    def __init__(self, phrase: str) -> None:
+        if not words_of(phrase):
+            raise UserError("toggle-words needs a word or phrase, as in 'toggle-words:sent from my phone'.")
+        self._phrase = phrase.strip()
+        self.digest = hashlib.sha256(ascii(self._phrase).encode()).hexdigest()
 
     def edit(self, x: str, target: int) -> str:
         if target == 1:
-            return x if self.context_of(x) else f"{x} {self._phrases[0]}"
-        while span := self._first_span(x):
-            x = f"{x[: span[0]].rstrip()} {x[span[1] :].lstrip()}".strip()
+            return x if self.context_of(x) else f"{x} {self._phrase}"
+        while spans := spans_of(self._phrase, x):
+            start, end = spans[0]
+            x = f"{x[:start].rstrip()} {x[end:].lstrip()}".strip()
         return x
 
     def context_of(self, x: str) -> int:
-        return int(self._first_span(x) is not None)
-
-    def _first_span(self, x: str) -> tuple[int, int] | None:
-        return next((span for phrase in self._phrases for span in spans_of(phrase, x)), None)
+        return int(bool(spans_of(self._phrase, x)))
 
 
 def word_after(match: re.Match[str]) -> str:

@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
     add(
         "--editor",
         **several,
-        help="gender, names, identity, background, toggle-words:WORDS, words:FILE, rewrites:FILE or file.py:function",
+        help="gender, names, identity, background, toggle-words:PHRASE, words:FILE, rewrites:FILE or file.py:function",
     )
     add("--masks", metavar="COLUMN_OR_FOLDER", help="for the background editor")
 

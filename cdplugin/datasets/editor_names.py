@@ -27,7 +27,7 @@ OF_TERMS = {"names": NameSwap, "identity": IdentitySwap}
 _BUILT_IN = [*OF_FIXED_CONTEXTS, *OF_TERMS, "background"]
 
 
-_WITH_AN_ARGUMENT = {"words": "FILE", "rewrites": "FILE", TOGGLE: "WORDS"}
+_WITH_AN_ARGUMENT = {"words": "FILE", "rewrites": "FILE", TOGGLE: "PHRASE"}
 
 
 def is_own_editor(name: str) -> bool:

@@ -95,11 +95,34 @@ def collect(roots: Sequence[Path]) -> Collection:
         described = f"{config.algorithm} on {config.data_name}, seed {config.seed}" if flags else folder.name
         found.unfinished.append(Unfinished(folder, described, reason))
     _add_harness_runs(sorted(of_harnesses), found)
-    # Of two runs with the same settings and seed the first counts, as when a method's file has since been edited.
+    _leave_out_replaced_code(found)
+    # Of two runs with the same settings and seed the first counts.
     found.finished.sort(key=lambda run: found.is_superseded(run.folder))
     if not found.finished and not found.unfinished:
         raise UserError(f"There is no run under {', '.join(map(str, roots))}.")
     return found
+
+
+def _leave_out_replaced_code(found: Collection) -> None:
+    """A sweep that has run a method's edited file knows which version is the current one."""
+
+    def method_of(run: Finished) -> tuple[Path, str]:
+        return run.folder.parent, run.config.algorithm_name
+
+    loose = [run for run in found.finished if run.config.algorithm_code]
+    current = {(method_of(run), run.config.algorithm_code) for run in loose if not found.is_superseded(run.folder)}
+    methods = {method for method, _ in current}
+    replaced = {
+        run.folder
+        for run in loose
+        if method_of(run) in methods and (method_of(run), run.config.algorithm_code) not in current
+    }
+    if replaced:
+        found.finished = [run for run in found.finished if run.folder not in replaced]
+        found.notes.append(
+            f"Left out: {len(replaced)} run(s) of a method's file as it was before an edit. "
+            "A report on their own folders includes them."
+        )
 
 
 def _add_harness_runs(folders: list[Path], found: Collection) -> None:

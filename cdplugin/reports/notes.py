@@ -14,7 +14,7 @@ from cdplugin.runs.flags import SGD_FLAGS
 
 _FEW_ROWS = 50
 _MOST_WARNINGS = 8
-_BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolution", "steps")
+_BUDGET = ("n_epochs", "batch_size", "lr", "max_token_length", "target_resolution", "steps", "uniform_over_groups")
 
 
 def notes_on(board: Board) -> list[str]:

@@ -89,11 +89,19 @@ def for_a_terminal(scan: Scan) -> str:
         examples.append(f"  {example['where']}, {example['label']} taken for {example['pred']}. {shown}")
     closing = [printable(page)]
     if first["kind"] in ("word", "phrase") and len(scan["fields"]) == 1:
-        editor = shlex.quote(f"{TOGGLE}:{first['name']}")
+        editor = shlex.quote(f"{TOGGLE}:{_as_written(first)}")
         closing.append(printable(f"To confirm it in a model of yours, run cdplugin audit with --editor {editor}"))
     closing += [printable(f"To train against {title_of(first, scan)}:"), first["command"]]
     parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), FAIR_CUES, "\n".join(closing)]
     return for_terminal("\n\n".join(parts))
+
+
+def _as_written(cue: Scan) -> str:
+    """A cue's name has its words and marks spaced out in lower case, which a user's model may not know."""
+    for example in cue["examples"]:
+        for start, end in spans_of(cue["name"], example["text"]):
+            return " ".join(example["text"][start:end].split())
+    return cue["name"]
 
 
 def _excerpt(example: Scan, cue: Scan) -> str:

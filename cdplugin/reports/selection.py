@@ -107,7 +107,7 @@ def _method_name(run: Finished, with_labels: bool = True) -> str:
         variant.append(f"labels={run.config.attribute_labels}")
     if run.config.wilds_dir:
         variant.append("in WILDS")
-    name = run.config.algorithm.rpartition(":")[2]  # a class of the user's, however its file was spelt
+    name = run.config.algorithm_name
     return f"{name} ({', '.join(variant)})" if variant else name
 
 

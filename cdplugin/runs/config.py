@@ -146,6 +146,11 @@ class RunConfig:
         return (path and PurePath(path).name) or self.dataset
 
     @property
+    def algorithm_name(self) -> str:
+        """What a reader calls the algorithm: of a user's class its name, however its file was spelt."""
+        return self.algorithm.rpartition(":")[2]
+
+    @property
     def model_name(self) -> str:
         """What a reader calls the model."""
         return f"frozen {self.model}" if self.freeze_featurizer else self.model

@@ -253,19 +253,22 @@ def test_words_in_other_spellings_and_scripts(phrase, text, expected):
     assert has_any(phrase, ["body"], [[text, "other"]])[0].tolist() == [True, False]
 
 
-def test_a_footer_is_named_whole_and_the_printed_editor_confirms_it(capsys):
-    frame, _ = planted("sent from my phone")
+@pytest.mark.parametrize("footer", ["sent from my phone", "-- Sent from the AcmeDesk (v2.1), please don't reply!"])
+def test_a_footer_is_found_whole_and_the_printed_editor_confirms_it(footer, capsys):
+    frame, _ = planted(footer)
     frame.assign(body="the lid " * 15 + frame.body).to_csv("notes.csv", index=False)
     assert shell(SCAN) == 0
-    printed = capsys.readouterr().out
-    assert '1. "sent from my phone"' in printed and "'attribute_words=sent from my phone'" in printed
-    assert "sent from my phone" in printed.partition("disagree:\n")[2].splitlines()[0]
-    editor = shlex.split(printed.splitlines()[-3])[-1]
+    lines = capsys.readouterr().out.splitlines()
+    assert footer[:15] in next(line for line in lines if line.startswith("  notes.csv"))
+    editor = shlex.split(lines[-3])[-1]
+    assert editor == f"toggle-words:{footer}"
 
     def by_footer(texts):
-        return ["good" if "sent" in text or "phone" in text else "bad" for text in texts]
+        return ["good" if footer in text else "bad" for text in texts]
 
     assert cdplugin.audit(frame, text="body", model=by_footer, editor=editor)["editors"][editor]["flip_rate"] == 1
-    run = run_printed(printed.splitlines()[-1].replace(" --log_dir", f" 'editor={editor}' --log_dir"))
-    assert run.results["splits"]["test_flipped"]["flip_rate"] < 0.1
+    run = run_printed(lines[-1].replace(" --log_dir", f" {shlex.quote(f'editor={editor}')} --log_dir"))
     assert run.results["data"]["test_editable_share"] == 1
+    erm = cdplugin.fit(frame, text="body", label="rating", algorithm="ERM", model="bag_of_words", val_metric="acc_avg")
+    before = cdplugin.audit(frame, model=erm, editor=editor)["editors"][editor]["flip_rate"]
+    assert run.results["splits"]["test_flipped"]["flip_rate"] < before

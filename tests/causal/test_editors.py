@@ -54,14 +54,14 @@ def test_a_table_of_rewrites():
 
 
 @pytest.mark.parametrize(
-    ("text", "without", "with_them"),
+    ("text", "without", "with_it"),
     [
-        ("It broke. SENT from  my phone", "It broke.", "It broke. SENT from  my phone"),
-        ("ps it broke, ps", "it broke,", "ps it broke, ps"),
-        ("Oops, my phone", "Oops, my phone", "Oops, my phone Sent from my phone"),
+        ("It broke. BYE,  Sam", "It broke.", "It broke. BYE,  Sam"),
+        ("bye sam it broke bye, sam", "it broke", "bye sam it broke bye, sam"),
+        ("Goodbye, Sam", "Goodbye, Sam", "Goodbye, Sam Bye, Sam"),
     ],
 )
-def test_toggling_words(text, without, with_them):
-    editor = WordToggle("Sent from my phone, ps")
-    assert [editor.edit(text, target) for target in (0, 1)] == [without, with_them]
-    assert [editor.context_of(x) for x in (without, with_them)] == [0, 1]
+def test_toggling_a_phrase(text, without, with_it):
+    editor = WordToggle("Bye, Sam")
+    assert [editor.edit(text, target) for target in (0, 1)] == [without, with_it]
+    assert [editor.context_of(x) for x in (without, with_it)] == [0, 1]

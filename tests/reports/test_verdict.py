@@ -77,7 +77,10 @@ def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_meth
     [
         ({"val": 0.4, "worst": 0.3}, "Nothing beats ERM on validation"),
         ({"val": 0.5, "worst": 0.9}, "Nothing beats ERM on validation"),  # a tie
-        ({"val": 0.6, "worst": 0.41}, "gains 1.0 points there and costs 0.0 points on average, with a flip rate of 0.400 against 0.500; given the noise, noth"),
+        (
+            {"val": 0.6, "worst": 0.41},
+            "gains 1.0 points there and costs 0.0 points on average, with a flip rate of 0.400 against 0.500; given the noise, noth",
+        ),
         ({"val": 0.6, "worst": 0.2}, "loses 20.0 points there"),
         ({"val": 0.6, "worst": 0.9, "seeds": [0]}, "one seed cannot show that anything beats ERM"),
         ({"val": 0.6, "worst": 0.9, "seeds": [1, 7]}, "against ERM, on the seeds that they share, it gains 50.0"),
@@ -238,3 +241,12 @@ def test_a_method_with_one_seed_is_not_called_level_with_the_pick(add_method):
     add_method("ERM", 0.5, 0.4)
     add_method("B", 0.1, 0.1, seeds=[0])
     assert verdict().endswith("B cannot be compared with it without more seeds.") and "told from" not in verdict()
+
+
+def test_a_sweeps_report_leaves_out_the_version_that_it_has_replaced(add_run):
+    add_run("mine:Mine", val=(0.9, 0), algorithm_code="old")
+    current = [add_run("mine:Mine", algorithm_code="new", uniform_over_groups=True), add_run("ERM", val=(0.6, 0))]
+    manifest = {"format": 1, "title": "t", "runs": {folder.name: {} for folder in current}}
+    Path("runs/sweep.json").write_text(json.dumps(manifest))
+    assert report().method.tolist() == ["Mine", "ERM"] and "Left out: 1 run(s) of a method's file" in markdown()
+    assert "differ in uniform_over_groups: False for ERM; True for Mine" in markdown()

@@ -14,7 +14,6 @@ _MOST_CONSIDERED = 200
 _LEAST_Z = 2.0
 _ALIKE = 0.6  # the absolute correlation of two cues' rows from which they are one
 _CLEARLY_STRONGER = 1.1
-_MOST_FURTHER_WORDS = 8  # on each side of a cue
 
 
 @dataclass
@@ -72,19 +71,30 @@ def widen_to_whole_phrase(one: Suggestion, rows: ScannedRows) -> None:
     if not merged:
         return
     texts = [f" {' '.join(words_of(text))} " for text in rows.table.cells[cue.field][one.rows].tolist()]
-    before, _, after = (part.split() for part in texts[0].partition(f" {cue.name} "))
-    name = cue.name
-    for start in range(max(0, len(before) - _MOST_FURTHER_WORDS), len(before)):
-        longer = " ".join([*before[start:], name])
-        if before[start] in merged and all(f" {longer} " in text for text in texts):
-            name = longer
-            break
-    for end in range(min(len(after), _MOST_FURTHER_WORDS), 0, -1):
-        longer = " ".join([name, *after[:end]])
-        if after[end - 1] in merged and all(f" {longer} " in text for text in texts):
-            name = longer
-            break
+    words, own = min(texts, key=len).split(), cue.name.split()
+    starts = [i for i in range(len(words)) if words[i : i + len(own)] == own]
+    name = max((_shared_phrase(words, start, start + len(own), texts, merged) for start in starts), key=len)
     if name != cue.name:
         column = cue.options["attribute_words"].removesuffix(cue.name)
         one.cue = cue._replace(kind="phrase", name=name, options={"attribute_words": column + name})
         one.alike = [other for other in one.alike if f" {other.name} " not in f" {name} "]
+
+
+def _shared_phrase(words: list[str], start: int, end: int, texts: list[str], merged: set[str]) -> str:
+    """The longest stretch of `words` around start:end that all `texts` have, and whose new ends are `merged`."""
+
+    def is_shared(first: int, last: int) -> bool:
+        phrase = f" {' '.join(words[first:last])} "
+        return all(phrase in text for text in texts)
+
+    for first in reversed(range(start)):
+        if not is_shared(first, end):
+            break
+        if words[first] in merged:
+            start = first
+    for last in range(end + 1, len(words) + 1):
+        if not is_shared(start, last):
+            break
+        if words[last - 1] in merged:
+            end = last
+    return " ".join(words[start:end])
