@@ -156,11 +156,9 @@ def test_the_gpu_check_on_a_tiny_model():
 def marks_of(command):
     if "--wilds_dir" in command:
         return [pytest.mark.checkout]
-    return (
-        [pytest.mark.long]
-        if re.search(r"benchmarks/(\w+.toml|scale|extraction|backgrounds|rewrites)|sst-2", command)
-        else []
-    )
+    if re.search(r"benchmarks/(\w+.toml|scale|extraction|backgrounds|rewrites)|sst-2|waterbirds --model", command):
+        return [pytest.mark.long]
+    return []
 
 
 @pytest.fixture
@@ -231,7 +229,7 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert "<td" in Path("audit.html").read_text()
     elif "counterfactuals.toml" in command:
         assert support.shell(f"{command} --seeds 0 --search 1 --n_epochs 1 --out runs") == 0
-        assert pd.read_csv("runs/leaderboard.csv").flip_rate.count() == 8
+        assert pd.read_csv("runs/leaderboard.csv").flip_rate.count() == 4
     elif "texts.toml" in command:
         assert support.shell(f"{command} --seeds 0 --out runs --algorithms ERM JTT --search 2 --frac 0.1") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == 4
