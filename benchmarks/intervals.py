@@ -96,7 +96,7 @@ def gains(sizes: Any, erm: Any, other: Any, n_seeds: int, redrawn: float, n_samp
             test = {"n": len(group), "acc_avg": is_right.mean(), "acc_wg": by_group.min()}
             test |= {"acc_by_group": dict(enumerate(by_group)), "count_by_group": dict(enumerate(sizes))}
             results = {"best_epoch": 0, "splits": {"test": test}}
-            picks[seed] = Pick(Path(), results, {"epoch": 0}, (0, 0))
+            picks[seed] = Pick(Path(), results, entry={"epoch": 0}, val_score=(0, 0))
         return Method(name, picks, {}, 1)
 
     truth, found = np.min(other) - np.min(erm), []
@@ -121,7 +121,8 @@ def false_wins(has_counts: bool, n_samples: int) -> float:
         if has_counts:
             test |= {"n": sizes.sum(), "count_by_group": dict(enumerate(sizes))}
         on_validation = (rng.binomial(sizes // 5, accuracy) / (sizes // 5)).min()
-        return Pick(Path(), {"best_epoch": 0, "splits": {"test": test}}, {"epoch": 0}, (on_validation, 0))
+        results = {"best_epoch": 0, "splits": {"test": test}}
+        return Pick(Path(), results, entry={"epoch": 0}, val_score=(on_validation, 0))
 
     n_wins = 0
     for _ in range(n_samples):
