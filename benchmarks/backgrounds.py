@@ -11,12 +11,12 @@ from PIL import Image, ImageOps
 
 from cdplugin.causal.attribute_probe import probed
 from cdplugin.core.devices import best_device
+from cdplugin.data.stored import FEATURE_CACHE
 from cdplugin.datasets.interface import split_rows
-from cdplugin.files.stored import FEATURE_CACHE
 from cdplugin.hosts.builtin.runner import dataset_of
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.runs.settings import config_from
-from cdplugin.training.model_spec import model_spec
+from cdplugin.training.requirements import model_spec
 
 SIDE, N_SHOWN = 160, 8
 

@@ -22,13 +22,13 @@ from ratios import ratio_as_text
 
 from cdplugin.core.devices import keep_freed_memory
 from cdplugin.core.patches import import_onnxruntime
-from cdplugin.files.writing import aligned
+from cdplugin.data.writing import aligned
 from cdplugin.hosts.builtin.runner import dataset_of
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.hub import model_folder
 from cdplugin.runs.settings import config_from
-from cdplugin.training.model_spec import model_spec
+from cdplugin.training.requirements import model_spec
 
 IMAGE_BATCHES, TEXT_BATCHES = [16], [8, 32, 64]  # the others count at their quickest size
 Contender = Callable[[list[int]], np.ndarray]

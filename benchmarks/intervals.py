@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cdplugin.core.rows import Column, Rows
+from cdplugin.data.writing import aligned
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.files.writing import aligned
 from cdplugin.reports.boards import Method, Pick
 from cdplugin.reports.selection import mean_score
 from cdplugin.reports.standings import gain_over

@@ -9,8 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 import cdplugin
-from cdplugin.api.worksheets.sheet import COLUMNS, row_id, task_of
 from cdplugin.cli.main import main
+from cdplugin.worksheets.sheet import COLUMNS, row_id, task_of
 
 CONTEXTS = ("that the service was bad", "that the service was good")
 

@@ -21,7 +21,7 @@ import numpy as np
 from contenders import CONTENDERS, Case, synchronise
 from ratios import ratio_as_text
 
-from cdplugin.files.writing import aligned
+from cdplugin.data.writing import aligned
 
 ON_TEXT = ["WILDS", "Trainer", "Trainer, grouped by length", "ours"]
 

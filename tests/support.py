@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 from scipy.special import softmax
 
-from cdplugin.algorithms.arguments import Batch, TrainingSummary
+from cdplugin.algorithms.base import Batch, TrainingSummary
 from cdplugin.cli import main, run_expt
 from cdplugin.core.rows import Column, Rows
 from cdplugin.evaluation.predictions import Predictions

@@ -24,7 +24,7 @@ from tests.support import ROOT, blocks, commands
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS, EXTENDING = ROOT / "docs/results.md", ROOT / "docs/extending.md"
 HARNESSES = ROOT / "docs/harnesses.md"  # tests/hosts/test_harness_checkouts.py runs it
-# This suite itself, a test below, tests/hosts/test_processes.py and tests/api/test_worksheet_fill.py.
+# This suite itself, a test below, tests/hosts/test_processes.py and tests/worksheets/test_worksheet_fill.py.
 RUN_ELSEWHERE = ("make test", "make gpu-check", "torchrun", "accelerate", "cdplugin worksheet fill")
 
 

@@ -76,7 +76,7 @@ def test_a_duplicate_name_is_an_error(monkeypatch):
 
 def test_a_package_keeps_a_name_that_it_had_before_us(monkeypatch):
     monkeypatch.setattr(registry, "entry_points", lambda group: [EntryPoint("mlp", "math:sqrt", group)])
-    models = registry.Registry("model", mlp="models.tabular:mlp")
+    models = registry.Registry("model", mlp="models.small:mlp")
     assert models.load("mlp")(9) == 3 and not models.is_ours("mlp")
 
 

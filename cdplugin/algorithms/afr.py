@@ -6,8 +6,7 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.arguments import HeldOut, TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, HeldOut, TrainingSummary
 from cdplugin.core.exact_head import fit_path
 from cdplugin.core.options import NonNegative, Positive
 

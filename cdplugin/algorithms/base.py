@@ -1,15 +1,132 @@
-"""The interface between a method and any host."""
+"""The interface between a method and any host: the hooks, and what they are given."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cdplugin.algorithms.arguments import Batch, HeldOut, Outputs, RunStage, TrainingSummary
-from cdplugin.causal.protocols import Example
+from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
+from cdplugin.editors.base import ContextModel, Editor, Example
+from cdplugin.evaluation.predictions import Predictions
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSummary:
+    """The training split, as an algorithm's constructor sees it. Its arrays have one entry for each training row.
+
+    Attributes:
+        id: Row numbers in the dataset.
+        y, z: The codes of the label and of the attribute.
+        group: The code of the group by --groupby_fields, which is below `n_groups`.
+        weight: How often the sampler delivers the row in an epoch, on average.
+        editor, context_model: The dataset's, or None.
+
+    Example:
+        self.register_buffer("is_rare", torch.from_numpy(train.by_id(train.y != train.z)))
+    """
+
+    rows: Rows
+    id: np.ndarray
+    group: np.ndarray
+    n_groups: int
+    weight: np.ndarray
+    get_input: Callable[[int], Any]
+    editor: Editor | None = None
+    context_model: ContextModel | None = None
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.rows.y
+
+    @property
+    def z(self) -> np.ndarray:
+        return self.rows.z.codes
+
+    def examples(self, step: int = 1) -> Iterator[Example]:
+        for id, y, z in zip(*(array[::step].tolist() for array in (self.id, self.y, self.rows.z.codes)), strict=True):
+            yield Example(id, self.get_input(id), y, z)
+
+    def by_id(self, values: np.ndarray) -> np.ndarray:
+        """Values for the training rows, spread out so that `Batch.id` and `Example.id` index them."""
+        spread = np.zeros((self.id.max() + 1, *values.shape[1:]), np.float32)
+        spread[self.id] = values
+        return spread
+
+
+class Batch(NamedTuple):
+    """The rows of one training batch: their numbers in the dataset (`id`), and the codes `y`, `z` and `group`.
+
+    After `augment` has edited a row, the codes are those of the edit.
+
+    Example:
+        F.cross_entropy(logits, batch.y)
+    """
+
+    id: Tensor
+    y: Tensor
+    z: Tensor
+    group: Tensor
+
+
+class Outputs:
+    """What the model made of one training batch. Hosts build it, and `objective` reads it.
+
+    Attributes:
+        logits: Rows × classes.
+        features: Rows × features, the inputs of the model's last layer.
+        views: The `Outputs` of each input that the hook `views` gave for a row. The first is this one's.
+
+    Example:
+        (out.views[0].logits - out.views[1].logits).square().mean()
+    """
+
+    def __init__(self, logits: Tensor, features: Tensor | None = None, other_views: tuple["Outputs", ...] = ()) -> None:
+        self.logits = logits
+        self._features, self._other_views = features, other_views
+
+    @property
+    def features(self) -> Tensor:
+        if self._features is None:
+            raise UserError('This model gives no features. To learn why, add "features" to the algorithm\'s requires.')
+        return self._features
+
+    @property
+    def views(self) -> tuple["Outputs", ...]:
+        return (self, *self._other_views)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """The rows that `refit` may fit on, as NumPy arrays. The algorithm's `refit_on` says which they are.
+
+    Attributes:
+        features: Rows × features, the inputs of the model's last layer.
+        id: Row numbers in the dataset.
+        y, z, group: The codes of each row's label, attribute value and evaluation group.
+        weight: Classes × features, the last layer as it was trained.
+        bias: One number for each class, or None where that layer has no bias.
+
+    Example:
+        trained_logits = held_out.features @ held_out.weight.T + held_out.bias
+    """
+
+    features: np.ndarray
+    id: np.ndarray
+    y: np.ndarray
+    z: np.ndarray
+    group: np.ndarray
+    weight: np.ndarray
+    bias: np.ndarray | None
+
+
+class RunStage(Protocol):
+    """Trains another model on this run's data, and returns its last epoch's predictions for the training rows."""
+
+    def __call__(self, algorithm: str = "ERM", **flags: Any) -> Predictions: ...
 
 
 class Algorithm(nn.Module):

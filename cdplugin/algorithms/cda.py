@@ -6,13 +6,12 @@ target drawn uniformly. The two methods differ only in the context that they ass
 
 import numpy as np
 
-from cdplugin.algorithms.arguments import TrainingSummary
+from cdplugin.algorithms.base import TrainingSummary
 from cdplugin.algorithms.counterfactuals import Counterfactuals
 from cdplugin.causal.contexts import likely, most_likely
-from cdplugin.causal.protocols import Example
-from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError
-from cdplugin.core.options import Probability
+from cdplugin.core.options import Contexts, ContextSource, Probability
+from cdplugin.editors.base import Example
 
 
 class _Augmentation(Counterfactuals):

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.causal.contexts import posteriors
-from cdplugin.causal.protocols import Example, draw
-from cdplugin.core.choices import ContextSource
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import ContextSource
+from cdplugin.editors.base import Example, draw
 
 _TRIAL_ROWS = 5000  # the trial pass is bounded, since a user's editor may be slow
 _NOTABLE_ASSOCIATION = 0.1

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.arguments import Batch, RunStage, TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, Batch, RunStage, TrainingSummary
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Positive
 

@@ -5,12 +5,11 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from cdplugin.algorithms.arguments import Batch, Outputs, TrainingSummary
+from cdplugin.algorithms.base import Batch, Outputs, TrainingSummary
 from cdplugin.algorithms.counterfactuals import Counterfactuals
 from cdplugin.causal.contexts import most_likely
-from cdplugin.causal.protocols import Example, draw, edits_own_context
-from cdplugin.core.choices import ContextSource
-from cdplugin.core.options import NonNegative
+from cdplugin.core.options import ContextSource, NonNegative
+from cdplugin.editors.base import Example, draw, edits_own_context
 
 
 class LogitPairing(Counterfactuals):

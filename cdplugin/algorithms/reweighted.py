@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.algorithms.arguments import Batch, TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 
 
 class Reweighted(Algorithm):

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 
 
 class SUBG(Algorithm):

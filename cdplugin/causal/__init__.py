@@ -1,1 +1,1 @@
-"""Structural models, priors, editors and context models."""
+"""Structural models, priors, context models, and the ways to infer an attribute."""

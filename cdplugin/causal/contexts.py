@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.protocols import ContextModel, Editor, Example
-from cdplugin.core.choices import ContextSource
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import ContextSource
 from cdplugin.core.rows import Rows
-from cdplugin.inputs.kinds import kind_of
+from cdplugin.data.kinds import kind_of
+from cdplugin.editors.base import ContextModel, Editor, Example
 
 
 class RevealedContexts:

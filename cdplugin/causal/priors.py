@@ -5,10 +5,10 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from cdplugin.core.choices import PriorKind
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import PriorKind
 from cdplugin.core.rows import MOST_JOINT_VALUES, Rows
-from cdplugin.files.writing import aligned
+from cdplugin.data.writing import aligned
 
 Estimator = Literal["auto", "counts", "learned"]
 ROWS_PER_CLASS_TO_COUNT = 10  # a value of z with fewer rows a class than this is thin

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command, add_reading_flags
-from cdplugin.core.choices import Missing, PriorKind
 from cdplugin.core.errors import UserError, printable
-from cdplugin.core.options import Count, Share
+from cdplugin.core.options import Count, Missing, PriorKind, Share
 from cdplugin.runs.flags import Parser, typed_as
 
 
@@ -61,10 +60,9 @@ def print_audit(
 
     FILE is one table or folder of yours, or one or more files from a run's predictions folder.
     """
-    from cdplugin.evaluation.limits import Limit, checks_of
-    from cdplugin.files.writing import claim_outputs, strict_json
-    from cdplugin.reports.audit_files import write_junit, write_page
-    from cdplugin.reports.audit_text import for_a_terminal, gate_line
+    from cdplugin.audits.limits import Limit, checks_of
+    from cdplugin.audits.report import for_a_terminal, gate_line, write_junit, write_page
+    from cdplugin.data.writing import claim_outputs, strict_json
 
     inputs = _files_among([*options["files"], options["model"], options["masks"], *(options["editor"] or ())])
     if junit:  # if the audit fails or is killed, no earlier pass is left standing
@@ -94,8 +92,8 @@ def print_audit(
 
 def record_refusal(arguments: Sequence[str], error: UserError) -> None:
     """Puts the error in the file of --junit. It finds that flag itself, since the others may be what was refused."""
-    from cdplugin.files.writing import claim_outputs
-    from cdplugin.reports.audit_files import write_junit
+    from cdplugin.audits.report import write_junit
+    from cdplugin.data.writing import claim_outputs
 
     parser = Parser(add_help=False)
     parser.add_argument("--junit", type=Path, nargs="?")
@@ -113,8 +111,7 @@ def _files_among(arguments: Sequence[Any]) -> list[str]:
 
 
 def _audited(files: list[Path], calibrate: bool, correct: PriorKind | None, **of_a_table: Any) -> dict[str, Any]:
-    from cdplugin.api.auditing import audit
-    from cdplugin.api.auditing.runs import audit_run_files
+    from cdplugin.audits.audit import audit, audit_run_files
 
     given = {name: value for name, value in of_a_table.items() if value is not None}
     if not given:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command
-from cdplugin.core.choices import ExportFormat
 from cdplugin.core.errors import printable
+from cdplugin.core.options import ExportFormat
 
 
 def add_to(commands: Any) -> None:
@@ -17,8 +17,8 @@ def add_to(commands: Any) -> None:
 
 def export(run: Path, to: ExportFormat, out: Path) -> None:
     """Write a run's model as a folder that needs no cdplugin."""
-    from cdplugin.api.exporting import export_run
-    from cdplugin.api.inference import load_run
+    from cdplugin.exports.export import export_run
+    from cdplugin.predictors.run import load_run
 
     export_run(load_run(run, "cpu"), out, to)
     print(printable(f"{out} holds the model. {out / 'README.md'} shows how to load it."))

@@ -8,7 +8,7 @@ from typing import Any
 
 import cdplugin
 from cdplugin.cli import audit, export, harness, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
-from cdplugin.cli.exits import exit_status
+from cdplugin.cli.command import exit_status
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.runs.flags import Parser
 

@@ -26,14 +26,14 @@ def predict(
 
     The new columns are pred, and p_CLASS for the probability of each class.
     """
-    from cdplugin.files.source import Reading
-    from cdplugin.files.table_writers import check_format_of
-    from cdplugin.files.writing import claim_outputs
+    from cdplugin.data.formats.source import Reading
+    from cdplugin.data.table_writers import check_format_of
+    from cdplugin.data.writing import claim_outputs
 
     check_format_of(out)
     claim_outputs([out], inputs=[file], overwrite=overwrite)
-    from cdplugin.api.inference import load_run
-    from cdplugin.api.predicting import predict_file
+    from cdplugin.predictors.files import predict_file
+    from cdplugin.predictors.run import load_run
 
     loaded = load_run(run)
     kind = loaded.inputs.kind

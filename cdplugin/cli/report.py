@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.cli.command import add_command
-from cdplugin.core.choices import RULES
+from cdplugin.core.options import RULES
 
 
 def add_to(commands: Any) -> None:
@@ -17,6 +17,6 @@ def add_to(commands: Any) -> None:
 
 def print_report(folders: list[Path], out: Path | None, rule: str, export: str | None) -> None:
     """Turn runs into a leaderboard: terminal, HTML, Markdown, CSV and LaTeX."""
-    from cdplugin.reports.reporting import report
+    from cdplugin.reports.report import report
 
     print(report(folders, out or folders[0], rule, export == "wilds"))

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command, add_reading_flags
-from cdplugin.core.choices import Missing
 from cdplugin.core.errors import UserError
-from cdplugin.core.options import Share
+from cdplugin.core.options import Missing, Share
 from cdplugin.runs.flags import typed_as
 
 
@@ -39,9 +38,9 @@ def print_scan(file: Path, json: bool, **options: Any) -> None:
     """
     if sum(options[name] is not None for name in ("text", "image", "features")) != 1:
         raise UserError("Name the input with one of --text, --image and --features.")
-    from cdplugin.api.scanning import scan
-    from cdplugin.files.writing import strict_json
-    from cdplugin.reports.scan_text import for_a_terminal
+    from cdplugin.data.writing import strict_json
+    from cdplugin.scans.report import for_a_terminal
+    from cdplugin.scans.scan import scan
 
     found = scan(file, **{name: value for name, value in options.items() if value is not None})
     print(strict_json(found, ensure_ascii=True) if json else for_a_terminal(found))

@@ -6,9 +6,8 @@ from typing import Any, get_args
 
 from cdplugin.cli import run_expt
 from cdplugin.cli.command import add_command
-from cdplugin.core.choices import Keep
 from cdplugin.core.errors import RunStopped, UserError, for_terminal
-from cdplugin.core.options import Count, Index, literal
+from cdplugin.core.options import Count, Index, Keep, literal
 from cdplugin.runs.flags import KeyValues, parse_flags, typed_as
 
 
@@ -60,9 +59,9 @@ def sweep(
 
     Flags of run_expt.py after FILE apply to every run. Run it again to resume.
     """
-    from cdplugin.reports.reporting import claim_report, report
+    from cdplugin.reports.report import claim_report, report
     from cdplugin.sweeps.planning import read_sweep
-    from cdplugin.sweeps.sweeping import print_plan, run_sweep
+    from cdplugin.sweeps.sweep import print_plan, run_sweep
 
     if slurm and launcher != "slurm":
         raise UserError("--slurm applies only with --launcher slurm.")

@@ -15,6 +15,6 @@ def wilds_evaluate(checkout: Path, rest: list[str]) -> None:
 
     The arguments after WILDS_DIR are that script's own.
     """
-    from cdplugin.hosts.wilds.official_scores import run_evaluate_script
+    from cdplugin.hosts.wilds.launch import run_evaluate_script
 
     run_evaluate_script(checkout, rest)

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command, add_encoding_flag
-from cdplugin.core.choices import Contexts, ContextSource
 from cdplugin.core.errors import UserError, printable
-from cdplugin.core.options import Count, Probability
+from cdplugin.core.options import Contexts, ContextSource, Count, Probability
 from cdplugin.runs.flags import FLAGS, add_flag, typed_as
 
 
@@ -57,9 +56,9 @@ def write_sheet(
     **options: Any,
 ) -> None:
     """Write a sheet that asks for each text in other contexts."""
-    from cdplugin.api.worksheets.exporting import export_sheet
+    from cdplugin.data.writing import claim_outputs
     from cdplugin.datasets.loading import load_dataset
-    from cdplugin.files.writing import claim_outputs
+    from cdplugin.worksheets.export import export_sheet
 
     if dataset is None:
         raise UserError("Name the dataset with -d, and its options with --dataset_kwargs, as for run_expt.py.")
@@ -86,16 +85,16 @@ def answer_sheet(
 
     Run it again to go on after a stop. No text leaves this machine without --base_url.
     """
-    from cdplugin.api.worksheets.filling import fill_sheet
-    from cdplugin.api.worksheets.writers import Outcome, Writer
-    from cdplugin.files.writing import claim_outputs
+    from cdplugin.data.writing import claim_outputs
+    from cdplugin.worksheets.fill import fill_sheet
+    from cdplugin.worksheets.writers import Outcome, Writer
 
     def start_writer() -> Writer:
         if base_url is not None:
-            from cdplugin.api.worksheets.server_writer import ServerWriter
+            from cdplugin.worksheets.server_writer import ServerWriter
 
             return ServerWriter(base_url, model, max_tokens, parallel or 4)
-        from cdplugin.api.worksheets.local_writer import LocalWriter
+        from cdplugin.worksheets.local_writer import LocalWriter
 
         return LocalWriter(model, max_tokens)
 
@@ -117,10 +116,9 @@ def answer_sheet(
 
 def read_sheet(sheet: Path, out: Path, overwrite: bool, encoding: str | None) -> None:
     """Turn a filled sheet into a table of rewrites."""
-    from cdplugin.api.worksheets.importing import import_lines
-    from cdplugin.api.worksheets.probe import FEWEST_TEXTS, placement
-    from cdplugin.api.worksheets.sheet import read_lines
-    from cdplugin.files.writing import claim_outputs
+    from cdplugin.data.writing import claim_outputs
+    from cdplugin.worksheets.probe import FEWEST_TEXTS, placement
+    from cdplugin.worksheets.sheet import import_lines, read_lines
 
     claim_outputs([out], inputs=[sheet], overwrite=overwrite)
     lines = read_lines(sheet, encoding)

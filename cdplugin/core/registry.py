@@ -120,8 +120,8 @@ models = Registry(
     "model",
     bag_of_words="models.small:bag_of_words",
     small_cnn="models.small:small_cnn",
-    linear="models.tabular:linear",
-    mlp="models.tabular:mlp",
+    linear="models.small:linear",
+    mlp="models.small:mlp",
 )
 metrics = Registry(
     "metric",

@@ -1,8 +1,14 @@
-"""Loading a function or a class from a user's own module or file."""
+"""A user's own module or file: loading a name from it, and knowing it by its content."""
 
+import ast
+import hashlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,3 +49,77 @@ def import_from_file_or_module(target: str) -> Any:
     if taken is not None and Path(taken.origin or "").resolve() != file:
         raise UserError(f"Cannot load {target!r}: another module is named {file.stem} already. Rename the file.")
     return import_named(f"{file.stem}:{target.rpartition(':')[2]}", file.parent)
+
+
+_NEVER_OWN = {"cdplugin", "wilds", "__main__", *sys.stdlib_module_names}
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def code_digest(module: str, file: Path | None = None) -> str | None:
+    """Of a module that has been imported, or of a loose `file`. Where they lie does not count.
+
+    None for a module without a source file, and for one of ours. A file that imports no other has its own digest.
+    """
+    package = None if file else module.partition(".")[0]
+    folders = [file.parent, Path.cwd()] if file else []
+    start = file or _source(module, folders, package)
+    if start is None:
+        return None
+    found, waiting = {start}, [(module, start)]
+    while waiting:
+        name, path = waiting.pop()
+        for imported in _imports(path.read_bytes(), name if path.stem == "__init__" else name.rpartition(".")[0]):
+            if (source := _source(imported, folders, package)) and source not in found:
+                found.add(source)
+                waiting.append((imported, source))
+    others = sorted(hashlib.sha256(path.read_bytes()).digest() for path in found - {start})
+    return hashlib.sha256(b"".join([start.read_bytes(), *others])).hexdigest()[:8]
+
+
+def _source(module: str, folders: list[Path], package: str | None) -> Path | None:
+    """The module's file, if it is the user's. Of installed libraries, only `package` is."""
+    top, *rest = module.split(".")
+    if top in _NEVER_OWN or not all(map(str.isidentifier, (top, *rest))):
+        return None
+    for place in [*(folder / top for folder in folders), *_places(top)]:
+        is_library = not _LIBRARY_FOLDERS.isdisjoint(place.parts) and place.parent not in folders and top != package
+        if is_library or (place.parent / "configs" / "supported.py").exists():  # a checkout's script is on the path
+            continue
+        for path in (place.joinpath(*rest, "__init__.py"), place.joinpath(*rest).with_suffix(".py")):
+            if path.is_file():
+                return path.resolve()
+    return None
+
+
+def _places(top: str) -> list[Path]:
+    """Where Python finds a top-level module or package, without any suffix. Nothing is imported."""
+    spec: ModuleSpec | None = None
+    with suppress(ImportError, ValueError):
+        spec = find_spec(top)
+    if spec is None:
+        return []
+    if spec.submodule_search_locations:
+        return list(map(Path, spec.submodule_search_locations))
+    return [Path(os.path.splitext(spec.origin)[0])] if spec.origin else []
+
+
+@lru_cache(maxsize=1024)
+def _imports(source: bytes, package: str) -> tuple[str, ...]:
+    """Every name that may be a module which the source imports, at any depth of its functions."""
+    with suppress(SyntaxError, ValueError):  # which its import will say, if it is ever reached
+        return tuple({name for node in ast.walk(ast.parse(source)) for name in _imported_by(node, package)})
+    return ()
+
+
+def _imported_by(node: ast.AST, package: str) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield from (alias.name, alias.name.partition(".")[0])
+    elif isinstance(node, ast.ImportFrom):
+        above = [package.rsplit(".", node.level - 1)[0]] if node.level else []
+        module = ".".join(filter(None, [*above, node.module]))
+        yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+    elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
+        called, name = getattr(node.func, "attr", getattr(node.func, "id", None)), str(node.args[0].value)
+        if called in ("import_module", "__import__"):
+            yield package + name if name.startswith(".") else name

@@ -8,11 +8,11 @@ import numpy as np
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
+from cdplugin.data.downloads import Remote, fetch_file
+from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.benchmarks import local_bundle
 from cdplugin.datasets.reviews import read_reviews, sample_distinct
-from cdplugin.files.downloads import Remote, fetch_file
-from cdplugin.inputs.text import TEXT_DEFAULTS
 
 CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFilesSmall"
 # How many reviews to take from the start of each file. The whole of Books would be several gigabytes.

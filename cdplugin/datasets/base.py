@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
 
-from cdplugin.causal.protocols import ContextModel, Editor
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.rows import Column, Rows
+from cdplugin.data.stored_images import StoredImages
 from cdplugin.datasets.interface import split_rows
+from cdplugin.editors.base import ContextModel, Editor
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import flat, summarise
-from cdplugin.inputs.stored_images import StoredImages
 
 SPLIT_NAMES = {"train": "Train", "val": "Validation", "test": "Test", "id_test": "Test (training domains)"}
 FLIPPED = "_flipped"

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
+from cdplugin.data.downloads import Remote, fetch_folder
+from cdplugin.data.images import load_as_wilds_does
+from cdplugin.data.kinds import TEXT_DEFAULTS
+from cdplugin.data.masks import MaskedImages, masks_in_folder
+from cdplugin.data.stored_images import StoredImages
+from cdplugin.data.tables import split_names
 from cdplugin.datasets import celeba_text
 from cdplugin.datasets.interface import Dataset, split_rows
-from cdplugin.files.downloads import Remote, fetch_folder
-from cdplugin.files.images import load_as_wilds_does
-from cdplugin.files.tables import split_names
-from cdplugin.inputs.mask_files import masks_in_folder
-from cdplugin.inputs.masked_images import MaskedImages
-from cdplugin.inputs.stored_images import StoredImages
-from cdplugin.inputs.text import TEXT_DEFAULTS
+from cdplugin.editors.backgrounds import BackgroundEditor
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
 _CLASSES = {  # the class, and a file that shows the data is there

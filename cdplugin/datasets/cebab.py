@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cdplugin.causal.editors import RewriteTable
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column
+from cdplugin.data.downloads import Remote, fetch_folder
+from cdplugin.data.kinds import TEXT_DEFAULTS, text_key
+from cdplugin.data.records import Records
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.files.downloads import Remote, fetch_folder
-from cdplugin.files.records import Records
-from cdplugin.inputs.text import TEXT_DEFAULTS, text_key
+from cdplugin.editors.simple import RewriteTable
 
 Aspect = Literal["food", "service", "ambiance", "noise"]
 REMOTE = Remote(

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.delimited import ROW_NAME
-from cdplugin.files.tables import Table
+from cdplugin.data.formats.delimited import ROW_NAME
+from cdplugin.data.tables import Table
 
 IMAGES = "img_align_celeba"
 _ATTRIBUTES, _PARTITION = "list_attr_celeba", "list_eval_partition"

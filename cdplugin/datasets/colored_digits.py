@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image
 
-from cdplugin.causal.editors import ColorEditor
 from cdplugin.core.options import Index, Probability
 from cdplugin.core.rows import Column
+from cdplugin.data.splits import is_usual, stratified_splits
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.datasets.splitting import is_usual, stratified_splits
+from cdplugin.editors.simple import ColorEditor
 
 
 class ColoredDigits(AttributeDataset):

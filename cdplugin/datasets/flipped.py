@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from wilds.datasets.wilds_dataset import WILDSDataset
 
-from cdplugin.causal.editors import RewriteTable
-from cdplugin.causal.protocols import Editor, checked_edit, edits_own_context
-from cdplugin.causal.term_swap import TermSwap
-from cdplugin.causal.word_swap import WordSwap
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column, Rows
+from cdplugin.data.kinds import InputKind
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
 from cdplugin.datasets.benchmarks import metadata_column, with_attribute
 from cdplugin.datasets.interface import Dataset, input_kind, split_rows
-from cdplugin.inputs.base import InputKind
+from cdplugin.editors.base import Editor, checked_edit, edits_own_context
+from cdplugin.editors.simple import RewriteTable
+from cdplugin.editors.term_swap import TermSwap
+from cdplugin.editors.word_swap import WordSwap
 
 _OF_GENDER = re.compile(r"(?<![a-z])(gender|sex|(fe)?males?|(wo)?m[ae]n|she|masculine|feminine)(?![a-z])")
 log = logging.getLogger(__name__)

@@ -6,12 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from cdplugin.causal.protocols import ContextModel, Editor
 from cdplugin.core.rows import Rows
-from cdplugin.inputs.base import InputKind
-from cdplugin.inputs.image import IMAGE
-from cdplugin.inputs.kinds import find_kind, kind_of
-from cdplugin.inputs.stored_images import StoredImages
+from cdplugin.data.kinds import IMAGE, InputKind, find_kind, kind_of
+from cdplugin.data.stored_images import StoredImages
+from cdplugin.editors.base import ContextModel, Editor
 
 Splits = Mapping[str, np.ndarray]  # the row numbers that a run uses of each split
 

@@ -9,14 +9,14 @@ import numpy as np
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import Index
 from cdplugin.core.rows import Column
+from cdplugin.data.downloads import Remote, fetch_folder
+from cdplugin.data.examples import text_cells
+from cdplugin.data.kinds import TEXT_DEFAULTS
+from cdplugin.data.layouts import Part, parts_of
+from cdplugin.data.recoding import with_class_names
+from cdplugin.data.splits import first_alike, stratified_splits
+from cdplugin.data.tables import Table
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.datasets.splitting import first_alike, stratified_splits
-from cdplugin.files.downloads import Remote, fetch_folder
-from cdplugin.files.layouts import Part, parts_of
-from cdplugin.files.recoding import with_class_names
-from cdplugin.files.tables import Table
-from cdplugin.inputs.columns import text_cells
-from cdplugin.inputs.text import TEXT_DEFAULTS
 
 REMOTE = Remote("https://cims.nyu.edu/~sbowman/multinli/multinli_1.0.zip", "multinli_1.0.zip")
 PUBLISHED_SPLIT = "metadata_random.csv"

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.protocols import Editor
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column, Rows
-from cdplugin.datasets.editor_names import editor_named
+from cdplugin.data.attributes import attribute_column
+from cdplugin.data.features import FeatureEncoding
+from cdplugin.data.recoding import with_class_names
+from cdplugin.data.splits import first_alike, stratified_splits
+from cdplugin.data.tables import DATA_HAS_CHANGED, Table
+from cdplugin.data.words import CUE_PATTERN
 from cdplugin.datasets.interface import Dataset
-from cdplugin.datasets.pairs import LARGEST_LISTED_SET
-from cdplugin.datasets.splitting import first_alike, stratified_splits
-from cdplugin.datasets.table_attributes import attribute_column
 from cdplugin.datasets.table_splits import SplitRequest, strata_of, table_splits, what_is_asked
-from cdplugin.files.recoding import with_class_names
-from cdplugin.files.tables import DATA_HAS_CHANGED, Table
-from cdplugin.inputs.feature_columns import FeatureEncoding
-from cdplugin.inputs.words import CUE_PATTERN
+from cdplugin.editors.base import Editor
+from cdplugin.editors.names import editor_named
+from cdplugin.editors.pairs import LARGEST_LISTED_SET
 
 _LETTERS = {"train": "t", "val": "v", "test": "e", "id_test": "i", "": "-"}
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.paper_models import TONES, review_model
-from cdplugin.causal.protocols import Example
-from cdplugin.causal.structural import StructuralModel
+from cdplugin.causal.structural import TONES, StructuralModel, review_model
 from cdplugin.core.options import Count, Index, Probability
 from cdplugin.core.rows import Column
 from cdplugin.datasets.base import AttributeDataset
+from cdplugin.editors.base import Example
 
 # Each of five remarks suits the label with probability 0.7, so content alone gives at best 83.7%.
 N_REMARKS, FITTING_REMARK = 5, 0.7

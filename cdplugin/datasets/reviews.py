@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.records import Records, folded
+from cdplugin.data.records import Records, folded
 
 _TEXT = ("reviewText", "text", "review_body", "review")
 _VERDICT = ("overall", "rating", "stars", "star_rating", "sentiment")

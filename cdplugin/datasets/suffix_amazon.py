@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from cdplugin.causal.editors import SuffixEditor
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
+from cdplugin.data.downloads import Remote, fetch_file
+from cdplugin.data.kinds import TEXT_DEFAULTS
+from cdplugin.data.splits import is_usual, stratified_splits
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.reviews import read_reviews, sample_distinct
-from cdplugin.datasets.splitting import is_usual, stratified_splits
-from cdplugin.files.downloads import Remote, fetch_file
-from cdplugin.inputs.text import TEXT_DEFAULTS
+from cdplugin.editors.simple import SuffixEditor
 
 CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFiles"
 _KNOWN_SIZES = {"Appliances": 68_569_830}  # no checksum is published

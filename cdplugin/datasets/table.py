@@ -7,28 +7,24 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from cdplugin.causal.backgrounds import BackgroundEditor
 from cdplugin.causal.contexts import ColumnContexts
-from cdplugin.core.choices import Missing
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.options import Count, Index, Probability, Share
+from cdplugin.core.options import Count, Index, Missing, Probability, Share
 from cdplugin.core.rows import Rows
+from cdplugin.data.attributes import continuous_among, no_attribute, with_columns_of, words_column, words_in
+from cdplugin.data.examples import column_names, table_inputs
+from cdplugin.data.formats.source import Reading
+from cdplugin.data.kinds import KINDS, TEXT
+from cdplugin.data.layouts import Part, parts_of
+from cdplugin.data.masks import MaskedImages, masks_of_table
+from cdplugin.data.recoding import recoded
+from cdplugin.data.records import folded
+from cdplugin.data.tables import Table
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.datasets.pairs import pair_editor
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.datasets.table_attributes import continuous_among, no_attribute, with_columns_of, words_column, words_in
-from cdplugin.datasets.table_inputs import table_inputs
 from cdplugin.datasets.table_splits import SplitRequest
-from cdplugin.files.layouts import Part, parts_of
-from cdplugin.files.recoding import recoded
-from cdplugin.files.records import folded
-from cdplugin.files.source import Reading
-from cdplugin.files.tables import Table
-from cdplugin.inputs.columns import column_names
-from cdplugin.inputs.kinds import KINDS
-from cdplugin.inputs.mask_files import masks_of_table
-from cdplugin.inputs.masked_images import MaskedImages
-from cdplugin.inputs.text import TEXT
+from cdplugin.editors.backgrounds import BackgroundEditor
+from cdplugin.editors.pairs import pair_editor
 
 
 class TableDataset(AttributeDataset):

@@ -10,15 +10,9 @@ import numpy as np
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Rows
-from cdplugin.datasets.splitting import (
-    SEVENTY_TEN_TWENTY,
-    TOLERATED_SHARE,
-    linked_units,
-    plant_shortcut,
-    stratified_splits,
-)
-from cdplugin.files.layouts import SPLIT_WORDS
-from cdplugin.files.tables import Table, code_of
+from cdplugin.data.layouts import SPLIT_WORDS
+from cdplugin.data.splits import SEVENTY_TEN_TWENTY, TOLERATED_SHARE, linked_units, plant_shortcut, stratified_splits
+from cdplugin.data.tables import Table, code_of
 
 _SPLIT_SPELLINGS = {**SPLIT_WORDS, "0": "train", "1": "val", "2": "test"}
 _TITLES = {"train": "training", "val": "validation", "test": "test"}

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import ndtri, stdtrit
 
-from cdplugin.inputs.words import words_of
+from cdplugin.data.words import words_of
 
 _FEWEST_SHARED_WORDS, _LEAST_OVERLAP = 3, 0.6
 _LONGEST_FRAME = 24  # words. Longer texts that differ in one word overlap enough to be found as a family.

@@ -11,9 +11,8 @@ from scipy.special import betaincinv, ndtri
 
 from cdplugin.evaluation.copies import Copies
 from cdplugin.evaluation.correlations import Correlations
-from cdplugin.evaluation.flips import Flips
 from cdplugin.evaluation.metrics import group_accuracies
-from cdplugin.evaluation.predictions import Predictions
+from cdplugin.evaluation.predictions import Flips, Predictions
 
 TAIL = 0.025
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from cdplugin.causal.priors import offset_table
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import PriorKind
 from cdplugin.core.rows import Column, Rows
+from cdplugin.data.records import Records
+from cdplugin.data.stored import FORMAT, RESULTS, SCHEMA, read_versioned_json
+from cdplugin.data.tables import Table
+from cdplugin.data.writing import csv_text, write_json, write_text
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.files.records import Records
-from cdplugin.files.stored import FORMAT, SCHEMA, read_versioned_json
-from cdplugin.files.tables import Table
-from cdplugin.files.writing import csv_text, write_json, write_text
 
 _REQUIRED = ["id", "y", "z", "group", "pred", "logit_*"]
 
@@ -116,3 +118,19 @@ def read_predictions(path: Path) -> Predictions:
     train_weight = table.numbers("train_weight") if "train_weight" in table else None
     pred, example = Column("pred", label.values, codes("pred")).codes, codes("example") if "example" in table else None
     return Predictions(rows, logits, pred, matrix("offset_"), train_weight, example)
+
+
+def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
+    """[z, y] offsets to subtract: ERM learned P(y | x, z), and the prior that it absorbed is divided out."""
+    algorithm = read_versioned_json(predictions_folder.resolve().parent / RESULTS)["algorithm"]
+    if algorithm != "ERM":
+        raise UserError(
+            f"Correction after training is for ERM runs. This is {algorithm}, and would be corrected twice."
+        )
+    counts = read_versioned_json(predictions_folder / SCHEMA)["train_counts"]
+    if counts is None:
+        raise UserError(
+            "Correction after training needs an attribute with few values, of which training saw labels. "
+            "Train PriorCorrectedERM instead."
+        )
+    return offset_table(np.array(counts), prior)

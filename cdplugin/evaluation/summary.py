@@ -7,13 +7,12 @@ import numpy as np
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
-from cdplugin.core.group_words import group_words
-from cdplugin.evaluation import calibration
+from cdplugin.core.labels import group_words
+from cdplugin.evaluation import metrics as calibration
 from cdplugin.evaluation.correlations import Correlations
-from cdplugin.evaluation.flips import Flips
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.metrics import acc_wg, group_accuracies
-from cdplugin.evaluation.predictions import Predictions
+from cdplugin.evaluation.predictions import Flips, Predictions
 
 Summary = dict[str, Any]
 # The figures by which WILDS ranks methods on its benchmarks, where they are not also ours.

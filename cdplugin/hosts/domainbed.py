@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 from torchvision.datasets import ImageFolder
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.core.patches import patch_wilds
 from cdplugin.core.rows import Column
 from cdplugin.hosts.harness.base import Harness
-from cdplugin.hosts.harness.flags import peek_at
 from cdplugin.hosts.harness.guest import Guest, training_split
+from cdplugin.hosts.harness.script import peek_at
 
 
 class DomainBed(Harness):

@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.core.errors import import_extra
 from cdplugin.core.patches import patch_subpopbench
 from cdplugin.core.rows import Column
 from cdplugin.hosts.harness.base import Harness
-from cdplugin.hosts.harness.flags import peek_at
 from cdplugin.hosts.harness.guest import Guest, training_split
+from cdplugin.hosts.harness.script import peek_at
 
 
 class SubpopBench(Harness):

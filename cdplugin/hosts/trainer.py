@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch.utils.data import Dataset
 from transformers import Trainer
 
-from cdplugin.algorithms.prior_corrected_loss import PriorCorrectedLoss
+from cdplugin.algorithms.prior_corrected import PriorCorrectedLoss
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import options_of
 

@@ -7,9 +7,29 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from cdplugin.core.choices import Modality
 from cdplugin.core.errors import UserError, unknown
-from cdplugin.models.batch_norm import BatchNorm, tolerate_single_rows
+from cdplugin.core.options import Modality
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def tolerate_single_rows(model: nn.Module) -> None:
+    """Such a batch is normalised by the running statistics instead, so its row is still trained on."""
+    for module in model.modules():
+        if isinstance(module, BatchNorm) and _pause not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_pause)
+            module.register_forward_hook(_go_on)
+
+
+def _pause(module: nn.Module, inputs: Any) -> None:
+    if module.training and inputs[0].numel() == inputs[0].shape[1]:
+        vars(module).update(training=False, is_paused=True)
+
+
+def _go_on(module: nn.Module, inputs: Any, output: Any) -> None:
+    if vars(module).pop("is_paused", False):
+        module.training = True
+
 
 DEFAULT_LENGTH = 512
 # What the head reads: the embedding that the model's makers define, or the mean hidden state of a T5 with no decoder.

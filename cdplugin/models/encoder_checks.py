@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
-from cdplugin.inputs.image import IMAGE
+from cdplugin.data.kinds import IMAGE
+from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
 from cdplugin.models.base import Classifier, ModelSpec
 
 _ROUNDING = 0.02  # of a standardised feature or of a logit, with room for another device and for bf16

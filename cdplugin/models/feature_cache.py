@@ -1,11 +1,13 @@
-"""An encoder's features by the key of their input: in memory, and on disk for other runs."""
+"""An encoder's features: computed as fast as the device allows, and kept in memory and on disk."""
 
 import hashlib
+import io
 import json
 import logging
 import uuid
+import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -14,14 +16,87 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from torch import Tensor, nn
 
-from cdplugin.files.writing import atomic
-from cdplugin.models.base import ModelSpec
+from cdplugin.core.patches import import_onnxruntime
+from cdplugin.data.kinds import InputKind
+from cdplugin.data.writing import atomic
+from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.tokens import batches_by_length, to_device
+
+_ROWS_WORTH_AN_EXPORT = 128  # exporting ResNet-50 takes about as long as these save
+log = logging.getLogger(__name__)
+
+
+class Encoder:
+    """On a CPU, a convolutional network moves to ONNX Runtime once there is enough to do.
+
+    That runtime folds batch norm into the convolutions and fuses their activations. Transformers gain nothing there.
+    """
+
+    def __init__(self, model: Classifier, kind: InputKind, device: torch.device) -> None:
+        self.preprocess = model.preprocess
+        self._network, self._device = _Features(model).to(device).eval(), device
+        self._budget = kind.length_a_batch if device.type == "cpu" else 16 * kind.length_a_batch
+        self._may_export = device.type == "cpu" and _is_convolutional(model)
+        self._exported: Callable[[Tensor], np.ndarray] | None = None
+
+    @torch.no_grad()
+    def __call__(self, items: Sequence[Tensor]) -> np.ndarray:
+        """A row of features for each preprocessed input."""
+        if self._may_export and len(items) >= _ROWS_WORTH_AN_EXPORT:
+            self._may_export, self._exported = False, _exported(self._network, self.preprocess.collate([*items[:3]]))
+        batches = batches_by_length([len(item) for item in items], self._budget)
+        # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
+        encode = self._exported if self._exported and len(items) > 1 else self._in_torch
+        parts = [encode(self.preprocess.collate([items[i] for i in positions])) for positions in batches]
+        return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
+
+    def _in_torch(self, batch: Any) -> np.ndarray:
+        with torch.autocast(self._device.type, enabled=False):
+            return self._network(to_device(batch, self._device)).float().cpu().numpy()
+
+
+class _Features(nn.Module):
+    """A classifier that stops at its features."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.model.pretrained_features(batch)
+
+
+def _is_convolutional(model: nn.Module) -> bool:
+    in_convolutions = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Conv2d))
+    return 2 * in_convolutions > sum(parameter.numel() for parameter in model.parameters())
+
+
+def _exported(network: nn.Module, trial: Tensor) -> Callable[[Tensor], np.ndarray] | None:
+    """The network in ONNX Runtime, or None unless that gives the same features for the batch `trial`."""
+
+    def run(batch: Tensor) -> np.ndarray:
+        return session.run(None, {"x": batch.numpy()})[0]
+
+    runtime, graph = import_onnxruntime(), io.BytesIO()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3  # errors alone
+    try:
+        with warnings.catch_warnings(action="ignore"):  # tracing is several times as quick as the newer exporter
+            torch.onnx.export(network, (trial[:2],), graph, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)  # type: ignore[arg-type]
+        session = runtime.InferenceSession(graph.getvalue(), options, providers=["CPUExecutionProvider"])
+        expected = network(trial).numpy()
+        np.testing.assert_allclose(run(trial), expected, atol=1e-4 * np.abs(expected).max())
+    except Exception as error:  # the exporter and the runtime each have errors of their own
+        log.info("ONNX Runtime cannot run this encoder (%s), so torch does.", type(error).__name__)
+        return None
+    return run
+
 
 _CACHE_FORMAT = 2
 _WITHOUT_EFFECT = ("n_classes", "classes", "n_features", "revision", "folder", "setup_identity")
 _N_LOCKS = 64
-log = logging.getLogger(__name__)
 
 
 def cache_name(spec: ModelSpec, options: Mapping[str, Any]) -> str:

@@ -17,14 +17,13 @@ from tqdm import tqdm
 
 from cdplugin.core import registry
 from cdplugin.core.reuse import reused
-from cdplugin.inputs.deferred_image import DeferredImage
-from cdplugin.inputs.kinds import KINDS
-from cdplugin.inputs.stored_images import StoredImages
+from cdplugin.data.images import DeferredImage
+from cdplugin.data.kinds import KINDS
+from cdplugin.data.stored_images import StoredImages
 from cdplugin.models.base import Classifier, ModelSpec, Preprocess, TrainedSpec
 from cdplugin.models.building import build_model, located, pinned
 from cdplugin.models.encoder_checks import check_stored_examples, check_training_features
-from cdplugin.models.encoding import Encoder
-from cdplugin.models.feature_cache import FeatureCache, cache_name
+from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
 
 
 class FrozenFeatures(Preprocess):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cdplugin.core.errors import listing
-from cdplugin.files.records import class_name, value_key
+from cdplugin.data.records import class_name, value_key
 from cdplugin.models.base import ModelSpec
 
 log = logging.getLogger(__name__)

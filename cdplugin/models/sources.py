@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.memory import FileMemory, stamp_of
-from cdplugin.files.text import file_digest
+from cdplugin.data.images import FileMemory, stamp_of
+from cdplugin.data.text_files import file_digest
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.hub import MODULES, commit_of, model_folder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
+from cdplugin.data.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
 from cdplugin.reports.harness_runs import harness_results, is_harness_run
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import is_stage

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from cdplugin.core.errors import UserError
-from cdplugin.core.group_words import words_by_key
+from cdplugin.core.labels import words_by_key
 from cdplugin.core.patches import HIDES_ATTRIBUTE
 from cdplugin.core.rows import Column, group_key
-from cdplugin.files.stored import HARNESS_RECORD, start_of
-from cdplugin.runs.upgrade.harnesses import harness_record
+from cdplugin.data.stored import HARNESS_RECORD, start_of
+from cdplugin.runs.upgrade.settings import harness_record
 
 DOMAINBED, SUBPOPBENCH = "DomainBed", "SubpopBench"
 Record = dict[str, Any]  # one line of the file, which the script adds at each checkpoint

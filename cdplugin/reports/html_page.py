@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.images import load_image
-from cdplugin.files.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_versioned_json
-from cdplugin.inputs.image import IMAGE
+from cdplugin.data.images import load_image
+from cdplugin.data.kinds import IMAGE
+from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_versioned_json
+from cdplugin.pages.html import highlighted, rendered
+from cdplugin.pages.markup import Cell, ReportTable, Verdict
 from cdplugin.reports.boards import Board, Pick
-from cdplugin.reports.cells import Cell, ReportTable, Verdict
-from cdplugin.reports.highlighting import highlighted
 from cdplugin.reports.plots import board_plots
-from cdplugin.reports.rendering import rendered
 from cdplugin.reports.standings import Standing, picked
 
 MOST_PLOTTED_BOARDS = 20

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cdplugin.core.grouping import grouped
-from cdplugin.evaluation.calibration import N_BINS
+from cdplugin.evaluation.metrics import N_BINS
 from cdplugin.reports.boards import Board, Method
 from cdplugin.reports.overlaps import Series, overlapping
 from cdplugin.reports.standings import Standing

@@ -9,9 +9,9 @@ import numpy as np
 
 from cdplugin.core.grouping import grouped
 from cdplugin.evaluation.summary import flat
-from cdplugin.reports import budgets
+from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.reports import boards as budgets
 from cdplugin.reports.boards import Board, Method
-from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.collecting import Collection
 from cdplugin.reports.selection import boards_of
 from cdplugin.reports.standings import Estimate, Standing

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.core.choices import METRIC_OF_RULE
 from cdplugin.core.grouping import grouped
-from cdplugin.files.stored import RESULTS
+from cdplugin.core.options import METRIC_OF_RULE
+from cdplugin.data.stored import RESULTS
 from cdplugin.models.base import preprocessing_of
 from cdplugin.reports.boards import Board, Method, Pick
 from cdplugin.reports.collecting import Finished

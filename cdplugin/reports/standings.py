@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from cdplugin.core.choices import METRIC_OF_RULE
+from cdplugin.core.options import METRIC_OF_RULE
 from cdplugin.evaluation.intervals import intervals_of
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES, single_value
-from cdplugin.reports.boards import Board, Method, Pick
-from cdplugin.reports.budgets import DOMAINS, Budget, budget_of
+from cdplugin.reports.boards import DOMAINS, Board, Budget, Method, Pick, budget_of
 from cdplugin.reports.selection import mean_score
 from cdplugin.runs.label_use import in_words, labels_used, reads_attribute
 

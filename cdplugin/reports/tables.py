@@ -1,16 +1,19 @@
-"""A board's table, rounded for reading."""
+"""A board's table: rounded for reading, and unrounded in leaderboard.csv."""
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from cdplugin.data.writing import csv_text
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES
+from cdplugin.pages.markup import Cell, ReportTable
 from cdplugin.reports.boards import Board
-from cdplugin.reports.cells import Cell, ReportTable
 from cdplugin.reports.collecting import Unfinished
 from cdplugin.reports.notes import notes_on, warnings_of
-from cdplugin.reports.standings import Estimate, Standing, picked
+from cdplugin.reports.standings import FURTHER_METRICS, METRICS, Estimate, Standing, picked
 
 _BY_GROUP = ("Worst group", "Worst group, 95%", "Gain over ERM", "Correlation", "Without its bias")
 _OFFICIAL_TITLES = {name: f"WILDS's {name}" for name in OFFICIAL_FIGURES} | {"adj_acc_avg": "Average, training mix"}
@@ -111,3 +114,37 @@ def leaderboard_table(board: Board, standings: list[Standing]) -> ReportTable:
 def unfinished_table(runs: list[Unfinished]) -> ReportTable:
     rows = [[Cell(run.description), Cell(run.reason), Cell(run.folder.name)] for run in runs]
     return ReportTable("Runs without a result", "They count in no figure above.", ["Run", "Reason", "Folder"], rows, [])
+
+
+def as_csv(boards: list[tuple[Board, list[Standing]]], unfinished: list[Unfinished], out: Path) -> str:
+    further = [
+        name for name in FURTHER_METRICS if any(not np.isnan(s.metrics[name].mean) for _, own in boards for s in own)
+    ]
+    header = [
+        *("board", "data", "method", "status", "seeds"),
+        *_columns([*METRICS, "gain_over_erm"]),
+        *("train_seconds", "needs", "chosen", "run"),
+        *_columns(further),
+        *("train_labels", "val_labels", "title", "budget", "val_score", "val_score_std", "is_picked"),
+    ]
+    rows: list[list[Any]] = []
+    for board, standings in boards:
+        pick = picked(standings)
+        for s in standings:
+            status = "constant" if s.method.is_constant else "ok"
+            chosen = ", ".join(f"{key}={value}" for key, value in s.method.chosen.items())
+            row: list[Any] = [board.titled(board.first.results["dataset"]), board.subtitle, s.method.name, status]
+            row += [len(s.method.picks), *_numbers([*(s.metrics[name] for name in METRICS), s.gain])]
+            row += [s.seconds, s.needs, chosen, s.method.best_run(out), *_numbers([s.metrics[n] for n in further])]
+            row += [s.labels.get("train", ""), s.labels.get("val", ""), board.title, s.budget.words]
+            rows.append([*row, *_numbers([s.validation])[:2], int(s is pick)])
+    rows += [["", "", run.description, run.reason, *[""] * (len(header) - 4)] for run in unfinished]
+    return csv_text(header, rows)
+
+
+def _columns(names: list[str]) -> list[str]:
+    return [f"{name}{part}" for name in names for part in ("", "_std", "_low", "_high")]
+
+
+def _numbers(estimates: list[Estimate]) -> list[Any]:
+    return ["" if np.isnan(number) else number for estimate in estimates for number in estimate]

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cdplugin.core.errors import printable
-from cdplugin.files.names import epoch_files
-from cdplugin.files.stored import PREDICTIONS
+from cdplugin.data.stored import PREDICTIONS, epoch_files
+from cdplugin.pages.markup import Verdict
 from cdplugin.reports.boards import Board, Pick
-from cdplugin.reports.cells import Verdict
 from cdplugin.reports.standings import Standing, erm_for, gain_over, picked, seed_differences
 
 _MOST_NAMED = 6

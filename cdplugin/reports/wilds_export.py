@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
-from cdplugin.files.writing import atomic
+from cdplugin.data.stored import EpochFile, allows_colons, epoch_files, without_colons
+from cdplugin.data.writing import atomic
 from cdplugin.reports.boards import Board, Method, Pick
 
 # The datasets that evaluate.py knows, and how many seeds it wants of each, counted from 0.

@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from cdplugin.core import registry
-from cdplugin.core.code_digest import code_digest
 from cdplugin.core.errors import UserError
-from cdplugin.core.user_code import loose_file
-from cdplugin.datasets.editor_names import is_own_editor, own_editor
-from cdplugin.files.text import file_digest
-from cdplugin.files.writing import strict_json
+from cdplugin.core.user_code import code_digest, loose_file
+from cdplugin.data.text_files import file_digest
+from cdplugin.data.writing import strict_json
+from cdplugin.editors.names import is_own_editor, own_editor
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 

@@ -10,16 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cdplugin.core.choices import PER_STEP_SCHEDULES
 from cdplugin.core.errors import RunStopped, UserError, listing
-from cdplugin.datasets.flipped import unflipped
-from cdplugin.datasets.identity import DataIdentity
-from cdplugin.datasets.inferred import as_given
-from cdplugin.datasets.interface import Dataset, split_rows
-from cdplugin.datasets.preparation import Preparation
-from cdplugin.files.locking import exclusive
-from cdplugin.files.names import EpochFile, allows_colons, epoch_files, without_colons
-from cdplugin.files.stored import (
+from cdplugin.core.options import PER_STEP_SCHEDULES
+from cdplugin.data.stored import (
     ATTRIBUTES,
     CHECKPOINT,
     FAILURE,
@@ -31,9 +24,18 @@ from cdplugin.files.stored import (
     RESULTS,
     SCHEMA,
     SETTINGS,
+    EpochFile,
+    allows_colons,
+    epoch_files,
+    without_colons,
 )
-from cdplugin.files.tables import DATA_HAS_CHANGED
-from cdplugin.files.writing import PARTIAL_SUFFIX, write_json, write_text
+from cdplugin.data.tables import DATA_HAS_CHANGED
+from cdplugin.data.writing import PARTIAL_SUFFIX, exclusive, write_json, write_text
+from cdplugin.datasets.flipped import unflipped
+from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.inferred import as_given
+from cdplugin.datasets.interface import Dataset, split_rows
+from cdplugin.datasets.preparation import Preparation
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.comparing import PATH_OPTIONS, changes, edited_parts, settings_beside, with_defaults_of
 from cdplugin.runs.config import RunConfig

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.names import EpochFile, epoch_files
-from cdplugin.files.stored import (
+from cdplugin.data.stored import (
     ATTRIBUTES,
     CHECKPOINT,
     FAILURE,
@@ -21,6 +20,8 @@ from cdplugin.files.stored import (
     SETTINGS,
     STAGE_OUTPUTS,
     STAGES,
+    EpochFile,
+    epoch_files,
     is_our_json,
     read_versioned_json,
     start_of,

@@ -12,24 +12,23 @@ from typing import Any
 import torch
 
 import cdplugin
-from cdplugin.causal.protocols import edits_own_context
 from cdplugin.causal.temperature import calibrating_temperature
-from cdplugin.core.class_types import class_type
+from cdplugin.core.labels import class_type
+from cdplugin.data.stored import FLIPPED_PAIRS, FORMAT, MISTAKES, PREDICTIONS, RESULTS, SETTINGS
+from cdplugin.data.writing import write_json
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.inferred import InferredDataset
+from cdplugin.editors.base import edits_own_context
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import details
-from cdplugin.files.stored import FLIPPED_PAIRS, FORMAT, MISTAKES, PREDICTIONS, RESULTS, SETTINGS
-from cdplugin.files.writing import write_json
 from cdplugin.models.base import ModelSpec
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flip_examples import most_confident_flips
 from cdplugin.runs.history import History
 from cdplugin.runs.label_use import costs_of, in_words, labels_used
-from cdplugin.runs.mistake_examples import worst_group_mistakes
 from cdplugin.runs.scoring import Logits, Scorer
+from cdplugin.runs.shown_rows import most_confident_flips, worst_group_mistakes
 from cdplugin.runs.upgrade import read_record
 
 log = logging.getLogger(__name__)

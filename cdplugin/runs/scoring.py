@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from cdplugin.algorithms.base import Algorithm
-from cdplugin.causal.protocols import edits_own_context
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.rows import Rows
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
@@ -16,6 +15,7 @@ from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.flipped import FlippedTest, unflipped
 from cdplugin.datasets.inferred import as_given, is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
+from cdplugin.editors.base import edits_own_context
 from cdplugin.evaluation.metrics import worst_class_accuracy
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise

@@ -1,6 +1,6 @@
-"""From typed flags to a run's full settings, with everything checked that needs no data."""
+"""From the flags that were given to a run's full settings, with everything checked that needs no data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,10 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import checked_options, literal, with_defaults
+from cdplugin.data.kinds import KINDS, InputKind, kind_for_transform
 from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.evaluation.summary import is_on_pairs, lower_is_better
-from cdplugin.inputs.kinds import kind_for_transform
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
@@ -207,3 +207,26 @@ def _check_combinations(config: RunConfig) -> None:
             raise UserError(f"--freeze_featurizer needs pretrained weights, and {config.model} has none here.")
         if config.additional_train_transform:
             raise UserError("--freeze_featurizer computes features once, so it cannot use random transforms.")
+
+
+def check_idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool, has_begun: bool = False) -> None:
+    """A run that has begun goes on with the settings that it stored, whatever they do."""
+    for flag, reason in _idle_flags(config, kind, has_gpu):
+        if not (has_begun and FLAGS[flag].shapes_result):
+            raise UserError(f"--{flag} does nothing here: {reason}. Drop it.")
+
+
+def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Iterator[tuple[str, str]]:
+    typed = config.typed
+    if kind is not None:
+        for other in KINDS.values():
+            for flag in other.own_flags:
+                if flag in typed and flag not in kind.own_flags:
+                    yield flag, f"it is for {other.name} inputs, and {config.dataset} holds {kind.name}"
+        is_resized = str(config.transform).startswith("image_resize")
+        if "resize_scale" in typed and "resize_scale" in kind.own_flags and not is_resized:
+            yield "resize_scale", "it is for --transform image_resize and image_resize_and_center_crop"
+    if typed.get("device", ["cpu"]) != ["cpu"] and not has_gpu:
+        yield "device", "it chooses a GPU, and torch finds none"
+    if "scheduler_metric_split" in typed and config.scheduler != "ReduceLROnPlateau" and not config.wilds_dir:
+        yield "scheduler_metric_split", "it is for --scheduler ReduceLROnPlateau"

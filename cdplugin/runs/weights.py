@@ -11,8 +11,8 @@ from torch import nn
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.patches import allow_numpy_scalars
-from cdplugin.files.stored import start_of
-from cdplugin.files.writing import atomic
+from cdplugin.data.stored import start_of
+from cdplugin.data.writing import atomic
 
 _PREFIX = "model."  # where WILDS's algorithms keep their model
 _BEFORE_ZIP = b"\x80\x02"  # how torch's files began before version 1.6

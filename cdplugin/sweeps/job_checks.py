@@ -14,9 +14,9 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import checked_options
+from cdplugin.data.layouts import is_several_files, parts_of
+from cdplugin.data.text_files import existing_file, file_digest
 from cdplugin.datasets.loading import checked_dataset_options
-from cdplugin.files.layouts import is_several_files, parts_of
-from cdplugin.files.text import existing_file, file_digest
 from cdplugin.models.building import encoder_identity
 from cdplugin.runs.comparing import PATH_OPTIONS, editor_file, result_settings, with_its_code
 from cdplugin.runs.config import RunConfig

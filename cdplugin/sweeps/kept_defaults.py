@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.ranges import Range
+from cdplugin.core.options import Range
 from cdplugin.core.user_code import loose_file
 from cdplugin.runs.comparing import PATH_OPTIONS, flattened, result_settings
 from cdplugin.runs.config import RunConfig
 from cdplugin.sweeps.job_checks import code_of, config_of
-from cdplugin.sweeps.search_space import Place
+from cdplugin.sweeps.search import Place
 
 Flags = Mapping[str, Any]
 _LEADING = ("solver", "infer_attribute")  # other defaults follow from these

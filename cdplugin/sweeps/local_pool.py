@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.core import registry
-from cdplugin.files.stored import OUTPUT
+from cdplugin.data.stored import OUTPUT
 from cdplugin.sweeps.jobs import Job
 
 Runner = Callable[[Sequence[str]], int]

@@ -11,8 +11,8 @@ from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, SGD_FLAGS
 from cdplugin.sweeps.job_checks import JobMaker, config_of
 from cdplugin.sweeps.jobs import Job
 from cdplugin.sweeps.kept_defaults import KeptDefaults
-from cdplugin.sweeps.search import draws
-from cdplugin.sweeps.search_space import (
+from cdplugin.sweeps.search import (
+    draws,
     is_set_of_values,
     options_without_a_range,
     own_ranges,

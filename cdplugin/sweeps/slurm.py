@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError, import_extra, unknown
-from cdplugin.files.stored import OUTPUT
+from cdplugin.data.stored import OUTPUT
 from cdplugin.sweeps.jobs import Job
 
 _DEFAULTS = {"time": 1440, "cpus_per_task": 4, "array_parallelism": 64, "job_name": "cdplugin"}

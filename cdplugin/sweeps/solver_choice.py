@@ -5,11 +5,11 @@ from typing import Any
 
 from cdplugin.core import registry
 from cdplugin.core.errors import listing
-from cdplugin.core.ranges import Range
+from cdplugin.core.options import Range
 from cdplugin.runs.flags import SGD_FLAGS
 from cdplugin.runs.solvers import obstacle_to_exact
 from cdplugin.sweeps.job_checks import config_of, is_of_the_checkout
-from cdplugin.sweeps.search_space import Place
+from cdplugin.sweeps.search import Place
 
 
 def with_fitting_flags(flags: Mapping[str, Any], ranges: Mapping[Place, Range], notes: list[str]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.grouping import grouped
+from cdplugin.data.stored import FORMAT, MANIFEST, RESULTS, SETTINGS, is_damaged_json, is_our_json, read_versioned_json
+from cdplugin.data.writing import strict_json, write_json
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.loading import load_dataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.files.stored import FORMAT, MANIFEST, RESULTS, SETTINGS, is_damaged_json, is_our_json, read_versioned_json
-from cdplugin.files.writing import strict_json, write_json
 from cdplugin.models.base import preprocessing_of
 from cdplugin.models.building import pinned
 from cdplugin.runs.comparing import PATH_OPTIONS, edited_parts, settings_beside, with_defaults_of
@@ -27,7 +27,7 @@ from cdplugin.runs.upgrade import preparation_of, read_record
 from cdplugin.runs.upgrade.sweeps import upgrade_manifest
 from cdplugin.sweeps.job_checks import config_of
 from cdplugin.sweeps.jobs import Job
-from cdplugin.training.model_spec import model_spec
+from cdplugin.training.requirements import model_spec
 
 Record = Mapping[str, Any]  # a run.json
 _OF_A_BOARD = ("dataset", "dataset_kwargs", "version", "split_scheme", "model", "freeze_featurizer")

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from cdplugin.core.choices import Keep
 from cdplugin.core.errors import UserError, unknown
-from cdplugin.files.stored import FORMAT, check_format
-from cdplugin.files.text import TextFile, existing_file
+from cdplugin.core.options import Keep
+from cdplugin.data.stored import FORMAT, check_format
+from cdplugin.data.text_files import TextFile, existing_file
 
 INSTALLED = {file.stem: file for file in sorted((Path(__file__).parent / "installed").glob("*.toml"))}
 # What to say when a key, or anything inside it, does not fit.

@@ -10,17 +10,17 @@ import torch
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column
+from cdplugin.data.stored import ATTRIBUTES, FORMAT, check_format
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.flipped import unflipped
 from cdplugin.datasets.inferred import InferredDataset, has_labelled_test
 from cdplugin.datasets.interface import Dataset, Splits
-from cdplugin.files.stored import ATTRIBUTES, FORMAT, check_format
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.run_log import recorded_warnings
 from cdplugin.runs.weights import load_tensors, save_tensors
-from cdplugin.training import inferring
-from cdplugin.training.probe_features import probe_features
+from cdplugin.training import inferred_attribute as inferring
+from cdplugin.training.inferred_attribute import probe_features
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,18 @@
-"""Which of its hooks an algorithm overrides. A run pays only for those."""
+"""Which hooks an algorithm overrides, and whether it reads the attribute without declaring it."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
 
-from cdplugin.algorithms.base import Algorithm
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from cdplugin.algorithms.base import Algorithm, Batch, HeldOut, TrainingSummary
 from cdplugin.core.errors import UserError
+from cdplugin.editors.base import Example
+from cdplugin.evaluation.predictions import Predictions
 
 HOOKS = ("build", "rows_to_train_on", "prepare", "augment", "views", "loss", "objective", "refit")
 
@@ -33,3 +40,110 @@ def own_function(algorithm_class: type[Algorithm], name: str) -> Any:
 
 def edits_inputs(algorithm: Algorithm) -> bool:
     return type(algorithm).augment is not Algorithm.augment or own_hook(algorithm, "views") is not None
+
+
+Record = TypeVar("Record", TrainingSummary, HeldOut, Predictions)
+TRAIN, VAL = "train_attribute", "val_attribute"
+
+
+class AttributeUse:
+    """Hands an algorithm its arguments, and keeps in `requires` which splits' attribute it has read from them."""
+
+    def __init__(self, train: TrainingSummary) -> None:
+        self.requires: set[str] = set()
+        n_groups_in_classes = np.unique(np.c_[train.y, train.group], axis=0)[:, 0]
+        are_classes = len(n_groups_in_classes) == len(set(n_groups_in_classes.tolist()))
+        self._telling = ("z",) if are_classes else ("z", "group")
+
+    def record(self, given: Record, split: str = TRAIN) -> Record:
+        watched = _WATCHED[type(given)](**{field.name: getattr(given, field.name) for field in fields(given)})
+        telling = self._telling if isinstance(given, TrainingSummary) else ("z", "group")
+        vars(watched)["_watch"] = self, telling, split
+        return watched
+
+    def batch(self, given: Batch) -> Batch:
+        if TRAIN in self.requires:
+            return given
+        watched = {name: getattr(given, name).as_subclass(_WatchedTensor) for name in self._telling}
+        for tensor in watched.values():
+            tensor.use = self
+        return given._replace(**watched)
+
+    def example(self, given: Example) -> Example:
+        watched = _WatchedExample(*given)
+        watched.use = self
+        return watched
+
+
+def use_of(algorithm: object) -> AttributeUse | None:
+    """None for one of ours, which declares all that it reads."""
+    return vars(algorithm).get("_attribute_use")
+
+
+def requires_of(algorithm: Any) -> set[str]:
+    """What it declares, and what it has been seen to read."""
+    use = use_of(algorithm)
+    return {*algorithm.requires, *(use.requires if use else ())}
+
+
+class _Watching:
+    """A record whose fields of the attribute tell when they are read."""
+
+    def __getattribute__(self, name: str) -> Any:
+        use, telling, split = object.__getattribute__(self, "__dict__").get("_watch", (None, (), None))
+        if name in telling:
+            use.requires.add(split)
+        return object.__getattribute__(self, name)
+
+
+class _WatchedSummary(_Watching, TrainingSummary):
+    """Its examples are watched too."""
+
+    def examples(self, step: int = 1) -> Iterator[Example]:
+        return map(vars(self)["_watch"][0].example, super().examples(step))
+
+
+class _WatchedHeldOut(_Watching, HeldOut):
+    """For the hook `refit`."""
+
+
+class _WatchedPredictions(_Watching, Predictions):
+    """What a stage returns."""
+
+
+_WATCHED: dict[type, Any] = {
+    TrainingSummary: _WatchedSummary,
+    HeldOut: _WatchedHeldOut,
+    Predictions: _WatchedPredictions,
+}
+
+
+class _WatchedExample(Example):
+    """Tells when its z is asked for."""
+
+    use: AttributeUse
+
+    @property
+    def z(self) -> Any:
+        self.use.requires.add(TRAIN)
+        return self[3]
+
+    def _replace(self, **changes: Any) -> Any:
+        return Example(*self)._replace(**changes)
+
+
+class _WatchedTensor(Tensor):
+    """Tells when it is computed with, so a batch that is merely unpacked does not count."""
+
+    use: AttributeUse
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        def plain(tensor: _WatchedTensor) -> Tensor:
+            tensor.use.requires.add(TRAIN)
+            return tensor.as_subclass(Tensor)
+
+        args, kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
+        return function(*args, **kwargs)

@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdplugin.algorithms.arguments import HeldOut
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, HeldOut
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.datasets.interface import Dataset
 from cdplugin.models.base import Classifier
 from cdplugin.runs.folder import RunFolder
-from cdplugin.training.attribute_use import TRAIN, VAL, use_of
-from cdplugin.training.hooks import own_hook
+from cdplugin.training.hooks import TRAIN, VAL, own_hook, use_of
 
 Head = dict[str, Tensor]  # the last layer's entries of the model's state dict
 _SOURCES = {

@@ -1,16 +1,20 @@
-"""What an algorithm declares: checked before training, and worded for leaderboards."""
+"""What a run asks of its algorithm and its model, checked before training."""
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.data.kinds import FEATURES
+from cdplugin.data.stored import CHECKPOINT
+from cdplugin.datasets.interface import Dataset, input_kind
+from cdplugin.models.base import ModelSpec, TrainedSpec
 from cdplugin.runs.config import Options, RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.runs.label_use import COSTS, costs_of
-from cdplugin.training.attribute_use import AttributeUse
-from cdplugin.training.hooks import HOOKS, own_hook
+from cdplugin.training.hooks import HOOKS, AttributeUse, own_hook
 
 log = logging.getLogger(__name__)
 
@@ -63,3 +67,31 @@ def _warn_of_likely_mistakes(algorithm: Algorithm, config: RunConfig) -> None:
         log.warning("%s overrides none of the hooks (%s), so it trains as ERM.", name, ", ".join(HOOKS))
     if config.freeze_featurizer and "features" in algorithm.requires and own_hook(algorithm, "objective"):
         log.warning("--freeze_featurizer fixes the features, so a penalty of %s on them alone changes nothing.", name)
+
+
+def model_spec(dataset: Dataset, config: RunConfig) -> ModelSpec:
+    def pair(resolution: Sequence[int] | None) -> tuple[int, ...] | None:
+        return None if resolution is None else tuple(resolution)
+
+    kind = input_kind(dataset)
+    if config.transform is not None and not config.transform.startswith(kind.transform_prefixes):
+        raise UserError(f"--transform {config.transform} does not fit this dataset, which holds {kind.name}.")
+    return (TrainedSpec if _has_own_weights(config) else ModelSpec)(
+        config.model,
+        dataset.n_classes,
+        kind.name,
+        config.max_token_length,
+        config.transform,
+        pair(config.target_resolution),
+        pair(dataset.original_resolution),
+        config.resize_scale,
+        config.additional_train_transform == "weak",
+        dataset.rows.classes if hasattr(dataset, "rows") else None,  # a checkout's regression dataset has none
+        n_features=len(dataset.get_input(0)) if kind is FEATURES else None,
+        is_frozen=config.freeze_featurizer,
+    )
+
+
+def _has_own_weights(config: RunConfig) -> bool:
+    goes_on = config.resume and not config.overwrite and Path(config.log_dir, CHECKPOINT).is_file()
+    return (goes_on or config.eval_only) and not config.freeze_featurizer

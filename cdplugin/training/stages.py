@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import seeded
+from cdplugin.data.stored import FORMAT, RESULTS, STAGE_OUTPUTS, STAGES, check_format
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.files.stored import FORMAT, RESULTS, STAGE_OUTPUTS, STAGES, check_format
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import arguments_of
 from cdplugin.runs.ownership import files_of_run, is_stage
 from cdplugin.runs.upgrade import read_record
 from cdplugin.runs.weights import load_tensors, save_tensors
-from cdplugin.training.attribute_use import TRAIN, VAL, AttributeUse, use_of
-from cdplugin.training.hooks import own_hook
+from cdplugin.training.hooks import TRAIN, VAL, AttributeUse, own_hook, use_of
 
 # Trains or resumes a stage with these flags in this folder, and returns its last logits for these rows.
 TrainStage = Callable[[Mapping[str, Any], Path, np.ndarray], np.ndarray]

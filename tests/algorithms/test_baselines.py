@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cdplugin import HeldOut, get_dataset, load_run
-from cdplugin.algorithms import dfr_paper
+from cdplugin.algorithms import dfr as dfr_paper
 from cdplugin.algorithms.afr import AFR, row_weights
 from cdplugin.algorithms.conditional_mmd import ConditionalMMD, conditional_mmd
 from cdplugin.algorithms.dfr import DFR

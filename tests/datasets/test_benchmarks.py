@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from cdplugin import FlippedTest, get_dataset
-from cdplugin.causal.editors import ColorEditor
+from cdplugin.editors.simple import ColorEditor
 from cdplugin.runs.settings import resolve
 from tests import support
 from tests.support import shell, train, weights

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cdplugin import UserError, audit, get_dataset
-from cdplugin.files.records import value_key
+from cdplugin.data.records import value_key
 from tests.support import review_rows
 
 

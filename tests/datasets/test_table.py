@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cdplugin import Example, UserError, get_dataset, load_run
-from cdplugin.datasets.splitting import stratified_splits
+from cdplugin.data.splits import stratified_splits
 from tests.support import TABLE, review_rows, train, write_csv
 
 

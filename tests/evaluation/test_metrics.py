@@ -7,7 +7,8 @@ from scipy.special import expit
 
 from cdplugin import Predictions, UserError
 from cdplugin.causal.temperature import fit_temperature
-from cdplugin.evaluation import calibration, metrics
+from cdplugin.evaluation import metrics
+from cdplugin.evaluation import metrics as calibration
 from cdplugin.evaluation.intervals import intervals, wilson
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import summarise

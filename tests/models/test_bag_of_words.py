@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import cdplugin
 from cdplugin.core.errors import UserError
-from cdplugin.inputs.text import TEXT
-from cdplugin.inputs.words import BAG_PATTERN, PROBE_PATTERN, length_of, words_of
+from cdplugin.data.kinds import TEXT
+from cdplugin.data.words import BAG_PATTERN, PROBE_PATTERN, length_of, words_of
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.small import bag_of_words
 

@@ -14,13 +14,11 @@ import torch
 from PIL import Image
 
 from cdplugin import get_dataset, load_run
-from cdplugin.files.memory import FileMemory, stamp_of
-from cdplugin.inputs.image import IMAGE
-from cdplugin.inputs.text import TEXT
+from cdplugin.data.images import FileMemory, stamp_of
+from cdplugin.data.kinds import IMAGE, TEXT
 from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model, pinned
-from cdplugin.models.encoding import Encoder
-from cdplugin.models.feature_cache import FeatureCache, cache_name
+from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
 from cdplugin.models.frozen import FrozenFeatures
 from tests.support import assert_same_run, shell, start, train, write_amazon, write_distinct_waterbirds
 

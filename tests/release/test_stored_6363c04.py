@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cdplugin import fit, load_run
-from cdplugin.files.text import file_digest
+from cdplugin.data.text_files import file_digest
 from tests.support import ROOT, results, saved_probabilities, shell, train, weights
 
 TEXTS = "-d table --dataset_kwargs path=texts.csv text=body label=stars"

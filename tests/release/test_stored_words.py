@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import regex
 
-from cdplugin.inputs.words import has_any
+from cdplugin.data.words import has_any
 from cdplugin.runs.upgrade.words import ATTRIBUTE_WORDS_PATTERN, BAG_OF_WORDS_PATTERN, former_editor
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cdplugin.core.group_words import group_words
+from cdplugin.core.labels import group_words
 from cdplugin.core.rows import Column, Rows
 from cdplugin.reports.overlaps import Series, overlapping
 from tests import support

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.core import registry
-from cdplugin.core.code_digest import code_digest
+from cdplugin.core.user_code import code_digest
 from tests.support import TABLE, results, review_rows, shell, train, write_csv, write_waterbirds
 
 SWEEP = """
@@ -52,7 +52,7 @@ class InThisProcess:
 
 @pytest.fixture(autouse=True)
 def rows(in_a_scratch_folder, monkeypatch):
-    monkeypatch.setattr("cdplugin.sweeps.sweeping.LocalPool", InThisProcess)
+    monkeypatch.setattr("cdplugin.sweeps.sweep.LocalPool", InThisProcess)
     monkeypatch.setattr(sys, "path", [*sys.path])
     rows = [
         {**row, "part": ["train", "train", "val", "test", "train"][i % 5]} for i, row in enumerate(review_rows(120))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdplugin.core.ranges import Range
+from cdplugin.core.options import Range
 from cdplugin.sweeps.planning import read_sweep
 from tests import support
 from tests.support import review_rows, shell, write_csv

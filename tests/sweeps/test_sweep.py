@@ -203,7 +203,7 @@ def test_slurm_jobs_that_ask_for_no_gpu_or_memory_are_questioned(monkeypatch, ca
         scripts.append(executor._make_submission_file_text("true", "id"))
         yield from ()
 
-    monkeypatch.setattr("cdplugin.sweeps.sweeping.run_on_slurm", submit)
+    monkeypatch.setattr("cdplugin.sweeps.sweep.run_on_slurm", submit)
     shell("cdplugin sweep s.toml --launcher slurm")
     assert "no GPU" in caplog.text and "no memory" in caplog.text
     caplog.clear()

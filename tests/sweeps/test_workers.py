@@ -89,7 +89,7 @@ def test_slurms_time_limit_reaches_the_code_that_requeues_a_job_as_minutes(limit
         executors.append(executor)
         yield from ()
 
-    monkeypatch.setattr("cdplugin.sweeps.sweeping.run_on_slurm", submit)
+    monkeypatch.setattr("cdplugin.sweeps.sweep.run_on_slurm", submit)
     if minutes is None:
         return refused(sweep, "04:00:00")
     shell(sweep)

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
-from cdplugin.algorithms.arguments import TrainingSummary
-from cdplugin.causal.protocols import Example
+from cdplugin.algorithms.base import TrainingSummary
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.interface import Dataset
+from cdplugin.editors.base import Example
 from cdplugin.hosts.builtin.processes import Processes
 from cdplugin.hosts.builtin.signals import ignore_signals
 from cdplugin.models.base import Preprocess
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.tokens import batches_by_length
 from cdplugin.runs.config import RunConfig
-from cdplugin.training.visits import Visitor
+from cdplugin.training.step import Visitor
 
 _MOST_REMEMBERED_BYTES = 16_384  # a row: features and tiny images, but not photographs
 _LOADER_OPTIONS = (

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from cdplugin.core.choices import PER_STEP_SCHEDULES
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.rows import Rows
-from cdplugin.files.stored import CHECKPOINT, FORMAT, check_format
+from cdplugin.data.stored import CHECKPOINT, FORMAT, check_format
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.hosts.builtin.wilds_files import Row
 from cdplugin.runs.folder import RunFolder

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cdplugin.algorithms.arguments import Batch, Outputs
+from cdplugin.algorithms.base import Batch, Outputs
 from cdplugin.core.errors import UserError
 from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.evaluation.summary import flat

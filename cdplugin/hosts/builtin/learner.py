@@ -14,15 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdplugin.algorithms.arguments import Batch, TrainingSummary
-from cdplugin.algorithms.base import Algorithm
-from cdplugin.causal.protocols import outcomes_of
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 from cdplugin.core import registry
 from cdplugin.core.devices import sent
 from cdplugin.core.global_state import seed_torch
+from cdplugin.data.stored import FEATURE_CACHE
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.interface import Dataset, Splits
-from cdplugin.files.stored import FEATURE_CACHE
+from cdplugin.editors.base import outcomes_of
 from cdplugin.hosts.builtin.batches import (
     EvaluationBatches,
     FeatureInputs,
@@ -41,9 +40,8 @@ from cdplugin.models.tokens import to_device
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.hooks import edits_inputs, own_hook
 from cdplugin.training.stages import Stages
-from cdplugin.training.step import Step
-from cdplugin.training.subsampling import Subsample
-from cdplugin.training.visits import Visitor
+from cdplugin.training.step import Step, Visitor
+from cdplugin.training.training_set import Subsample
 
 log = logging.getLogger(__name__)
 

@@ -12,22 +12,20 @@ import numpy as np
 
 from cdplugin.core import registry
 from cdplugin.core.errors import RunStopped
+from cdplugin.data.stored import CHECKPOINT
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.evaluation.summary import flat
-from cdplugin.files.stored import CHECKPOINT
 from cdplugin.hosts.builtin.checkpoint import Progress, restored_progress, save_checkpoint
-from cdplugin.hosts.builtin.epoch_tables import TrainedOn, held_out_rows, training_rows
 from cdplugin.hosts.builtin.exact_epoch import ExactEpoch
 from cdplugin.hosts.builtin.learner import Learner
-from cdplugin.hosts.builtin.progress_lines import ProgressLines, log_epoch
+from cdplugin.hosts.builtin.progress import ProgressLines, Wandb, log_epoch
 from cdplugin.hosts.builtin.signals import SAVE_AND_CONTINUE, Signals
-from cdplugin.hosts.builtin.wandb_log import Wandb
-from cdplugin.hosts.builtin.wilds_files import write_epoch, write_tables
+from cdplugin.hosts.builtin.wilds_files import TrainedOn, held_out_rows, training_rows, write_epoch, write_tables
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.history import History
 from cdplugin.runs.scoring import Scorer
 from cdplugin.runs.upgrade import history_of
-from cdplugin.training.attribute_use import requires_of
+from cdplugin.training.hooks import requires_of
 from cdplugin.training.refitting import refitted_head, with_head
 
 _STEPS_BETWEEN_SIGNAL_VOTES = 10  # with several processes, agreeing on a signal makes a GPU wait

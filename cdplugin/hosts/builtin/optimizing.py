@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
-from cdplugin.core.choices import PER_STEP_SCHEDULES
 from cdplugin.core.errors import UserError
+from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.patches import ADAMW_DEFAULTS
 from cdplugin.runs.config import RunConfig
 

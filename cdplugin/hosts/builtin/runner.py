@@ -15,12 +15,11 @@ from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import seeded, settings_for_training
 from cdplugin.core.reuse import reused
+from cdplugin.data.stored import CHECKPOINT, RESULTS, epoch_files
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.interface import Dataset, Splits, input_kind, splits_of
 from cdplugin.datasets.loading import load_dataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.files.names import epoch_files
-from cdplugin.files.stored import CHECKPOINT, RESULTS
 from cdplugin.hosts.builtin.checkpoint import read_checkpoint
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.loop import Loop
@@ -30,22 +29,18 @@ from cdplugin.models.building import pinned
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import SGD_FLAGS, arguments_of, parse_flags
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of, log_results
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
-from cdplugin.runs.settings import resolve
+from cdplugin.runs.settings import check_idle_flags, resolve
 from cdplugin.runs.solvers import obstacle_to_exact
 from cdplugin.runs.upgrade import read_record
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
-from cdplugin.training.describing import describe
-from cdplugin.training.model_spec import model_spec
 from cdplugin.training.refitting import rows_to_refit_on
-from cdplugin.training.requirements import build_algorithm, needs_of
+from cdplugin.training.requirements import build_algorithm, model_spec, needs_of
 from cdplugin.training.stages import NOT_INHERITED, Stages
-from cdplugin.training.subsampling import Subsample
-from cdplugin.training.training_set import groupby_fields, training_summary
+from cdplugin.training.training_set import Subsample, describe, groupby_fields, training_summary
 
 log = logging.getLogger(__name__)
 

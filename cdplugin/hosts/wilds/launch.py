@@ -1,8 +1,9 @@
-"""Starts a checkout's own run_expt.py, or prepares a fork's, with our parts registered."""
+"""Starts a checkout's own run_expt.py or evaluate.py, or prepares a fork's, with our parts registered."""
 
 import atexit
 import importlib.util
 import os
+import runpy
 import sys
 from contextlib import closing
 from functools import partial
@@ -11,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from cdplugin.core.errors import RunStopped, UserError, print_failure
 from cdplugin.core.global_state import write_no_bytecode
+from cdplugin.core.patches import object_strings, patch_wilds
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, examples_folder, peek
 
 if TYPE_CHECKING:  # it imports wilds, which must be the checkout's
-    from cdplugin.hosts.wilds.script_runs import ScriptRuns
+    from cdplugin.hosts.wilds.wrapped_functions import ScriptRuns
 
 _installed: dict[Path, "ScriptRuns"] = {}
 
@@ -77,3 +79,16 @@ def _main(script_names: dict[str, Any]) -> None:
     if "main" not in script_names:
         raise UserError("This algorithm trains in stages, for which the script needs a main(), as WILDS's has.")
     script_names["main"]()
+
+
+def run_evaluate_script(checkout: Path, arguments: list[str]) -> None:
+    script = examples_folder(checkout) / "evaluate.py"
+    write_no_bytecode()
+    sys.path.insert(0, str(script.parent.parent))
+    sys.argv = [str(script), *arguments]
+    patch_wilds()
+    try:
+        with object_strings():
+            runpy.run_path(str(script), run_name="__main__")
+    except (FileNotFoundError, ValueError) as error:
+        raise UserError(f"WILDS's evaluate.py stopped: {error}") from None

@@ -7,18 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdplugin.algorithms.arguments import Batch, TrainingSummary
-from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
 from cdplugin.core.errors import UserError
-from cdplugin.hosts.wilds.predicting import Predictor
+from cdplugin.hosts.wilds.scores import Predictor
 from cdplugin.hosts.wilds.tagging import CONTEXT, ROW, TaggedSubset
 from cdplugin.models.base import Classifier
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.hooks import own_hook
 from cdplugin.training.refitting import Head, head_of, put_head, refitted_head
 from cdplugin.training.stages import Stages
-from cdplugin.training.step import Step
-from cdplugin.training.visits import Visitor
+from cdplugin.training.step import Step, Visitor
 
 _TRAINED_HEAD = "trained head"  # its key among the algorithm's own state
 

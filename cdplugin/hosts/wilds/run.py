@@ -15,39 +15,37 @@ import torch
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
+from cdplugin.data.stored import CHECKPOINT, RESULTS
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.inferred import InferredDataset
 from cdplugin.datasets.interface import Dataset, find_input_kind, splits_of
 from cdplugin.datasets.loading import load_dataset
-from cdplugin.files.stored import CHECKPOINT, RESULTS
-from cdplugin.hosts.wilds.configuring import config_of, configure, typed_flags
-from cdplugin.hosts.wilds.datasets import their_dataset, with_our_rows
-from cdplugin.hosts.wilds.domains import aligns_labelled_domains, choose_domains, domains_a_batch
-from cdplugin.hosts.wilds.models import Models
 from cdplugin.hosts.wilds.our_algorithm import OurAlgorithm
-from cdplugin.hosts.wilds.predicting import Predictor
-from cdplugin.hosts.wilds.record import Record
-from cdplugin.hosts.wilds.saved_files import FilePrefix, check_models_to_load
-from cdplugin.hosts.wilds.scores import Scores
-from cdplugin.hosts.wilds.selection import Steering
+from cdplugin.hosts.wilds.parts import Models, their_dataset, with_our_rows
+from cdplugin.hosts.wilds.saved_files import FilePrefix, Record, check_models_to_load
+from cdplugin.hosts.wilds.scores import Predictor, Scores, Steering
+from cdplugin.hosts.wilds.settings import (
+    aligns_labelled_domains,
+    choose_domains,
+    config_of,
+    configure,
+    domains_a_batch,
+    typed_flags,
+)
 from cdplugin.hosts.wilds.tagging import TaggedSubset
-from cdplugin.models.base import ModelSpec
-from cdplugin.models.batch_norm import tolerate_single_rows
+from cdplugin.models.base import ModelSpec, tolerate_single_rows
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.idle_flags import check_idle_flags
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import Scorer
-from cdplugin.runs.settings import with_every_option
+from cdplugin.runs.settings import check_idle_flags, with_every_option
 from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
-from cdplugin.training.describing import describe
 from cdplugin.training.refitting import rows_to_refit_on
 from cdplugin.training.requirements import build_algorithm, needs_of
 from cdplugin.training.stages import Stages, TrainStage
-from cdplugin.training.subsampling import Subsample
-from cdplugin.training.training_set import groupby_fields, training_summary
+from cdplugin.training.training_set import Subsample, describe, groupby_fields, training_summary
 
 Original = Callable[..., Any]
 log = logging.getLogger(__name__)

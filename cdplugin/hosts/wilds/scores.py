@@ -1,19 +1,58 @@
-"""Our metrics in place of a dataset's own, from the logits of the script's own passes."""
+"""Our metrics and our choice of epoch in place of a checkout's own."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
 
 from cdplugin.core.errors import RunStopped
-from cdplugin.datasets.base import FLIPPED, AttributeDataset
+from cdplugin.datasets.base import (
+    FLIPPED,
+    AttributeDataset,
+    WILDSSubset,  # by way of our package, which patches wilds first
+)
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.hosts.wilds.tagging import CONTEXT, ROW
+from cdplugin.models.base import Classifier
 from cdplugin.runs.scoring import Scorer
+
+
+class Predictor:
+    """Runs WILDS's algorithm, `theirs`, with the transform and the batches of its validation loader."""
+
+    def __init__(self, theirs: Any, validation: DataLoader[Any]) -> None:
+        self._theirs, self._validation = theirs, validation
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        return self._outputs(rows, lambda forward: forward())
+
+    def features(self, rows: np.ndarray, model: Classifier) -> np.ndarray:
+        return self._outputs(rows, lambda forward: model.with_features(forward)[1])
+
+    @torch.no_grad()
+    def _outputs(self, rows: np.ndarray, compute: Callable[[Callable[[], Tensor]], Tensor]) -> np.ndarray:
+        like: Any = self._validation
+        loader = DataLoader(
+            WILDSSubset(like.dataset.dataset, rows, like.dataset.transform, like.dataset.do_transform_y),
+            like.batch_size,
+            collate_fn=like.collate_fn,
+            num_workers=like.num_workers if len(rows) > like.batch_size else 0,
+            generator=torch.Generator(),  # or starting it would shift the run's random stream
+        )
+        if self._theirs.training:
+            self._theirs.eval()
+        return torch.cat([compute(partial(self._logits, batch)).float().cpu() for batch in loader]).numpy()
+
+    def _logits(self, batch: Any) -> Tensor:
+        return self._theirs.process_batch(batch)["y_pred"]
+
 
 Original = Callable[..., Any]
 
@@ -76,3 +115,19 @@ class Scores:
     def _predict(self, split: str) -> np.ndarray:
         outputs = [self._theirs.process_batch(batch)["y_pred"].float().cpu() for batch in self._loaders[split]]
         return torch.cat(outputs).numpy()
+
+
+class Steering:
+    """Gives WILDS scores under which it agrees with us, on ties and on NaN too."""
+
+    def __init__(self, best_so_far: float | None, lower_is_better: bool) -> None:
+        self._sign = -1 if lower_is_better else 1
+        self._best = None if best_so_far is None else self._sign * best_so_far
+
+    def score_for_wilds(self, score: float, is_best: bool | None) -> float:
+        """`is_best` is None where we have no view. Only a tie changes the score, and then by the last bit."""
+        value = -math.inf if math.isnan(score) else self._sign * score  # NaN would stay "best" for ever
+        if self._best is not None and is_best is not None:
+            value = max(value, math.nextafter(self._best, math.inf)) if is_best else min(value, self._best)
+        self._best = value if self._best is None else max(self._best, value)
+        return self._sign * value

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdplugin.causal.protocols import Example
 from cdplugin.datasets.base import WILDSSubset  # by way of our package, which patches wilds first
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.interface import find_input_kind
-from cdplugin.training.subsampling import Subsample
-from cdplugin.training.visits import Visitor
+from cdplugin.editors.base import Example
+from cdplugin.training.step import Visitor
+from cdplugin.training.training_set import Subsample
 
 ROW, CONTEXT = -2, -1  # the added metadata columns
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cdplugin.files.stored import read_versioned_json
+from cdplugin.data.stored import read_versioned_json
 from cdplugin.runs.upgrade.models import model_record
 from cdplugin.runs.upgrade.scores import upgraded_epochs, upgraded_scores
 from cdplugin.runs.upgrade.settings import resolved_settings

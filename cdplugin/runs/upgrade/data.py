@@ -7,21 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.protocols import Editor
 from cdplugin.core.rows import MOST_JOINT_VALUES, Column, Rows
+from cdplugin.data.features import FeatureEncoding, category_column, holds_vectors, numbers_or_categories, values_in
+from cdplugin.data.records import folded
+from cdplugin.data.splits import TOLERATED_SHARE, first_alike, stratified_splits
+from cdplugin.data.tables import Table
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.datasets.splitting import TOLERATED_SHARE, first_alike, stratified_splits
 from cdplugin.datasets.table_splits import SplitRequest, strata_of, table_splits
-from cdplugin.files.records import folded
-from cdplugin.files.tables import Table
-from cdplugin.inputs.feature_columns import (
-    FeatureEncoding,
-    category_column,
-    holds_vectors,
-    numbers_or_categories,
-    values_in,
-)
+from cdplugin.editors.base import Editor
 from cdplugin.runs.upgrade.words import ATTRIBUTE_WORDS_PATTERN, former_editor
 
 

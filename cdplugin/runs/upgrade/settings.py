@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cdplugin.core import registry
+from cdplugin.data.stored import HARNESS_RECORD, check_format
 from cdplugin.runs.flags import FLAGS
 from cdplugin.runs.upgrade.words import BAG_OF_WORDS_PATTERN
 
@@ -78,3 +79,20 @@ def _inherits_the_prior(algorithm: str) -> bool:
     if algorithm not in registry.algorithms or registry.algorithms.is_ours(algorithm):
         return False
     return registry.algorithms.load(algorithm).__init__ is registry.algorithms.load("PriorCorrectedERM").__init__
+
+
+def harness_record(line: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What we added to a line of the harness's results. None for an algorithm of the harness's own."""
+    hparams, algorithm = line["hparams"], line["args"]["algorithm"]
+    if (record := hparams.get(HARNESS_RECORD)) is None:
+        return None
+    if "format" in record:
+        check_format(f"A run of {algorithm}", record["format"])
+        return record
+    # Its `options` were only those that were not at their defaults, though every option was an hparam too.
+    given, defaults = record["options"], _DEFAULTS["algorithm"].get(algorithm)
+    if defaults is None:  # a user's class, whose numbers cannot be told from the harness's own
+        given = {name: value for name, value in given.items() if isinstance(value, str | bool)}
+        defaults = {"prior": hparams["prior"]} if "prior" in hparams else {}
+    defaulted = [name for name in defaults if name not in given]
+    return record | {"options": defaults | given, "defaulted": defaulted, "warnings": []}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cdplugin.core.errors import UserError
-from cdplugin.files.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
+from cdplugin.data.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.runs.comparing import flattened
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.upgrade import read_record

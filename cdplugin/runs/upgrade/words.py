@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from cdplugin.causal.protocols import Editor
-from cdplugin.causal.surroundings import in_case_of
-from cdplugin.causal.term_lists import AFTER_A_PHRASE
-from cdplugin.causal.term_swap import Found, IdentitySwap, NameSwap, Term, TermSwap
-from cdplugin.causal.word_swap import WordSwap, WordToggle
-from cdplugin.core.choices import TOGGLE
-from cdplugin.datasets.editor_names import word_list
-from cdplugin.inputs.words import spans_of
+from cdplugin.core.options import TOGGLE
+from cdplugin.data.words import spans_of
+from cdplugin.editors.base import Editor
+from cdplugin.editors.names import word_list
+from cdplugin.editors.surroundings import in_case_of
+from cdplugin.editors.term_lists import AFTER_A_PHRASE
+from cdplugin.editors.term_swap import Found, IdentitySwap, NameSwap, Term, TermSwap
+from cdplugin.editors.word_swap import WordSwap, WordToggle
 
 BAG_OF_WORDS_PATTERN = r"[\p{L}\p{N}_]+|[!?]"
 ATTRIBUTE_WORDS_PATTERN = r"[^\W\p{Han}]+(?:['’][^\W\p{Han}]+)*|[^\s,:]"

@@ -1,0 +1,1 @@
+"""Confirming a shortcut: metrics and flip tests for any model."""

@@ -1,0 +1,1 @@
+"""From files, frames and arrays to examples, and writing files back. Nothing here imports torch."""

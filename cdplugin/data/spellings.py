@@ -1,0 +1,171 @@
+"""Values that are read as they stand, though they may not mean what they seem to. Each gets a warning or a refusal."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
+from difflib import get_close_matches
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import MOST_JOINT_VALUES, Column
+from cdplugin.data.records import value_key
+
+# Among numbers these mean "missing". Among words they may be real: NA is also North America.
+MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
+_CODES_FOR_UNKNOWN = {"-1", "-99", "-100", "-999"}
+# Whatever may change a meaning stays: 1.5 is not 15, .5 is not 5, -1 is not 1, and A- is not A.
+_MARKS = r"""[,:;!?'"’“”()\[\]_ ]"""
+_PUNCTUATION = re.compile(
+    rf"(?<!\d){_MARKS}|{_MARKS}(?!\d)"  # a mark that is not between digits
+    r"|\.(?!\d)"  # a full stop that is not before one
+    r"|(?<=[^\W\d])-(?=[^\W\d])"  # a hyphen between letters
+)
+# As codes are written: 0389, 1.10, 2E1. Only a quantity is written as +1, .5 or 1e5.
+_CODE_OF_DIGITS = re.compile(r"\d+(\.\d+|E\d+)?")
+# Beside its counterpart, a short value is a word and no symbol.
+_SHORT_WORDS = ({"ok"}, {"yes", "no"}, {"y", "n"}, {"m", "f"}, {"t", "f"}, {"up", "down"}, {"on", "off"})
+_TYPO_RARITY = 20  # how many times commoner a similar spelling must be
+_MOST_VALUES_COMPARED = 100
+_MOST_NAMED = 5
+log = logging.getLogger(__name__)
+
+
+def check_spellings(name: str, spellings: Sequence[str], where: Callable[[int], str]) -> None:
+    """Refuses a column in which two spellings would count as one value, though they may be different codes.
+
+    `spellings` are its distinct tidied cells, and `where(i)` names a row that has `spellings[i]`.
+    """
+    by_key: dict[str, list[int]] = {}
+    for i, spelling in enumerate(spellings):
+        by_key.setdefault(value_key(_with_point(spelling)), []).append(i)
+    for alike in by_key.values():
+        for i, j in combinations(alike, 2):
+            if may_be_different_codes(spellings[i], spellings[j], by_key):
+                raise UserError(
+                    f"{where(j)}: {name!r} is {spellings[j]!r}, which is ambiguous: it may be the {spellings[i]!r} of "
+                    f"{where(i)}, or another code. If they are one, spell them alike. If they are two, rename one, "
+                    f"as in {spellings[j] + '_2'!r}."
+                )
+
+
+def may_be_different_codes(one: str, other: str, keys: Collection[str]) -> bool:
+    """For two spellings with one `value_key`. `keys` are those of all values in their column."""
+    one, other = _with_point(one), _with_point(other)
+    if one == other:
+        return False
+    if one.casefold() != other.casefold():
+        return bool(_CODE_OF_DIGITS.fullmatch(one) and _CODE_OF_DIGITS.fullmatch(other))
+    key = value_key(one)
+    if key != one.casefold() or any(key in words and all(word in keys for word in words) for words in _SHORT_WORDS):
+        return False
+    # Case tells symbols apart (Co and CO, a and A, mSv and MSv) and random ids, but not words (Good, GOOD, iPhone).
+    n_letters = sum(letter.lower() != letter.upper() for letter in one)
+    if n_letters == 2 and one.lower() in (one, other) and not _has_odd_case(one + " " + other):  # UK, Uk and uk
+        return False
+    n_odd = _has_odd_case(one) + _has_odd_case(other)
+    return n_letters <= 2 or n_odd == 2 or (n_odd == 1 and n_letters <= 4)
+
+
+def _has_odd_case(spelling: str) -> bool:
+    words = re.findall(r"[^\W_]+", spelling)
+    return any(word not in (word.lower(), word.upper(), word.capitalize()) for word in words)
+
+
+def _with_point(spelling: str) -> str:
+    return re.sub(r"^(\d+),(\d\d?|\d{4,})$", r"\1.\2", spelling)
+
+
+def warn_of_odd_values(column: Column, numbers: np.ndarray, where: Callable[[int], str]) -> None:
+    """A placeholder or a misspelt value would be a class or a group of its own, and most likely the worst.
+
+    `numbers` holds each of the column's values as a number, or NaN.
+    """
+    sizes = np.bincount(column.codes)
+    doubts = [*_placeholders(column, numbers), *_near_twins(column, sizes)]
+    for code, doubt in doubts:
+        first_row = where(int((column.codes == code).argmax()))
+        log.warning("%s: %r is %r in %d row(s), %s", first_row, column.name, column.values[code], sizes[code], doubt)
+    if len(numbers) > 2 and ((numbers >= 0) & (numbers <= 1)).all():
+        log.warning(
+            "%r holds %d numbers from 0 to 1 (%s), and each counts as a value of its own. If they are shares of "
+            "raters, cut them at a threshold: threshold=0.5 (in an audit, --threshold 0.5) makes 0.5 or more a 1.",
+            *(column.name, len(numbers), listing(column.values, 4)),
+        )
+
+
+def _placeholders(column: Column, numbers: np.ndarray) -> Iterator[tuple[int, str]]:
+    is_a_sign = sorted(numbers.tolist()) == [-1, 1]
+    for code, value in enumerate(column.values):
+        if value.casefold() in MISSING_AMONG_NUMBERS:
+            yield code, "which counts as a value. If it means missing, empty those cells."
+        elif value in _CODES_FOR_UNKNOWN and (numbers < 0).sum() == 1 and not is_a_sign:
+            remedy = "If so, empty those cells and add missing=drop (in an audit, --missing drop)."
+            yield code, f"which counts as a value, but often means 'no label'. {remedy}"
+
+
+def check_twins(column: Column, where: Callable[[int], str]) -> None:
+    """Among a few values, <=50K and <=50K. would quietly be two classes. Among many, such a pair is to be expected."""
+    if len(column.values) <= MOST_JOINT_VALUES:
+        for code, twin in _marked_twins(column, np.bincount(column.codes)).items():
+            raise UserError(
+                f"{where(int((column.codes == code).argmax()))}: {column.name!r} is {column.values[code]!r}, which is "
+                f"ambiguous: it differs from {column.values[twin]!r} only in punctuation or in the width of its "
+                "letters. If they are one, spell them alike or merge them with label_map. If they are two, rename one."
+            )
+
+
+def _marked_twins(column: Column, sizes: np.ndarray) -> dict[int, int]:
+    """For each value that is a commoner one but for marks, that one."""
+    commonest: dict[str, int] = {}
+    twins = {}
+    for code in np.argsort(-sizes, kind="stable").tolist():
+        bare = _PUNCTUATION.sub("", unicodedata.normalize("NFKC", column.values[code]).casefold())
+        if bare and commonest.setdefault(bare, code) != code:
+            twins[code] = commonest[bare]
+    return twins
+
+
+def _near_twins(column: Column, sizes: np.ndarray) -> Iterator[tuple[int, str]]:
+    def and_its_twin(twin: int, remedy: str) -> str:
+        return f"and {column.values[twin]!r} in {sizes[twin]}. These count as two values; {remedy}."
+
+    repeats = _marked_twins(column, sizes)
+    for code, twin in list(repeats.items())[:_MOST_NAMED]:
+        yield code, and_its_twin(twin, "they differ only in punctuation, so spell them alike if they are one")
+
+    words = [code for code, value in enumerate(column.values) if not re.search(r"\d", value) and code not in repeats]
+    if len(words) > _MOST_VALUES_COMPARED:
+        return
+    for code in words:
+        common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
+        for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
+            yield code, and_its_twin(common[match], "correct it if it is a typo")
+
+
+def first_ambiguous_number(cells: pd.Series, separator: str) -> int | None:
+    """The position of a number such as 1,200 or 1.200 whose mark may set off thousands as well as decimals."""
+    has_comma, has_point = (cells.str.contains(mark, regex=False).to_numpy(bool) for mark in ",.")
+    if separator == ",":
+        has_comma = np.zeros_like(has_comma)  # here a comma never marks decimals, so such a cell is no number
+    for marked, other, mark in ((has_comma, has_point, ","), (has_point, has_comma, ".")):
+        if not marked.any() or not cells[marked].str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}").all():
+            continue
+        # A program that writes 1.200 for 1.2 also writes 950.000 for 950.
+        is_uneven = not marked.all() and cells[marked].str.endswith("0").any()
+        if is_uneven or other.any() or (mark == "," and separator != ";"):
+            return int(marked.argmax())
+    return None
+
+
+def are_mostly_decimals(cells: pd.Series) -> bool:
+    """Numbers with a mark between their digits, and perhaps a unit, such as $1,200.50 or 3.5 kg."""
+    return bool(cells.str.fullmatch(r"\D{0,3}\d+([., ]\d+)+\D{0,4}").mean() > 0.5)
+
+
+def are_vectors(cells: pd.Series) -> bool:
+    """Whether every cell is a list of numbers, as JSON, Parquet or NumPy spells one."""
+    return bool(cells.str.fullmatch(r"[\[(](?:[\s\d,.eE+\-\[\]]|NaN|nan|null)*\d(?:[\s,.\]]|NaN|nan|null)*[\])]").all())

@@ -1,0 +1,1 @@
+"""Editors put an input into another context."""

@@ -1,0 +1,190 @@
+"""Editing by swapping, adding or removing words from a list."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import permutations
+
+import numpy as np
+import regex
+
+from cdplugin.core.errors import UserError
+from cdplugin.data.words import finder_of, joined, spans_of, words_of
+from cdplugin.editors import english as en
+from cdplugin.editors import surroundings as around
+from cdplugin.editors import term_lists
+from cdplugin.editors.pronouns import owns
+from cdplugin.editors.simple import OneOutcomeEditor
+
+Changes = list[tuple[regex.Match, str]]
+_BY_PLACE = {"her": ("him", "his"), "his": ("hers", "her")}  # what each becomes alone, and before what it owns
+_PRONOUNS = frozenset(["he", "him", "his", "himself", "she", "her", "hers", "herself"])
+_EITHER_SEX = finder_of(
+    joint.join(pair[::order])
+    for pair in map(str.split, ["he she", "him her", "his her", "his hers", "himself herself"])
+    for joint in (" or ", "/", " / ")
+    for order in (1, -1)
+)
+_ENGLISH = regex.compile(r"\b(the|i|it|is|was|this|that|and|of|with|my|we|she|they|you|for)\b", regex.IGNORECASE)
+
+
+class WordSwap:
+    """Each entry has one word or phrase per context. An edit exchanges the assumed and target words.
+
+    Addresses, place names and the `fixed` phrases stay. Where the right edit is in doubt, there is none.
+    """
+
+    def __init__(self, entries: Sequence[Sequence[str]], fixed: Sequence[str] = ()) -> None:
+        self.entries = entries
+        self._swaps: dict[tuple[int, int], dict[str, str]] = {}
+        for one, other in permutations(range(len(entries[0])), 2):
+            swaps = self._swaps[one, other] = {}
+            for words in entries:
+                swaps.setdefault(words[one].lower(), words[other])
+                swaps.setdefault(words[other].lower(), words[one])
+        self._pattern = finder_of([*(word.lower() for words in entries for word in words), *fixed])
+        self.digest = hashlib.sha256(ascii(entries).encode()).hexdigest()
+
+    def __call__(self, x: str, *, assumed: int, target: int, rng: np.random.Generator) -> str | None:
+        return next(iter(self.outcomes(x, assumed=assumed, target=target)), None)
+
+    def outcomes(self, x: str, *, assumed: int, target: int) -> list[str]:
+        edited = x if assumed == target else self._edited(x, self._swaps[assumed, target])
+        return [] if edited is None else [edited]
+
+    def _edited(self, x: str, swaps: dict[str, str]) -> str | None:
+        changes, either_sex = [], [found.span() for found in _EITHER_SEX.finditer(x)]
+        for match in around.outside_addresses(self._pattern.finditer(x), x):
+            old = match[0].lower()
+            is_either_sex = any(start <= match.start() < end for start, end in either_sex)
+            is_either_sex |= old == "he" and bool(regex.search(r"(?i)(\(s\)|\bs/)\Z", around.text_before(match)))
+            if old not in swaps or is_either_sex:
+                continue
+            new = self._swap(match, swaps[old])
+            if new is not None and new.lower() in _BY_PLACE.get(old, ()):
+                is_owner = owns(match)
+                new = None if is_owner is None else _BY_PLACE[old][is_owner]
+            if new is None:
+                return None
+            if new != match[0]:
+                changes.append((match, around.in_case_of(match[0], new)))
+        settled = self._settled(x, changes)
+        return None if settled is None else around.rewritten(x, settled)
+
+    def _swap(self, match: regex.Match, listed: str) -> str | None:
+        """The word that belongs in this place, which may be the old one. None if that is in doubt."""
+        return match[0] if match[0].lower() not in _PRONOUNS and around.is_in_a_place_name(match) else listed
+
+    def _settled(self, x: str, changes: Changes) -> Changes | None:
+        """The changes, if they are right together."""
+        if any(around.article_for(*change) for change in changes) and not _ENGLISH.search(x):
+            return None  # "a" is a word of other languages too
+        names = {old[0].lower(): new.lower() for old, new in changes if around.is_capitalised(old[0])}
+        return changes if len(set(names.values())) == len(names) else None
+
+
+class GenderSwap(WordSwap):
+    """English gendered words."""
+
+    _TITLES = frozenset(["mr", "mrs", "ms", "miss"])
+    _ALSO_NAMES = frozenset(["king", "queen", "kings", "queens", "prince", "guy", "gal", "duke", "nana"])
+    _CRIES = frozenset(["man", "boy", "brother", "dude"])
+    _PARTS = regex.compile(
+        rf"(?i)(?:[ -](?:to|and|or)[ -](?:fe)?male|/(?:fe)?male)?[ -](?:{'|'.join(term_lists.PLUGS.split())})s?\b"
+    )
+
+    def __init__(self) -> None:
+        fixed = [phrase.strip() for phrase in term_lists.NOT_OF_GENDER.split(",")]
+        spellings = [phrase.replace(" ", gap).replace("'", mark) for phrase in fixed for gap in " -" for mark in "'’"]
+        super().__init__([pair.split(":") for pair in term_lists.GENDER_PAIRS.split()], spellings)
+
+    def _swap(self, match: regex.Match, listed: str) -> str | None:
+        word, before = match[0].lower(), around.word_before(match).lower()
+        if word in _PRONOUNS:
+            return listed
+        if word in self._TITLES:
+            return self._title(match, listed)
+        if word in term_lists.ONLY_AFTER_AN_OWNER.split() and before not in en.POSSESSIVES:
+            return match[0]
+        if word == "groom" and before not in en.DETERMINERS | {"and"}:
+            return match[0]
+        if word.endswith("male") and self._PARTS.match(match.string, match.end()):
+            return match[0]
+        if word in self._CRIES and self._is_a_cry(match, before):
+            return match[0]
+        if word == "man" and before in ("to", "will", "must") and around.next_word(match).lower() in en.DETERMINERS:
+            return match[0]
+        if self._is_a_name(match, before):  # a pronoun may stand for its bearer, who keeps the name
+            return None if _PRONOUNS.intersection(regex.findall(r"\w+", match.string.lower())) else match[0]
+        return listed
+
+    def _is_a_cry(self, match: regex.Match, before: str) -> bool:
+        """As in "Man, what a day" and "boy was I wrong"."""
+        following = around.next_word(match).lower()
+        if before in ("oh", "aw", "ah"):
+            return True
+        is_alone = not following and match.string.startswith((",", "!"), match.end()) and match[0].lower() != "brother"
+        opens = following in ("i", "was", "did", "do", "am", "what", "this", "that", "it", "oh")
+        is_listed = around.text_before(match).rstrip().endswith(",") and not opens
+        return before in ("", "and", "but") and ((is_alone and before != "and") or opens) and not is_listed
+
+    def _is_a_name(self, match: regex.Match, before: str) -> bool:
+        if around.is_in_a_place_name(match):
+            return True
+        if before in en.POSSESSIVES or not around.is_capitalised(match[0]):
+            return False
+        if match[0].lower() in self._ALSO_NAMES and before not in en.DETERMINERS:
+            return True
+        return around.is_in_a_longer_name(match)
+
+    def _title(self, match: regex.Match, listed: str) -> str | None:
+        word, name = match[0], self._name_after(match)
+        if word.lower() == "miss":
+            is_a_verb = regex.search(r"(?i)(n['’]t|\b(not|never|will|i|we|you|they|or)) \Z", around.text_before(match))
+            is_a_verb = is_a_verb and not (around.word_before(match) == "or" and not around.is_a_heading(match))
+            return "mr." if word == "Miss" and around.is_capitalised(name) and not is_a_verb else word
+        if word.lower() == "ms" or word == "MR":  # or else milliseconds, Microsoft, an illness or a scan
+            has_a_stop = match.string.startswith(". ", match.end()) and name.lower() not in en.FUNCTION_WORDS
+            is_a_title = (
+                word == "Ms"
+                or (has_a_stop and word != "MS")
+                or (match.string.isupper() and (has_a_stop or word == "MR"))
+            )
+            return listed if is_a_title and not regex.search(r"\d ?\Z", around.text_before(match)) else word
+        return listed
+
+    def _name_after(self, match: regex.Match) -> str:
+        return regex.compile(r"\.? *(\w*)").match(match.string, match.end())[1]
+
+    def _settled(self, x: str, changes: Changes) -> Changes | None:
+        """Mrs. Lane and Miss Lane stay two people."""
+        titled = [(i, self._name_after(old)) for i, (old, _) in enumerate(changes) if old[0].lower() in self._TITLES]
+        for name in {name for _, name in titled}:
+            hers = {
+                i: changes[i][0][0].lower() for i, own in titled if own == name and changes[i][0][0].lower() != "mr"
+            }
+            if {"mrs", "ms"} <= set(hers.values()):
+                return None
+            if len(set(hers.values())) > 1:
+                changes = [(old, "Master" if hers.get(i) == "miss" else new) for i, (old, new) in enumerate(changes)]
+        return changes
+
+
+class WordToggle(OneOutcomeEditor):
+    """Removes a word or phrase (context 0), or adds it to the end of a text that lacks it (context 1)."""
+
+    def __init__(self, phrase: str) -> None:
+        if not words_of(phrase):
+            raise UserError("toggle-words needs a word or phrase, as in 'toggle-words:sent from my phone'.")
+        self._phrase = phrase.strip()
+        self.digest = hashlib.sha256(ascii(self._phrase).encode()).hexdigest()
+
+    def edit(self, x: str, target: int) -> str:
+        if target == 1:
+            return x if self.context_of(x) else joined(x, self._phrase)
+        while spans := spans_of(self._phrase, x):
+            before, after = x[: spans[0][0]], x[spans[0][1] :].removeprefix("\ufe0f")  # the colour of an emoji
+            x = joined(before.rstrip(), after.lstrip()).strip()
+        return x
+
+    def context_of(self, x: str) -> int:
+        return int(bool(spans_of(self._phrase, x)))

@@ -1,1 +1,0 @@
-"""Reading, writing and downloading files. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Removing a shortcut from Python: `fit`, and the scikit-learn estimator."""

@@ -1,0 +1,1 @@
+"""Tables and pages, as scans, audits and reports show them."""

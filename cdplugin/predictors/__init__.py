@@ -1,0 +1,1 @@
+"""Whatever predicts: a finished run, a Hugging Face classifier or a function."""

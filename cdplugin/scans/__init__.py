@@ -1,0 +1,1 @@
+"""Finding a shortcut: the cues that a model leans on."""

@@ -1,0 +1,155 @@
+"""A language model behind an address that speaks OpenAI's chat completions."""
+
+import json
+import os
+import threading
+from collections.abc import Generator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import parse_qsl, urlsplit
+
+from cdplugin.core.errors import UserError, import_extra
+from cdplugin.worksheets.sheet import Line
+from cdplugin.worksheets.writers import Reply, prompt_of
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+N_RETRIES = 12  # the client's waits between them add up to about a minute, and so outlast a limit by the minute
+TIMEOUT = 600  # seconds, for an answer
+_TRIES_TO_REACH, _MOST_FAILURES_IN_A_ROW = 3, 8
+_ABOUT_ONE_ROW = (400, 408, 409, 413, 422, 429)  # such as a text that is too long, or trouble that did not pass
+# Servers have many words for running out of room, and few for an answer that is whole.
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
+_REFUSED = ("content_filter", "refusal", "safety")
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_SHORTEST_SECRET = 8  # in a query, where "1" or "true" is none
+
+
+class _GiveUp(Exception):
+    """Ends the client's retries."""
+
+
+class ServerWriter:
+    """Sends texts and the key to this address alone: a redirect is not followed."""
+
+    def __init__(self, base_url: str, model: str, max_tokens: int | None, parallel: int) -> None:
+        self._url, query = _address(base_url)
+        self._model, self._max_tokens, self._parallel = model, max_tokens, parallel
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} holds a line break or another character that no key has.")
+        self._secrets = [self._key, *(value for value in query.values() if len(value) >= _SHORTEST_SECRET)]
+        self._limit_name, self._n_tries, self._has_answered = _LIMIT_NAMES[0], 0, False
+        self._is_over = threading.Event()
+        self._openai = openai = import_extra("openai", "chat", "--base_url")
+        hooks = {"request": [self._before_a_try], "response": [self._after_an_answer]}
+        # The client would send this server the account and the headers that are set there for another.
+        with patch.dict(os.environ, {k: v for k, v in os.environ.items() if not k.startswith("OPENAI_")}, clear=True):
+            self._client = openai.OpenAI(
+                base_url=self._url,
+                default_query=query,
+                api_key=self._key or "none",
+                max_retries=N_RETRIES,
+                timeout=openai.Timeout(TIMEOUT, connect=10),
+                http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
+            )
+
+    def replies(self, lines: Sequence[Line]) -> Generator[Reply, None, None]:
+        n_failures = 0
+        with self._client, ThreadPool(self._parallel) as pool:  # unlike an executor's, its threads let Ctrl-C pass
+            try:
+                for reply in pool.imap_unordered(self._reply_to, lines):
+                    yield reply
+                    n_failures = n_failures + 1 if reply.failure else 0
+                    if n_failures == _MOST_FAILURES_IN_A_ROW:
+                        raise UserError(f"{n_failures} rows in a row failed at {self._url}: {reply.failure}.")
+            finally:
+                self._is_over.set()
+
+    def _before_a_try(self, request: Any) -> None:
+        """A mistyped address is not worth a minute of waiting."""
+        self._n_tries += 1
+        if self._is_over.is_set() or (not self._has_answered and self._n_tries > _TRIES_TO_REACH * self._parallel):
+            raise _GiveUp
+
+    def _after_an_answer(self, response: Any) -> None:
+        self._has_answered = True
+
+    def _reply_to(self, line: Line) -> Reply:
+        try:
+            return self._reply_in(self._answer_to(line), line)
+        except self._openai.APIStatusError as error:
+            return self._reply_for(error, line)
+        except (self._openai.APIConnectionError, _GiveUp) as error:
+            if not self._has_answered:
+                raise UserError(f"{self._url} cannot be reached. Check --base_url.") from None
+            return Reply(line, failure=f"the server gave no answer ({type(error).__name__})")
+
+    def _answer_to(self, line: Line) -> str:
+        """Some servers pass over max_completion_tokens in silence, and those that insist on it say so."""
+
+        def ask(limit_name: str) -> str:
+            return self._client.chat.completions.with_raw_response.create(
+                model=self._model,
+                messages=[{"role": "user", "content": prompt_of(line)}],
+                extra_headers={} if self._key else {"Authorization": self._openai.omit},
+                **({} if self._max_tokens is None else {limit_name: self._max_tokens}),
+            ).text
+
+        try:
+            return ask(self._limit_name)
+        except (self._openai.BadRequestError, self._openai.UnprocessableEntityError) as error:
+            if self._max_tokens is None or not any(name in error.response.text for name in _LIMIT_NAMES):
+                raise
+        answer = ask(_LIMIT_NAMES[1])
+        self._limit_name = _LIMIT_NAMES[1]
+        return answer
+
+    def _reply_in(self, answer: str, line: Line) -> Reply:
+        try:
+            completion = json.loads(answer)
+            choice = completion["choices"][0]
+            content, reason = choice["message"].get("content") or "", (choice.get("finish_reason") or "").lower()
+            parts = content if isinstance(content, list) else [{"text": content}]
+            text = "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+            is_refused = reason in _REFUSED or any(part.get("refusal") for part in (choice["message"], *parts))
+            n_tokens = (completion.get("usage") or {}).get("completion_tokens") or 0
+            is_cut_off = reason not in _WHOLE if reason else n_tokens >= (self._max_tokens or n_tokens + 1)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return Reply(line, failure=f"the answer is no chat completion ({self._excerpt(answer)})")
+        return Reply(line, text, is_cut_off, is_refused)
+
+    def _reply_for(self, error: Any, line: Line) -> Reply:
+        """Raises, unless the trouble may be this row's alone."""
+        status, wait = error.status_code, error.response.headers.get("Retry-After")
+        if error.code == "content_filter":
+            return Reply(line, is_refused=True)
+        if status in (401, 403):  # such an answer may quote the key by its ends
+            advice = f"Check the key in {KEY_VARIABLE}." if self._key else f"Put a key in {KEY_VARIABLE}."
+            raise UserError(f"{self._url} answered with status {status} (not authorised). {advice}")
+        cause = f"status {status} ({self._excerpt(error.response.text)})"
+        if wait and status in (429, 503):  # longer than the client waits, or time after time
+            raise UserError(f"{self._url} answered with {cause}, and Retry-After: {self._excerpt(wait)}. Try later.")
+        if status in _ABOUT_ONE_ROW or status >= 500:
+            return Reply(line, failure=cause)
+        raise UserError(f"{self._url} answered with {cause}. Check --model, and --base_url, which usually ends in /v1.")
+
+    def _excerpt(self, text: str) -> str:
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "<key>")
+        return " ".join(text.split())[:200] or "no content"
+
+
+def _address(base_url: str) -> tuple[str, dict[str, str]]:
+    """Apart from its query, which may hold a secret and is never shown."""
+    try:
+        parts = urlsplit(base_url.strip())
+        is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_address = False
+    if not is_address or parts.fragment or not base_url.strip().isprintable():
+        raise UserError("--base_url must be an address such as http://localhost:8080/v1.")
+    if "@" in parts.netloc:
+        raise UserError(f"--base_url takes no password. Put the key in {KEY_VARIABLE}.")
+    url = parts._replace(query="").geturl().rstrip("/").removesuffix("/chat/completions")
+    return url, dict(parse_qsl(parts.query, keep_blank_values=True))
