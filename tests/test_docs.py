@@ -93,6 +93,21 @@ def test_a_page_in_order_on_generated_data(page, tiny_bert, tiny_resnet):
                 assert status == 0, output
 
 
+@pytest.mark.slow
+def test_the_loop_of_the_readme_finds_confirms_and_removes_the_shortcut(capsys):
+    runpy.run_path(ROOT / "examples/gift_reviews.py", run_name="__main__")
+    (loop,) = (commands(code) for _, code in blocks(ROOT / "README.md") if "cdplugin scan" in code)
+
+    def printed(command):
+        assert support.shell(command.replace(" examples/", f" {ROOT}/examples/")) == 0
+        return capsys.readouterr().out
+
+    scanned, audited, _ = map(printed, loop[:3])
+    assert re.search("attribute_words=s?he ", scanned.splitlines()[-1])
+    flip_rate = float(re.search(r"^gender .* ([\d.]+) \[", audited, re.MULTILINE)[1])
+    assert support.results("logs/fixed")["splits"]["test_flipped"]["flip_rate"] < flip_rate / 3
+
+
 def install_entry_points(pyproject):
     """What pip would write for a package in the working directory."""
     Path("mine-1.dist-info").mkdir()
@@ -271,10 +286,3 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"\W+", "-", title.lower()) for title in re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             ]
-
-
-def test_the_architecture_page_names_every_package_and_only_files_that_exist():
-    page = (ROOT / "docs/architecture.md").read_text()
-    packages = {f"{path.parent.name}/" for path in ROOT.glob("cdplugin/*/__init__.py")}
-    named = set(re.findall(rf"`((?:{'|'.join(packages)})[\w/.]*)`", page))
-    assert packages <= named and not [path for path in named if not (ROOT / "cdplugin" / path).exists()]

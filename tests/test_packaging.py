@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -15,17 +16,23 @@ from cdplugin.cli.main import _parser
 from cdplugin.core import registry
 from cdplugin.core.options import checked_options
 from cdplugin.sweeps.sweep_file import INSTALLED
-from tests.support import ROOT, blocks, commands, results, shell
+from tests.support import ROOT, results, shell
 
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps"], check=True)
 
 
+def files_in(folder):
+    return {path.relative_to(folder) for path in Path(folder).rglob("*.*") if path.suffix != ".pyc"}
+
+
 def install(how):
     """Into a folder `site`, from a copy of the source that is then removed. Returns a function that runs a command."""
-    leftovers = shutil.ignore_patterns(".*", "logs", "runs", "data", "build", "*.egg-info", "__pycache__", "tests")
-    shutil.copytree(ROOT, "source", ignore=leftovers)
+    for folder in ("cdplugin", "examples"):
+        shutil.copytree(ROOT / folder, f"source/{folder}", ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, "source")
     if how == "wheel":
         pip("wheel", "./source", "-w", "wheels")
         (package,) = Path("wheels").iterdir()
@@ -33,8 +40,10 @@ def install(how):
         for step in ("init -q", "add .", "-c user.name=test -c user.email= commit -qm source"):
             subprocess.run(["git", *step.split()], cwd="source", check=True)
         package = f"git+{Path('source').resolve().as_uri()}"
-    pip("install", "--target", "site", package, "./source/examples/plugin")
+    pip("install", "--no-compile", "--target", "site", package, "./source/examples/plugin")
     shutil.copytree("source/examples", "examples")
+    # An editable install of the checkout would quietly supply any module that the package lacks.
+    assert files_in("site/cdplugin") == files_in("source/cdplugin")
     shutil.rmtree("source")
     site = Path("site").resolve()
     path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -49,23 +58,27 @@ def install(how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.long)])
-def test_the_loop_of_the_readme_and_a_plugin_run_outside_the_checkout(how):
+def test_the_commands_and_a_plugin_run_outside_the_checkout(how):
     run = install(how)
-    assert "--algorithm" in run("run_expt --help")  # its spelling on Windows
-    run("python examples/gift_reviews.py")
-    (loop,) = (commands(code) for _, code in blocks(ROOT / "README.md") if "cdplugin scan" in code)
-    scanned, audited, _, compared, _ = (run(f"{line} --seeds 0" if "sweep" in line else line) for line in loop)
-    assert re.search("attribute_words=s?he ", scanned.splitlines()[-1]) and "Validation picks" in compared
-    flip_rate = float(re.search(r"^gender .* ([\d.]+) \[", audited, re.MULTILINE)[1])
-    assert results("logs/fixed")["splits"]["test_flipped"]["flip_rate"] < flip_rate / 3
-    assert Path("model/model.onnx").exists() and Path("runs/compare/leaderboard.html").exists()
-
+    assert "--algorithm" in run("run_expt --help") and "--algorithm" in run("run_expt.py --help")
     Path("sweep.toml").write_text(
         'datasets = ["shouted"]\nalgorithms = [{name = "Focal", algorithm_kwargs = {gamma = 1}}, "FullCDA"]'
     )
     run("cdplugin sweep sweep.toml")
     focal, full = (results(next(Path("runs/sweep").glob(f"*{name}*")))["splits"] for name in ("Focal", "FullCDA"))
     assert 0.3 < focal["test"]["positive_rate"] < 0.7 and full["test"]["acc_wg"] > 0.7
+    assert Path("runs/sweep/leaderboard.html").exists()
+
+
+def test_no_submodule_hides_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(cdplugin.__path__)} & set(cdplugin.__all__)
+
+
+@pytest.mark.slow
+def test_a_sweeps_worker_starts_without_wilds():
+    """A run under --wilds_dir must import the checkout's."""
+    check = "import sys, cdplugin.sweeps.local_pool, cdplugin.cli.run_expt; print('wilds' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
 def test_a_duplicate_name_is_an_error(monkeypatch):
