@@ -1,14 +1,16 @@
 """What a host needs of a model: a network, and the preprocessing that feeds it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
-from cdplugin.core.options import Modality
+from cdplugin.models.spec import DEFAULT_LENGTH as DEFAULT_LENGTH
+from cdplugin.models.spec import ModelSpec as ModelSpec
+from cdplugin.models.spec import TrainedSpec as TrainedSpec
+from cdplugin.models.spec import preprocessing_of as preprocessing_of
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -29,82 +31,6 @@ def _pause(module: nn.Module, inputs: Any) -> None:
 def _go_on(module: nn.Module, inputs: Any, output: Any) -> None:
     if vars(module).pop("is_paused", False):
         module.training = True
-
-
-DEFAULT_LENGTH = 512
-# What the head reads: the embedding that the model's makers define, or the mean hidden state of a T5 with no decoder.
-# A plain model is its library's own classifier. Frozen, it gives a text's mean hidden state, or its head's input.
-Pooling = Literal["plain", "sentence_embedding", "image_embedding", "encoder_mean"]
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """What a run asks of a model. A registered model is a function from this to a `Classifier`.
-
-    Attributes:
-        name: The value of --model.
-        n_classes: How many logits it must give.
-        classes: Their names, in that order.
-        modality: "text", "text_pair", "image" or "features".
-        n_features: For features, how many numbers an input has.
-        max_token_length, target_resolution: The flags of those names, or None.
-
-    Example:
-        def on_pixels(spec: ModelSpec) -> Classifier:
-            return Classifier(nn.Sequential(nn.Linear(192, spec.n_classes)), to_pixels)
-    """
-
-    name: str
-    n_classes: int
-    modality: Modality
-    max_token_length: int | None = None
-    transform: str | None = None
-    target_resolution: Sequence[int] | None = None
-    original_resolution: Sequence[int] | None = None
-    resize_scale: float | None = None
-    weak_augmentation: bool = False
-    classes: Sequence[str] | None = None  # their names, in the order of the logits
-    revision: str | None = None  # of a model from the Hugging Face hub, or of a LoRA folder's base
-    n_features: int | None = None
-    is_frozen: bool = False
-    # A run keeps the rest as it began. `pinned` fills in what is None and applies to the model.
-    folder: str | None = None  # where a local encoder was last found
-    identity: str | None = None  # of the encoder's weights and settings
-    setup_identity: str | None = None  # of its configuration and tokenizer alone
-    pooling: Pooling | None = None
-    longest_text: int | None = None  # in tokens, unless max_token_length or the model's own limit says otherwise
-    prompt: str | None = None  # goes before each text
-    hides_end_marker: bool = True  # from T5 and BART, where one is typed in a text
-    image_size: Sequence[int] | None = None  # unless target_resolution says otherwise
-    image_size_from: Literal["processor", "config"] = "processor"
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    blue_first: bool | None = None
-    pads_crop: bool = False  # with black, where a centre crop is larger than the image. Otherwise that is enlarged.
-    augments_on_imagenet_scale: bool = False  # in a checkout's own random transforms, whatever `mean` and `std` say
-
-    has_own_weights: ClassVar[bool] = False
-
-    def require(self, *modalities: Modality) -> None:
-        if self.modality not in modalities:
-            raise UserError(f"The model {self.name} reads {modalities[0]}, but this dataset holds {self.modality}.")
-
-
-class TrainedSpec(ModelSpec):
-    """That of a fine-tuned run whose saved weights will replace all that is built."""
-
-    has_own_weights = True
-
-
-def preprocessing_of(model: Mapping[str, Any]) -> dict[str, Any]:
-    """What sets two runs apart that have one model and the same flags. `model` is that of a run's record."""
-    facts = {"pooling": model.get("pooling") != "plain" and model.get("pooling"), "prompt": model.get("prompt")}
-    if model.get("modality") == "image":
-        facts["image_size_from"] = model.get("image_size_from") == "config" and "config"
-        facts["pads_crop"] = model.get("transform") == "image_resize_and_center_crop" and model.get("pads_crop")
-    elif not model.get("max_token_length") and model.get("longest_text") != DEFAULT_LENGTH:
-        facts["longest_text"] = model.get("longest_text")
-    return {name: value for name, value in facts.items() if value}
 
 
 class Preprocess:
