@@ -188,6 +188,11 @@ class Rows:
             return _overlapping_groups(self.label, columns)
         return Groups(list(self.group.values), np.arange(len(self)), self.group.codes)
 
+    def by_group(self, values: np.ndarray) -> dict[str, Any]:
+        """By the keys of `groups`. Empty ones are listed, as in WILDS, unless a minimum size leaves them out."""
+        least = self.min_group_size if self.min_group_size > 1 else 0
+        return {self.groups.names[g]: values[g].item() for g in np.flatnonzero(self.groups.sizes() >= least)}
+
     def small_groups(self) -> np.ndarray:
         """Which of `groups` have rows, but too few to count in the worst group."""
         sizes = self.groups.sizes()

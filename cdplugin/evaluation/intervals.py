@@ -4,7 +4,7 @@ None is a bootstrap, which repeats the bias of a minimum or of an absolute corre
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from scipy.special import betaincinv, ndtri
@@ -15,6 +15,20 @@ from cdplugin.evaluation.metrics import group_accuracies
 from cdplugin.evaluation.predictions import Flips, Predictions
 
 TAIL = 0.025
+Interval = list[float]  # its two ends
+
+
+class Intervals(TypedDict, total=False):
+    """Each under its figure's key."""
+
+    acc_avg: Interval
+    acc_wg: Interval
+    acc_wc: Interval
+    acc_by_group: dict[str, Interval]
+    flip_rate: Interval
+    corr_within_y: dict[str, Interval]
+    corr_within_y_debiased: dict[str, Interval]
+    corr_within_y_largest: Interval
 
 
 def wilson(successes: float, n: float) -> list[float]:
@@ -50,7 +64,7 @@ def exact_bounds(share: Any, n: Any, tail: float = TAIL) -> tuple[np.ndarray, np
 
 def intervals(
     predictions: Predictions, pairs: Predictions | None = None, correlations: Correlations | None = None
-) -> dict[str, Any]:
+) -> Intervals:
     groups, accuracies = predictions.rows.groups, group_accuracies(predictions)
     reported, is_right = np.flatnonzero(~np.isnan(accuracies)), predictions.pred == predictions.y
     members = np.split(groups.row[np.argsort(groups.group, kind="stable")], groups.sizes().cumsum())
@@ -60,7 +74,7 @@ def intervals(
 
     sizes = np.array([size_of(members[g]) for g in reported])
     correlations = correlations or Correlations(predictions)
-    result = {
+    result: Intervals = {
         "acc_avg": [float(end) for end in exact_bounds(is_right.mean(), size_of(np.arange(len(is_right))))],
         **_of_groups([groups.names[g] for g in reported], accuracies[reported], sizes),
         "corr_within_y": correlations.intervals(TAIL),
@@ -71,22 +85,17 @@ def intervals(
     return result
 
 
-def intervals_of(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """An epoch's summary has none of its own."""
-    return summary.get("intervals") or intervals_of_counts(summary)
-
-
-def intervals_of_counts(summary: Mapping[str, Any]) -> dict[str, Any]:
+def intervals_of_counts(summary: Mapping[str, Any]) -> Intervals:
     names = [name for name, n in summary["count_by_group"].items() if n]
     accuracies, sizes = (np.array([summary[key][name] for name in names]) for key in ("acc_by_group", "count_by_group"))
-    result = {"acc_avg": [float(end) for end in exact_bounds(summary["acc_avg"], summary["n"])]}
+    result: Intervals = {"acc_avg": [float(end) for end in exact_bounds(summary["acc_avg"], summary["n"])]}
     result |= _of_groups(names, accuracies, sizes)
     if summary.get("n_pairs"):
         result["flip_rate"] = wilson(round(summary["flip_rate"] * summary["n_pairs"]), summary["n_pairs"])
     return result
 
 
-def _of_groups(names: list[str], accuracies: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
+def _of_groups(names: list[str], accuracies: np.ndarray, sizes: np.ndarray) -> Intervals:
     """The worst group's lower bound fails only if one group's does, but its upper bound if any group's does."""
     if not names:
         return {"acc_wg": [np.nan, np.nan], "acc_by_group": {}}

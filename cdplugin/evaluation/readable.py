@@ -8,8 +8,7 @@ import numpy as np
 from cdplugin.core.errors import printable
 from cdplugin.core.rows import NO_ATTRIBUTE
 from cdplugin.data.writing import aligned
-from cdplugin.evaluation.intervals import intervals_of
-from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary, group_name
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, Summary, group_name, intervals_of
 
 _MOST_GROUPS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_LEFT_OUT_SHOWN = 16, 10, 3
 

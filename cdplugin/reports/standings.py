@@ -7,8 +7,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from cdplugin.core.options import METRIC_OF_RULE
-from cdplugin.evaluation.intervals import intervals_of
-from cdplugin.evaluation.summary import OFFICIAL_FIGURES, single_value
+from cdplugin.evaluation.summary import OFFICIAL_FIGURES, intervals_of, single_value
 from cdplugin.reports.boards import DOMAINS, Board, Budget, Method, Pick, budget_of
 from cdplugin.reports.selection import mean_score
 from cdplugin.runs.label_use import in_words, labels_used, reads_attribute
