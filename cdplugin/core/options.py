@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -108,10 +109,11 @@ def convert(value: Any, annotation: Any) -> Any:
 
     Raises ValueError with a phrase such as "must be a number, not 'x'".
     """
+    value = plain(value)
     if get_origin(annotation) not in (Union, UnionType):
         return _validated(value, annotation)
     kinds = [kind for kind in get_args(annotation) if kind is not NoneType]
-    if value is None or (len(kinds) > 1 and not isinstance(value, str)):
+    if value is None or (len(kinds) > 1 and str in kinds and not isinstance(value, str)):
         return value
     for kind in kinds[:-1]:
         with suppress(ValueError):
@@ -129,7 +131,7 @@ def _validated(value: Any, annotation: Any) -> Any:
     base = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
     choices = get_args(base) if get_origin(base) is Literal else ()
     if base is str:
-        return str(value)
+        return as_word(value)
     meant = value if value in choices else literal(value)
     if not choices and base not in (bool, int, float):
         return meant  # an option of any other type is its owner's to check
@@ -145,6 +147,18 @@ def _validated(value: Any, annotation: Any) -> Any:
             raise ValueError(f"must be {words} {limits[key]:.10g}, not {value}")
     wanted = f"one of {', '.join(map(str, choices))}" if choices else _TYPE_NAMES[base]
     raise ValueError(f"must be {wanted}, not {value!r}")
+
+
+def plain(value: object) -> object:
+    """A path or a NumPy scalar, as JSON can store it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
+
+
+def as_word(value: object) -> str:
+    """As it would be typed."""
+    return json.dumps(value) if isinstance(value, bool | list | dict) else str(value)
 
 
 def literal(value: Any) -> Any:

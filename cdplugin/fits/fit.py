@@ -22,7 +22,7 @@ from cdplugin.datasets.table import TableDataset
 from cdplugin.hosts.builtin.runner import run
 from cdplugin.predictors.run import Run
 from cdplugin.runs.comparing import PATH_OPTIONS
-from cdplugin.runs.flags import FLAGS, arguments_of, parse_flags
+from cdplugin.runs.flags import FLAGS
 from cdplugin.runs.settings import resolve
 
 _RUNS = "cdplugin_runs"
@@ -71,10 +71,10 @@ def fit(
         raise UserError("fit returns the selected model, so it needs save_best.")
 
     settings = {"dataset": "table", "dataset_kwargs": stored, "algorithm": name, "algorithm_kwargs": algorithm_options}
-    typed = parse_flags(arguments_of({"progress_bar": True, **settings, **own_flags}))
     folder = _new_folder() if log_dir is None else Path(log_dir)
     try:
-        run(resolve({**typed, "log_dir": str(folder)}), in_memory=in_memory)
+        config = resolve({"progress_bar": True, **settings, **own_flags, "log_dir": folder})
+        run(config, in_memory=in_memory)
     except RunStopped as error:
         error.add_note(f"The run is in {folder}. To continue it, pass that as log_dir, with resume=True.")
         raise
@@ -89,7 +89,7 @@ def fit(
                 folder.parent.rmdir()
     if log_dir is None:
         (folder / CHECKPOINT).unlink()
-    return Run(folder, "cpu" if typed.get("device") == ["cpu"] else None)
+    return Run(folder, "cpu" if config.device == ("cpu",) else None)
 
 
 def _new_folder() -> Path:

@@ -152,6 +152,11 @@ class RunConfig:
         return self.algorithm.rpartition(":")[2]
 
     @property
+    def algorithm_version(self) -> str:
+        """What tells one user's class from another of its name, or from itself before an edit."""
+        return self.code.get("algorithm") or self.algorithm_code or self.algorithm
+
+    @property
     def method_name(self) -> str:
         """The same with its prior, if it has one: the two priors are two methods."""
         prior = self.algorithm_kwargs.get("prior")

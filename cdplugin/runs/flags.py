@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
-from cdplugin.core.options import convert
+from cdplugin.core.options import as_word, convert, plain
 from cdplugin.runs.config import Options, RunConfig
 
 
@@ -36,6 +36,18 @@ class Flag(NamedTuple):
         if is_list:
             kind = get_args(kind)[0]
         return cls(dict if kind is Options else kind, is_list, field.default, **field.metadata)
+
+    def checked(self, value: object) -> Any:
+        """Options are checked later, by whatever they belong to."""
+        if self.kind is dict:
+            if not isinstance(value, Mapping):
+                raise ValueError(f"must be a table of options, not {value!r}")
+            return {option: plain(item) for option, item in value.items()}
+        if isinstance(value, list | tuple):
+            if not (value and self.is_list):
+                raise ValueError(f"takes one value{' or more' if self.is_list else ''}, not {value!r}")
+            return [convert(item, self.kind) for item in value]
+        return [convert(value, self.kind)] if self.is_list else convert(value, self.kind)
 
 
 FLAGS = {field.name: Flag.of(field) for field in fields(RunConfig) if field.metadata}
@@ -71,6 +83,28 @@ SGD_FLAGS = (
     *("scheduler", "scheduler_kwargs", "scheduler_metric_name", "scheduler_metric_split", "precision"),
     "checkpoint_every",
 )
+
+
+def checked_flags(values: Mapping[str, object]) -> dict[str, Any]:
+    """Python's values or typed words, as the fields of `RunConfig` want them. None leaves a flag to its default."""
+    checked = {}
+    for name, value in values.items():
+        if name not in FLAGS:
+            raise unknown_flag(name)
+        try:
+            if value is not None:
+                checked[name] = FLAGS[name].checked(value)
+        except ValueError as error:
+            hint = " WILDS's other choices need --wilds_dir." if "must be one of" in str(error) else ""
+            raise UserError(f"--{name} {error}.{hint}") from None
+    return checked
+
+
+def unknown_flag(name: str) -> UserError:
+    if name in CHECKOUT_ONLY:
+        return UserError(f"--{name} belongs to WILDS's own script. Add --wilds_dir PATH_TO_A_WILDS_CHECKOUT.")
+    nearest = get_close_matches(name, [*FLAGS, *CHECKOUT_ONLY], n=1)
+    return UserError(f"Unknown flag --{name}. " + (f"Did you mean --{nearest[0]}?" if nearest else "See --help."))
 
 
 def examples_folder(checkout: str | os.PathLike[str]) -> Path:
@@ -157,12 +191,8 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that were typed, for the built-in runner."""
     given, rest = run_parser().parse_known_args(arguments)
     for word in rest:
-        name = word.lstrip("-").partition("=")[0]
-        if name in CHECKOUT_ONLY:
-            raise UserError(f"--{name} belongs to WILDS's own script. Add --wilds_dir PATH_TO_A_WILDS_CHECKOUT.")
         if word.startswith("-"):
-            nearest = get_close_matches(name, [*FLAGS, *CHECKOUT_ONLY], n=1)
-            raise UserError(f"Unknown flag {word}. " + (f"Did you mean --{nearest[0]}?" if nearest else "See --help."))
+            raise unknown_flag(word.lstrip("-").partition("=")[0])
         raise UserError(
             f"Unexpected {word!r}. Options go after --dataset_kwargs or --algorithm_kwargs. "
             "To try several values of a flag, list them in a sweep file."
@@ -185,13 +215,9 @@ def arguments_of(flags: Mapping[str, Any]) -> list[str]:
     for name, value in flags.items():
         if isinstance(value, Mapping):
             if value:
-                arguments += [f"--{name}", *(f"{key}={_word(item)}" for key, item in value.items())]
+                arguments += [f"--{name}", *(f"{key}={as_word(item)}" for key, item in value.items())]
         elif isinstance(value, list | tuple):
-            arguments += [f"--{name}", *map(_word, value)]
+            arguments += [f"--{name}", *map(as_word, value)]
         else:
-            arguments.append(f"--{name}={_word(value)}")
+            arguments.append(f"--{name}={as_word(value)}")
     return arguments
-
-
-def _word(value: Any) -> str:
-    return json.dumps(value) if isinstance(value, bool | list | dict) else str(value)

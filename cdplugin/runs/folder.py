@@ -40,9 +40,10 @@ from cdplugin.models.base import ModelSpec
 from cdplugin.runs.comparing import PATH_OPTIONS, changes, edited_parts, settings_beside, with_defaults_of
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import delete_stages, files_of_run, is_in_a_sweep
+from cdplugin.runs.record import RunStart
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import with_batches_for
-from cdplugin.runs.upgrade import preparation_of, read_record
+from cdplugin.runs.upgrade import preparation_from, read_record
 
 _SHAPE_AN_EVALUATION = [
     *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
@@ -59,6 +60,7 @@ class RunFolder:
         self.config, self.path = config, Path(config.log_dir)
         self.allows_colons = True
         self.recorded: dict[str, Any] = {}  # run.json, for a command that continues or evaluates a run
+        self.start: RunStart | None = None  # for a command that continues or evaluates a run
         self.preparation = Preparation()
         self.infers_attributes = False  # known once the data is loaded
         self.wandb_id = uuid.uuid4().hex[:12]
@@ -106,8 +108,9 @@ class RunFolder:
         if self.config.overwrite or self.path / SETTINGS not in self.run_files():
             return self.config
         self.recorded = read_record(self.path / SETTINGS, self.config.algorithm)
+        self.start = RunStart.read(self.path, self.config.algorithm)
         self.wandb_id = self.recorded.get("wandb_id") or self.wandb_id
-        self.preparation = preparation_of(self.recorded)
+        self.preparation = preparation_from(self.start.preparation)
         before = RunConfig.from_stored(self.recorded["config"])
         self.config = with_defaults_of(before, self.config)
         self._check_same_settings(before)

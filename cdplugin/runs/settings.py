@@ -16,7 +16,7 @@ from cdplugin.evaluation.summary import is_on_pairs, lower_is_better
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, arguments_of, parse_flags
+from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, checked_flags
 from cdplugin.runs.solvers import has_linear_head, obstacle_to_exact
 
 Layer = Mapping[str, Any]
@@ -37,12 +37,13 @@ _SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_b
 
 def config_from(**flags: Any) -> RunConfig:
     """From Python values, which are checked as the same flags on a command line would be."""
-    return resolve(parse_flags(arguments_of(flags)))
+    return resolve(flags)
 
 
 @restored_import_path()
-def resolve(typed: Layer) -> RunConfig:
-    """The settings of a run in the built-in runner."""
+def resolve(values: Mapping[str, object]) -> RunConfig:
+    """The settings of a run in the built-in runner, from Python's values or typed words by the names of their flags."""
+    typed = checked_flags(values)
     given = {"dataset": FLAGS["dataset"].default, **typed}
     if "algorithm" not in given:
         raise UserError(f"Name an algorithm with --algorithm: {', '.join(registry.algorithms.targets)}.")

@@ -38,11 +38,14 @@ def upgrade(record: dict[str, Any], algorithm: str | None = None) -> dict[str, A
 
 
 def preparation_of(record: Mapping[str, Any]) -> "Preparation":
-    """Gives a dataset the splits and the preprocessing of the run whose run.json this is."""
+    return preparation_from(record["preparation"])
+
+
+def preparation_from(facts: Mapping[str, object]) -> "Preparation":
+    """Gives a dataset the splits and the preprocessing of a run, from the `preparation` of its run.json."""
     from cdplugin.datasets.preparation import Preparation  # a report does without the datasets' imports
     from cdplugin.runs.upgrade.data import FormerPreparation
 
-    facts = record["preparation"]
     return FormerPreparation(facts) if "format_1" in facts else Preparation(facts)
 
 

@@ -1,0 +1,199 @@
+"""What a run stores, with its types: run.json from its start, and results.json once it has finished."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, NotRequired, Self, TypeVar
+
+from pydantic import ConfigDict, GetPydanticSchema, TypeAdapter, ValidationError, field_validator
+from pydantic.dataclasses import dataclass
+from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
+
+from cdplugin.core.errors import UserError
+from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
+from cdplugin.evaluation.summary import Summary
+from cdplugin.models.base import ModelSpec
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.label_use import reads_attribute
+from cdplugin.runs.upgrade import upgrade
+
+# Any package may add a metric, so a summary is only checked for being a dict.
+Scores = dict[str, Annotated[Summary, GetPydanticSchema(lambda _, schema_of: schema_of(dict))]]
+_KEEPING_EXTRAS = ConfigDict(extra="allow")
+
+
+class Epoch(TypedDict):
+    """An entry of `history`. Here and below, a figure that cannot be computed is None once it has been stored."""
+
+    epoch: int
+    val_score: float | None
+    splits: Scores
+
+
+class L2Trial(TypedDict):
+    strength: float
+    val_score: float | None
+    val_acc_avg: float
+    converged: bool
+
+
+class L2Search(TypedDict):
+    """The strengths that --solver exact tried."""
+
+    chosen: float
+    path: list[L2Trial]
+
+
+class DataFacts(TypedDict, total=False):
+    """Those that are read again. A dataset may note any others."""
+
+    __pydantic_config__ = _KEEPING_EXTRAS  # type: ignore[misc]
+
+    fingerprint: str
+    images: str
+    rows: dict[str, int]
+    split: str
+    input_columns: list[str]
+    features: list[dict[str, object]]
+
+
+class Inference(TypedDict):
+    """How the attribute was inferred."""
+
+    method: Literal["probe", "twins", "editor", "classes"]
+    probe: NotRequired[object]
+    twins: NotRequired[object]
+    labels: dict[str, int]
+    hides_labels: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Stored:
+    format: int = FORMAT
+    config: RunConfig
+
+    @field_validator("config", mode="plain")
+    @staticmethod
+    def _as_config(config: RunConfig | Mapping[str, object]) -> RunConfig:
+        """Unchecked, since a checkout or another harness knows more choices than ours."""
+        if not isinstance(config, RunConfig | Mapping):
+            raise ValueError("not a table of flags")
+        return config if isinstance(config, RunConfig) else RunConfig.from_stored(config)
+
+    @classmethod
+    def _read(cls, path: Path, algorithm: str | None = None) -> Self:
+        try:
+            return cls(**upgrade(read_versioned_json(path), algorithm))
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = "lacks" if first["type"] == "missing" else "has a faulty"
+            raise UserError(f"{path} {fault} {'.'.join(map(str, first['loc']))!r}.") from None
+        except (KeyError, TypeError, AttributeError) as error:  # an older file is upgraded before it is checked
+            raise UserError(f"{path} is not a whole cdplugin file ({error!r}).") from None
+
+    def _without_unset(self, *names: str) -> dict[str, Any]:
+        stored = vars(self) | {"config": self.config.as_stored()}
+        return {name: value for name, value in stored.items() if value or name not in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStart(_Stored):
+    """run.json: what a run began with, and keeps to when it is resumed."""
+
+    fingerprint: str
+    images: str | None = None
+    model: Mapping[str, object] | None  # the fields of a ModelSpec, as far as they are known
+    preparation: Mapping[str, object]
+    infers_attributes: bool = False
+    wandb_id: str | None = None
+
+    @classmethod
+    def read(cls, folder: Path, algorithm: str | None = None) -> Self:
+        """`algorithm` is the one that a command names: no file's own is ever imported."""
+        return cls._read(folder / SETTINGS, algorithm)
+
+    def as_stored(self) -> dict[str, object]:
+        return self._without_unset("infers_attributes", "wandb_id")
+
+    def has_data(self, fingerprint: str, images: str | None) -> bool:
+        """Whether a `DataIdentity` is the run's, as far as the run can tell."""
+        return self.fingerprint == fingerprint and self.images in (None, images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(_Stored):
+    """results.json (docs/formats.md), or what a report has found out about a run of another harness."""
+
+    best_epoch: int
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: str = ""
+    train_seconds: float
+    needs: list[str]
+    requires: Sequence[str] = ()
+    fits_on_validation: bool = False
+    is_validation_held_out: bool = True
+    classes: Sequence[str] = ()
+    class_type: str = "text"
+    model: ModelSpec | None = None
+    data: DataFacts
+    temperature: float = 1.0
+    warnings: list[str]
+    splits: Scores
+    history: list[Epoch]
+    l2: L2Search | None = None
+    inference: Inference | None = None
+    harness: str | None = None  # DomainBed or SubpopBench
+    held_out_domains: Sequence[int] = ()
+    headline: str | None = None  # what `acc_wg` on the test split is, if it is no worst group
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls._read(folder / RESULTS)
+
+    def as_stored(self) -> dict[str, object]:
+        names = {name: getattr(self.config, name) for name in ("dataset", "algorithm", "seed")}
+        stored = self._without_unset("l2", "inference", "harness", "held_out_domains", "headline")
+        stored |= {"model": self.model and asdict(self.model), "labels_used": self.labels_used()}
+        return {"format": self.format, **names, **stored}
+
+    @property
+    def best(self) -> Epoch:
+        """The selected entry of `history`."""
+        return next(entry for entry in self.history if entry["epoch"] == self.best_epoch)
+
+    @property
+    def inference_method(self) -> str | None:
+        return None if self.inference is None else self.inference["method"]
+
+    @property
+    def only_balances_classes(self) -> bool:
+        """Whether the run had no attribute to train with, and was not asked to infer one."""
+        infers = self.config.infer_attribute or self.config.attribute_labels == "none"
+        return self.inference_method == "classes" and not infers
+
+    @property
+    def has_classes_alone(self) -> bool:
+        """Whether the test groups are the classes, for want of an attribute."""
+        return self.inference_method == "classes" and len(self.splits["test"]["acc_by_group"]) <= len(self.classes)
+
+    def labels_used(self, selects_by_attribute: bool | None = None) -> dict[str, int]:
+        """The attribute labels that were read, of `train` and of `val`. A report may select otherwise than the run."""
+        config, splits = self.config, self._splits_that_training_reads()
+        if reads_attribute(config.val_metric) if selects_by_attribute is None else selects_by_attribute:
+            splits.add("val")
+        if reads_attribute(config.scheduler_metric_name):
+            splits.add(config.scheduler_metric_split)
+        sizes = self.data["rows"]
+        labels = self.inference["labels"] if self.inference else sizes
+        if any(labels[split] < sizes[split] for split in splits):  # a probe filled it in, and learned from every label
+            splits = {"train", "val"}
+        return {split: labels[split] if split in splits else 0 for split in ("train", "val")}
+
+    def _splits_that_training_reads(self) -> set[str]:
+        splits = {split for split in ("train", "val") if f"{split}_attribute" in self.requires}
+        if not splits and "attribute labels" in self.needs:  # a method may say so in words
+            splits.add("val" if self.fits_on_validation else "train")
+        is_drawn_by_group = self.config.uniform_over_groups or self.config.train_loader == "group"
+        if is_drawn_by_group and set(self.config.groupby_fields or ()) != {"y"}:
+            splits.add("train")
+        return splits
