@@ -1,7 +1,6 @@
 """Reading the flags of run_expt.py. This module imports nothing heavy, so --help answers at once."""
 
 import argparse
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, fields

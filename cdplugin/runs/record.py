@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, Self, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import ConfigDict, GetPydanticSchema, TypeAdapter, ValidationError, field_validator
+from pydantic import ConfigDict, GetPydanticSchema, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
 
 from cdplugin.core.errors import UserError
 from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.evaluation.summary import Summary
-from cdplugin.models.base import ModelSpec
+from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.label_use import reads_attribute
 from cdplugin.runs.upgrade import upgrade
@@ -31,6 +31,8 @@ class Epoch(TypedDict):
 
 
 class L2Trial(TypedDict):
+    """One strength, and how its head did."""
+
     strength: float
     val_score: float | None
     val_acc_avg: float
@@ -64,11 +66,13 @@ class Inference(TypedDict):
     probe: NotRequired[object]
     twins: NotRequired[object]
     labels: dict[str, int]
-    hides_labels: bool
+    hides_labels: NotRequired[bool]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Stored:
+    """What the two files have in common."""
+
     format: int = FORMAT
     config: RunConfig
 

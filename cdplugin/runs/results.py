@@ -4,10 +4,10 @@ import logging
 import platform
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -23,13 +23,12 @@ from cdplugin.editors.base import edits_own_context
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, details
-from cdplugin.models.base import ModelSpec
-from cdplugin.runs.config import RunConfig
+from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.history import History
-from cdplugin.runs.label_use import costs_of, in_words, labels_used
+from cdplugin.runs.label_use import costs_of, in_words
+from cdplugin.runs.record import DataFacts, Inference, RunRecord
 from cdplugin.runs.scoring import Logits, Scorer
 from cdplugin.runs.shown_rows import most_confident_flips, worst_group_mistakes
-from cdplugin.runs.record import DataFacts, Inference, RunRecord
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class Results:
     """Writes a run's outcome. results.json comes last, so its presence marks a finished run."""
 
     scorer: Scorer
-    config: RunConfig
+    config: Any  # a RunConfig; until the hosts have moved, also its stored form
     data: DataIdentity
     spec: ModelSpec | None
     needs: Sequence[str]
@@ -124,12 +123,15 @@ def _write_predictions(folder: Path, scorer: Scorer, logits: Logits, temperature
     return splits
 
 
-def log_results(record: RunRecord, folder: Path) -> None:
+def log_results(record: RunRecord | dict[str, Any], folder: Path) -> None:
+    if isinstance(record, dict):  # until the hosts have moved
+        record = RunRecord(**record)
     config = record.config
     chosen = f"L2 strength {record.l2['chosen']:g}" if record.l2 else f"epoch {record.best_epoch}"
     if not record.l2 or len(record.l2["path"]) > 1:
         chosen += f", selected by validation {config.val_metric}"
-    log.info("\n%s on %s, seed %s: %s. Brackets are 95%% intervals.", config.method_name, config.data_name, config.seed, chosen)
+    title = f"{config.method_name} on {config.data_name}, seed {config.seed}"
+    log.info("\n%s: %s. Brackets are 95%% intervals.", title, chosen)
     log.info("%s", readable(record.splits))
     log.info("Training and selection used %s.", in_words(record.labels_used()) or "no attribute labels")
     log.info("Results: %s", folder / RESULTS)
