@@ -55,7 +55,7 @@ class Counterfactuals(Algorithm):
             100 * (doubt > 0.01).mean(),
             100 * doubt.mean(),
         )
-        if getattr(self.editor, "ignores_assumed", False):
+        if self.editor.ignores_assumed:
             log.info("Guess and Full coincide here: this editor does not use the assumed context.")
         elif doubt.max() < 1e-9:
             log.info("Guess and Full coincide here: no row's context is in doubt.")

@@ -9,7 +9,7 @@ from cdplugin.algorithms.base import Batch, Outputs, TrainingSummary
 from cdplugin.algorithms.counterfactuals import Counterfactuals
 from cdplugin.causal.contexts import most_likely
 from cdplugin.core.options import ContextSource, NonNegative
-from cdplugin.editors.base import Example, draw, edits_own_context
+from cdplugin.editors.base import Example, draw
 
 
 class LogitPairing(Counterfactuals):
@@ -38,7 +38,7 @@ class LogitPairing(Counterfactuals):
         assumed = draw(self.assumptions[example.id].tolist(), rng)
         target = (assumed + 1 + int(rng.integers(self.n_contexts - 1))) % self.n_contexts  # any other one
         x, other = example.x, self.editor(example.x, assumed=assumed, target=target, rng=rng)
-        if edits_own_context(self.editor):
+        if self.editor.edits_own_context:
             x = self.editor(example.x, assumed=assumed, target=assumed, rng=rng)
         if x is None or other is None:
             return [example, example]

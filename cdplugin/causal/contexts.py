@@ -70,7 +70,7 @@ def posteriors(
     available: dict[str, ContextModel] = {}
     if own is not None:
         available["columns" if isinstance(own, ColumnContexts) else "exact"] = own
-    if editor is not None and hasattr(editor, "context_of"):
+    if editor is not None and editor.reveals_context:
         available.setdefault("exact", RevealedContexts(editor.context_of, n_contexts))
     name = next(iter(available), "learned") if source == "auto" else source
     if name == "learned":

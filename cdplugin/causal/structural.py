@@ -11,7 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from cdplugin.core.errors import UserError
-from cdplugin.editors.base import Example, draw
+from cdplugin.editors.base import Editor, Example, draw
 
 Distribution = Mapping[Any, float]
 World = dict[str, Any]
@@ -132,8 +132,10 @@ class StructuralModel:
         return changed["x"]
 
 
-class ExactEditor:
+class ExactEditor(Editor):
     """Draws from a structural model's counterfactuals, which are worked out once."""
+
+    follows_attribute = True
 
     def __init__(self, model: StructuralModel) -> None:
         indices = range(len(model.contexts))

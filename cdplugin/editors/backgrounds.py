@@ -1,6 +1,7 @@
 """The editor that puts an image's subject on another row's background."""
 
 import hashlib
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,11 +9,11 @@ from PIL import Image, ImageFilter, ImageOps
 from scipy.ndimage import maximum_filter
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.rows import Rows
+from cdplugin.core.rows import Column, Rows
 from cdplugin.data.images import DeferredImage
+from cdplugin.data.kinds import IMAGE
 from cdplugin.data.masks import MaskedImages
-from cdplugin.editors import backgrounds as compositing
-from cdplugin.editors.simple import OneOutcomeEditor
+from cdplugin.editors.base import Editor, OneOutcomeEditor
 
 VERSION = 1  # part of every composite's key: raise it with any change to the pixels
 _MARGIN = 0.02  # of the longer side: a mask misses feathers and shadows, so a little more is removed
@@ -68,6 +69,9 @@ class BackgroundEditor(OneOutcomeEditor):
     A row's own context is no exception, so both members of a pair have seams and a filled hole.
     """
 
+    inputs = IMAGE
+    follows_attribute = True
+    reveals_context = True
     edits_own_context = True
     reads_attribute_labels = True
 
@@ -88,7 +92,14 @@ class BackgroundEditor(OneOutcomeEditor):
                 self._lenders[borrowers, target] = _drawn(_with_small_subjects(pool, images.shares), borrowers, rng)
         self.digest = hashlib.sha256(b"".join(images.mask_keys) + self._lenders.tobytes()).hexdigest()
 
-    def input_of(self, row: int) -> Image.Image:
+    @classmethod
+    def build(cls, argument: str, z: Column | None) -> Editor:
+        raise UserError(
+            "The background editor needs a mask of each image, and an attribute that names its background. "
+            "Add masks=FOLDER to waterbirds or table, or --masks and --attribute to an audit."
+        )
+
+    def input_of(self, row: int, get_input: Callable[[int], Image.Image]) -> Image.Image:
         """The row's untouched image, marked so that this editor knows it again."""
         return self._images.deferred(row)
 
@@ -101,12 +112,12 @@ class BackgroundEditor(OneOutcomeEditor):
         if lender == _NO_LENDER:
             return None
         parts = [keys[one] for one in (row, lender) for keys in (self._images.image_keys, self._images.mask_keys)]
-        key = hashlib.blake2b(b"".join([bytes([compositing.VERSION]), *parts]), digest_size=16).digest()
+        key = hashlib.blake2b(b"".join([bytes([VERSION]), *parts]), digest_size=16).digest()
         return DeferredImage(row, key, partial(self._composite, row, lender))
 
     def _composite(self, row: int, lender: int) -> Image.Image:
         images = self._images
-        return compositing.composite(images.image(row), images.mask(row), images.image(lender), images.mask(lender))
+        return composite(images.image(row), images.mask(row), images.image(lender), images.mask(lender))
 
 
 def _row_of(x: Image.Image) -> int:

@@ -1,110 +1,98 @@
-"""The values of the `editor` option, and the files that some of them name."""
+"""The table of editors, and the one way from what a user gives as `editor` to an `Editor`."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+
+import numpy as np
 
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.options import TOGGLE
+from cdplugin.core.rows import Column, Rows
 from cdplugin.core.user_code import import_from_file_or_module, import_named
-from cdplugin.data.kinds import InputKind, text_key
-from cdplugin.data.records import Records, value_key
-from cdplugin.data.tables import Table, code_of
-from cdplugin.data.writing import unprotect
-from cdplugin.datasets.interface import Dataset, input_kind
+from cdplugin.data.kinds import IMAGE, TEXT, InputKind
+from cdplugin.data.masks import MaskedImages
 from cdplugin.editors.backgrounds import BackgroundEditor
-from cdplugin.editors.base import Editor
-from cdplugin.editors.simple import ColorEditor, RewriteTable, SuffixEditor
+from cdplugin.editors.base import Editor, EditorLike, as_editor
+from cdplugin.editors.rewrites import RewriteTable
+from cdplugin.editors.simple import ColorEditor, SuffixEditor, WordToggle
 from cdplugin.editors.term_swap import IdentitySwap, NameSwap
-from cdplugin.editors.word_swap import GenderSwap, WordSwap, WordToggle
+from cdplugin.editors.word_swap import GenderSwap, WordList
 
-OF_FIXED_CONTEXTS: dict[str, tuple[Any, int]] = {  # the class, and the most contexts
-    "suffix": (SuffixEditor, 2),
-    "color": (ColorEditor, 3),
-    "gender": (GenderSwap, 2),
+EDITORS: dict[str, type[Editor]] = {
+    "suffix": SuffixEditor,
+    "color": ColorEditor,
+    "gender": GenderSwap,
+    "names": NameSwap,
+    "identity": IdentitySwap,
+    "background": BackgroundEditor,
+    TOGGLE: WordToggle,
+    "words": WordList,
+    "rewrites": RewriteTable,
 }
-OF_TERMS = {"names": NameSwap, "identity": IdentitySwap}
-_BUILT_IN = [*OF_FIXED_CONTEXTS, *OF_TERMS, "background"]
 
 
-_WITH_AN_ARGUMENT = {"words": "FILE", "rewrites": "FILE", TOGGLE: "PHRASE"}
+def editor_for(given: str | EditorLike, kind: InputKind, rows: Rows | None, own: Editor | None = None) -> Editor:
+    """The editor between the attribute values of `rows`, or else between its own contexts. `own` is the dataset's."""
+    if not isinstance(given, str):
+        return as_editor(given)
+    if is_own_editor(given):
+        return as_editor(own_editor(given))
+    name, _, argument = given.partition(":")
+    if name not in EDITORS or (EDITORS[name].argument and not argument):
+        raise unknown("editor", given, editor_choices())
+    if EDITORS[name].inputs is not kind:
+        raise UserError(f"editor={name} edits {EDITORS[name].inputs.name}, but this dataset holds {kind.name}.")
+    if rows is not None and len(rows.z.values) < 2:
+        raise UserError(f"editor={name} needs at least 2 attribute values, but the data has {listing(rows.z.values)}.")
+    if name == "background" and isinstance(own, BackgroundEditor):  # only the data knows its masks
+        return own
+    return EDITORS[name].build(argument, None if rows is None else rows.z)
+
+
+def audited_editor(
+    given: str | EditorLike, kind: InputKind, attributes: Sequence[Column], masked: MaskedImages | None = None
+) -> tuple[Editor, Column | None]:
+    """The editor and the `z` for `edits_of`. It is as in a run if the attribute's values are the editor's contexts."""
+    if kind not in (TEXT, IMAGE):
+        raise UserError(f"An editor changes one text or one image, and the model reads {kind.name}.")
+    if not attributes:
+        return editor_for(given, kind, None), None
+    zeros, editor = np.zeros(len(attributes[0].codes), np.int64), None
+    rows = Rows.build(Column("y", ("any",), zeros), attributes)
+    own = BackgroundEditor(masked, rows, zeros) if masked and given == "background" else None
+    with suppress(UserError):  # the values do not suit the editor; any other fault comes again below
+        editor = editor_for(given, kind, rows, own)
+    if editor is None or not editor.follows_attribute:
+        return editor_for(given, kind, None), None
+    if not rows.has_few_contexts:
+        raise UserError("This editor moves each row to every value of the attribute, so that needs a few named values.")
+    return editor, rows.z
+
+
+def editor_choices() -> list[str]:
+    ours = (f"{name}:{editor.argument}" if editor.argument else name for name, editor in EDITORS.items())
+    return [*ours, "module:function", "file.py:function"]
+
+
+def editor_file(name: str) -> str | None:
+    """The path, if the name is that of an editor which is read from a file."""
+    prefix, _, path = name.partition(":")
+    return path if prefix in EDITORS and EDITORS[prefix].argument == "FILE" else None
 
 
 def is_own_editor(name: str) -> bool:
     """Whether the name is a module:function."""
-    return ":" in name and name.partition(":")[0] not in _WITH_AN_ARGUMENT
+    prefix, colon, _ = name.partition(":")
+    return bool(colon) and not (prefix in EDITORS and EDITORS[prefix].argument)
 
 
-def parts_of_name(name: str, inputs: InputKind) -> tuple[str, str]:
-    """The kind of editor and its argument, if it is one of ours and fits the inputs. A user's own is "function"."""
-    kind, _, argument = name.partition(":")
-    if name not in _BUILT_IN and not argument:
-        others = [f"{prefix}:{what}" for prefix, what in _WITH_AN_ARGUMENT.items()]
-        raise unknown("editor", name, [*_BUILT_IN, *others, "module:function"])
-    if is_own_editor(name):
-        return "function", ""
-    edited = "image" if kind in ("color", "background") else "text"
-    if inputs.name != edited:
-        raise UserError(f"editor={kind} edits {edited}, but this dataset holds {inputs.name}.")
-    return kind, argument
-
-
-def editor_named(name: str, dataset: Dataset) -> Editor:
-    (kind, argument), contexts = parts_of_name(name, input_kind(dataset)), dataset.rows.z.values
-    if kind == "function":
-        return own_editor(name)
-    most = OF_FIXED_CONTEXTS[kind][1] if kind in OF_FIXED_CONTEXTS else len(contexts)
-    if not 2 <= len(contexts) <= most:
-        wanted = "at least 2" if len(contexts) < 2 else f"at most {most}"
-        raise UserError(f"editor={kind} needs {wanted} attribute values, but the data has {listing(contexts)}.")
-    if kind in OF_FIXED_CONTEXTS:
-        return OF_FIXED_CONTEXTS[kind][0]()
-    if kind in OF_TERMS:
-        return OF_TERMS[kind](contexts)
-    if kind == TOGGLE:
-        if not dataset.rows.z.is_flag:
-            raise UserError(f"editor={TOGGLE} needs the words as the attribute. Give them as attribute_words too.")
-        return WordToggle(argument)
-    if kind == "words":
-        return word_list(argument, contexts)[0]
-    if kind == "rewrites":
-        return rewrite_table(argument, contexts)[0]
-    if not isinstance(dataset.editor, BackgroundEditor):
-        raise UserError("editor=background needs a mask of each image. Add masks=FOLDER to waterbirds or table.")
-    return dataset.editor
-
-
-def own_editor(name: str) -> Editor:
+def own_editor(name: str) -> EditorLike:
     return import_from_file_or_module(name) if name.rpartition(":")[0].endswith(".py") else import_named(name)
 
 
-def word_list(path: str, contexts: Sequence[str] = ()) -> tuple[WordSwap, int]:
-    """The editor, and its number of contexts. Without `contexts`, every column is one."""
-    try:
-        records = Records(path, contexts or ["*"])
-    except UserError as error:
-        rule = f"A word list needs a column for each attribute value ({listing(contexts)})." if contexts else ""
-        raise UserError(f"{rule} {error}".strip()) from None
-    records.skips_repeated_header = False  # the contexts' own names may well be words to swap
-    contexts = contexts or records.names
-    if len(contexts) < 2:
-        raise UserError(f"{path} has one column. A word list has one for each context, with words to swap in a row.")
-    table = Table.of_records(records).complete([], contexts)
-    return WordSwap(list(zip(*(table.texts(context) for context in contexts), strict=True))), len(contexts)
+# STOPGAP until Preparation calls editor_for.
+def editor_named(name: str, dataset) -> Editor:  # type: ignore[no-untyped-def]
+    from cdplugin.data.kinds import kind_of
 
-
-def rewrite_table(path: str, contexts: Sequence[str] = ()) -> tuple[RewriteTable, int]:
-    """The editor, and its number of contexts. Without `contexts`, they are those that the file names."""
-    columns = ["text", "target", "rewrite"]
-    table = Table.read(path, columns, ["assumed"]).complete([], columns, " (a worksheet must be imported first)")
-    assumed = list(map(unprotect, table.texts("assumed"))) if "assumed" in table else [""] * len(table)
-    texts, targets, rewrites = (list(map(unprotect, table.texts(column))) for column in columns)
-    contexts = contexts or sorted({value_key(name) for name in (*assumed, *targets) if name})
-
-    def code(name: str) -> int:
-        return code_of(name, contexts, f"context in {path},")
-
-    entries = (
-        (text_key(text), code(source) if source else None, code(target), rewrite)
-        for text, source, target, rewrite in zip(texts, assumed, targets, rewrites, strict=True)
-    )
-    return RewriteTable(entries), len(contexts)
+    kind = IMAGE if dataset.stored_images else kind_of(dataset.get_input(0))
+    return editor_for(name, kind, dataset.rows, dataset.editor)

@@ -1,36 +1,23 @@
-"""Editors for the suffix and colour shortcuts, and for tables of rewrites."""
+"""Editors that plant or remove one mark: a suffix, a colour or a phrase."""
 
-import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from cdplugin.data.kinds import TEXT, InputKind
-
-
-class OneOutcomeEditor:
-    """An editor whose rewrite depends on the input and the target alone."""
-
-    ignores_assumed = True
-
-    def edit(self, x: Any, target: int) -> Any:
-        raise NotImplementedError
-
-    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
-        return self.edit(x, target)
-
-    def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
-        edited = self.edit(x, target)
-        return [] if edited is None else [edited]
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import TOGGLE
+from cdplugin.core.rows import Column
+from cdplugin.data.kinds import IMAGE
+from cdplugin.data.words import joined, spans_of, words_of
+from cdplugin.editors.base import Editor, OneOutcomeEditor, digest_of
+from cdplugin.editors.rewrites import RewriteTable  # noqa: F401  STOPGAP
 
 
 class SuffixEditor(OneOutcomeEditor):
     """Ends the whole words "and" and "the" in yyyy (context 0) or xxxx (context 1)."""
 
+    reveals_context = True
     SUFFIXES = ("yyyy", "xxxx")
     _WORD = re.compile(r"\b((?i:and|the))(xxxx|yyyy)?\b")
 
@@ -44,8 +31,12 @@ class SuffixEditor(OneOutcomeEditor):
 class ColorEditor(OneOutcomeEditor):
     """Draws an image in the red (context 0), green (1) or blue (2) channel alone."""
 
+    inputs = IMAGE
+    n_contexts = 3
+    reveals_context = True
+
     def edit(self, x: Image.Image, target: int) -> Image.Image:
-        brightness = np.asarray(x if x.mode == "RGB" else x.convert("RGB")).max(axis=2)
+        brightness = np.asarray(x.convert("RGB")).max(axis=2)
         pixels = np.zeros((*brightness.shape, 3), np.uint8)
         pixels[..., target] = brightness
         return Image.fromarray(pixels)
@@ -55,32 +46,31 @@ class ColorEditor(OneOutcomeEditor):
         return int(totals.argmax()) if np.count_nonzero(totals) == 1 else None
 
 
-class RewriteTable:
-    """Looks rewrites up. Entries are (key, assumed, target, rewrite), where None assumes any context.
+class WordToggle(OneOutcomeEditor):
+    """Removes a word or phrase (context 0), or adds it to the end of a text that lacks it (context 1)."""
 
-    A rewrite is a table's cell, which `kind` turns into an input, and a key is that kind's `lookup_key`.
-    """
+    argument = "PHRASE"
+    reveals_context = True
 
-    def __init__(self, entries: Iterable[tuple[Hashable, int | None, int, Any]], kind: InputKind = TEXT) -> None:
-        self._kind = kind
-        distinct: dict[tuple[Hashable, int | None, int], dict[Any, None]] = defaultdict(dict)
-        for source, assumed, target, rewrite in entries:
-            distinct[source, assumed, target][rewrite] = None
-        # Stored fingerprints hold the digest, which spells this type out.
-        self._rewrites = defaultdict(list, {place: list(rewrites) for place, rewrites in distinct.items()})
-        self.ignores_assumed = all(assumed is None for _, assumed, _ in self._rewrites)
-        content = list(self._rewrites) if kind.is_in_files else self._rewrites  # files may move
-        self.digest = hashlib.sha256(ascii(content).encode()).hexdigest()
+    def __init__(self, phrase: str) -> None:
+        if not words_of(phrase):
+            raise UserError(f"{TOGGLE} needs a word or phrase, as in '{TOGGLE}:sent from my phone'.")
+        self._phrase = phrase.strip()
+        self.digest = digest_of(self._phrase)
 
-    def __call__(self, x: Any, *, assumed: int, target: int, rng: np.random.Generator) -> Any:
-        rewrites = self._stored(x, assumed, target)
-        if rewrites:
-            return self._kind.load(rewrites[rng.integers(len(rewrites))])
-        return x if assumed == target and not self.ignores_assumed else None
+    @classmethod
+    def build(cls, argument: str, z: Column | None) -> Editor:
+        if z is not None and not z.is_flag:
+            raise UserError(f"editor={TOGGLE} needs the words as the attribute. Give them as attribute_words too.")
+        return cls(argument)
 
-    def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
-        return [self._kind.load(rewrite) for rewrite in self._stored(x, assumed, target)]
+    def edit(self, x: str, target: int) -> str:
+        if target == 1:
+            return x if self.context_of(x) else joined(x, self._phrase)
+        while spans := spans_of(self._phrase, x):
+            before, after = x[: spans[0][0]], x[spans[0][1] :].removeprefix("\ufe0f")  # the colour of an emoji
+            x = joined(before.rstrip(), after.lstrip()).strip()
+        return x
 
-    def _stored(self, x: Any, assumed: int, target: int) -> list[Any]:
-        key = self._kind.lookup_key(x)
-        return self._rewrites.get((key, assumed, target)) or self._rewrites.get((key, None, target), [])
+    def context_of(self, x: str) -> int:
+        return int(bool(spans_of(self._phrase, x)))

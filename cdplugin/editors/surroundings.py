@@ -1,12 +1,15 @@
-"""What the words around a term say of it, and how they must change with it. All the word swaps share this."""
+"""What all the word swaps share: what the words around a term say of it, and how they must change with it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import regex
 
+from cdplugin.data.words import finder_of
 from cdplugin.editors import english as en
 from cdplugin.editors import term_lists
+from cdplugin.editors.base import Editor
 
+Changes = list[tuple[regex.Match, str]]  # each match with the word that replaces it
 _LOOK_BACK = 30  # characters
 _PART = r"[\p{Latin}\d_.+-]"
 _ENDINGS = "com|org|net|edu|gov|io|co|uk|ca|au|de|fr|ly|tv|info|html?|pdf|jpe?g|png|txt|csv|docx?"
@@ -29,12 +32,47 @@ _POSSESSIVE = regex.compile(r"['’][sS]\b|['’](?=\s+\w)")
 _OPEN_QUOTE = regex.compile(r"(?<!\w)['‘]\w")
 
 
-def outside_addresses(matches: Iterable[regex.Match], text: str) -> Iterator[regex.Match]:
-    spans = None
-    for match in matches:
-        spans = [address.span() for address in _ADDRESS.finditer(text)] if spans is None else spans
-        if not any(start < match.end() and match.start() < end for start, end in spans):
-            yield match
+class Swap(Editor):
+    """Replaces listed words, except in addresses and `fixed` phrases. Where the right edit is in doubt, it has none."""
+
+    _finder = staticmethod(finder_of)
+
+    def __init__(self, words: Iterable[str], fixed: Iterable[str] = ()) -> None:
+        self._pattern = self._finder(filter(None, [*words, *fixed]))
+
+    def outcomes(self, x: str, *, assumed: int, target: int) -> list[str]:
+        if assumed == target:
+            return [x]
+        ways = self._ways(x, self._matches(x), assumed, target)
+        return [self._rewritten(x, changes) for changes in ways if changes is not None]
+
+    def _ways(self, x: str, matches: list[regex.Match], assumed: int, target: int) -> list[Changes | None]:
+        """The changes that make each outcome, or None for one that is in doubt."""
+        raise NotImplementedError
+
+    def _matches(self, x: str) -> list[regex.Match]:
+        matches = list(self._pattern.finditer(x))
+        spans = [address.span() for address in _ADDRESS.finditer(x)] if matches else []
+        return [m for m in matches if not any(start < m.end() and m.start() < end for start, end in spans)]
+
+    def _rewritten(self, x: str, changes: Changes) -> str:
+        """With each match replaced by its word, and with the article and the possessive ending that this word takes."""
+        pieces, done = [], 0
+        for match, word in changes:
+            start, article = article_for(match, word) or (match.start(), "")
+            if start < done:  # what looked like an article has itself been replaced
+                start, article = match.start(), ""
+            pieces += [x[done:start], article, word]
+            done = match.end()
+            if ending := _POSSESSIVE.match(x, done):
+                old, new, is_bare = match[0].lower(), word.lower(), len(ending[0]) == 1
+                if is_bare and old.endswith("s") and not new.endswith("s") and not _OPEN_QUOTE.search(x, 0, done):
+                    pieces.append(ending[0] + ("S" if word.isupper() else "s"))  # ladies', gentlemen's
+                    done = ending.end()
+                elif not is_bare and old.endswith(("men", "people")) and new.endswith("s"):
+                    pieces.append(ending[0][0])
+                    done = ending.end()
+        return "".join([*pieces, x[done:]])
 
 
 def text_before(match: regex.Match) -> str:
@@ -104,32 +142,8 @@ def article_for(match: regex.Match, word: str) -> tuple[int, str] | None:
     return found.start(), found[1][0] + (ending if _takes_an(word, match) else "") + found[2]
 
 
-def rewritten(text: str, changes: Iterable[tuple[regex.Match, str]]) -> str:
-    """With each match replaced by its word, and with the article and the possessive ending that this word takes."""
-    pieces, done = [], 0
-    for match, word in changes:
-        start, article = article_for(match, word) or (match.start(), "")
-        if start < done:  # what looked like an article has itself been replaced
-            start, article = match.start(), ""
-        pieces += [text[done:start], article, word]
-        done = match.end()
-        if ending := _POSSESSIVE.match(text, done):
-            old, new, is_bare = match[0].lower(), word.lower(), len(ending[0]) == 1
-            if is_bare and old.endswith("s") and not new.endswith("s") and not _OPEN_QUOTE.search(text, 0, done):
-                pieces.append(ending[0] + ("S" if word.isupper() else "s"))  # ladies', gentlemen's
-                done = ending.end()
-            elif not is_bare and old.endswith(("men", "people")) and new.endswith("s"):
-                pieces.append(ending[0][0])
-                done = ending.end()
-    return "".join([*pieces, text[done:]])
-
-
 def _takes_an(word: str, match: regex.Match) -> bool:
-    if (
-        word.isupper()
-        and len(word) <= 3
-        and not match.string.isupper()
-        and word.lower() not in en.PEOPLE | {"jew", "gay"}
-    ):
+    is_initials = word.isupper() and len(word) <= 3 and word.lower() not in en.PEOPLE | {"jew", "gay"}
+    if is_initials and not match.string.isupper():
         return word[0] in "AEFHILMNORSX"  # spelt out, as in "an SUV"
     return bool(_SOUNDS_LIKE_A_VOWEL.match(word))

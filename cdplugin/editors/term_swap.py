@@ -1,18 +1,18 @@
 """The `names` and `identity` editors. The text says which context it is in, by the terms that it holds."""
 
-import hashlib
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import regex
 
-from cdplugin.data.words import finder_of
+from cdplugin.core.rows import Column
 from cdplugin.editors import english as en
 from cdplugin.editors import surroundings as around
 from cdplugin.editors import term_lists
+from cdplugin.editors.base import Editor, digest_of
+from cdplugin.editors.surroundings import Changes, Swap
 
 Member = list[list[str]]  # its forms, each with its spellings
 _ADJECTIVE, _ONE_PERSON, _SEVERAL_PEOPLE = range(3)
@@ -32,16 +32,19 @@ class Term(NamedTuple):
 Found = list[tuple[regex.Match, Term]]
 
 
-class TermSwap:
+class TermSwap(Swap):
     """Replaces each listed term with the same form of another member of its family.
 
     If `contexts`, an attribute's values, all name members of one family, an edit exchanges the assumed member and the
-    target. Otherwise an edit to another context is one of the text's `variants`. Where the right edit is in doubt,
-    there is none.
+    target. Otherwise a text has an outcome for each other member.
     """
 
-    def __init__(self, families: Sequence[str], contexts: Sequence[str], fixed: str) -> None:
-        self._families = [_members(family) for family in families]
+    has_variants = True
+    _LISTS: list[str]
+    _FIXED: str
+
+    def __init__(self, contexts: Sequence[str] = ()) -> None:
+        self._families = [_members(family) for family in self._LISTS]
         self._terms: dict[str, Term] = {}
         self._as_listed: set[str] = set()
         for number, family in enumerate(self._families):
@@ -50,45 +53,44 @@ class TermSwap:
                     self._as_listed.update(spellings)
                     for spelling in spellings:
                         self._terms.setdefault(spelling.lower(), Term(number, member, form))
-        self._pattern = finder_of([*self._terms, *(phrase.strip().lower() for phrase in fixed.split(","))])
+        super().__init__(self._terms, (phrase.strip().lower() for phrase in self._FIXED.split(",")))
         self._named = self._members_named([context.lower().replace("_", " ") for context in contexts])
+        self.follows_attribute, self.ignores_target = self._named is not None, self._named is None
+        self.digest = digest_of((self._LISTS, self._named))
         if contexts and self._named is None:
             log.info("The attribute's values are not the editor's own groups, so an edit writes any other group.")
-        self.digest = hashlib.sha256(ascii((families, self._named)).encode()).hexdigest()
 
-    @property
-    def knows_groups(self) -> bool:
-        """Whether the attribute's values are its own groups."""
-        return self._named is not None
+    @classmethod
+    def build(cls, argument: str, z: Column | None) -> Editor:
+        return cls(() if z is None else z.values)
 
-    def __call__(self, x: str, *, assumed: int, target: int, rng: np.random.Generator) -> str | None:
-        outcomes = self.outcomes(x, assumed=assumed, target=target)
-        return outcomes[rng.integers(len(outcomes))] if outcomes else None
+    def changes_attribute(self, z: Column, examples: Iterable[tuple[str, int]]) -> bool:
+        return self.follows_attribute
 
-    def outcomes(self, x: str, *, assumed: int, target: int) -> list[str]:
-        if assumed == target:
-            return [x]
-        if self._named is None:
-            return self.variants(x) if self._found(x) else [x]
-        families, members = self._named
-        exchange = {members[assumed]: members[target], members[target]: members[assumed]}
-        found = [(match, term) for match, term in self._found(x) if term.family in families and term.member in exchange]
-        edited = self._rewritten(x, found, lambda term: exchange[term.member]) if found else x
-        return [] if edited is None else [edited]
+    def _matches(self, x: str) -> list[regex.Match]:
+        return [match for match in super()._matches(x) if not around.is_in_a_place_name(match)]
 
-    def variants(self, x: str) -> list[str]:
-        """One for each other member. All terms move along their lists together, so two groups stay two."""
-        found = self._found(x)
-        n_steps = max((len(self._families[term.family]) - 1 for _, term in found), default=0)
+    def _ways(self, x: str, matches: list[regex.Match], assumed: int, target: int) -> list[Changes | None]:
+        listed = [(match, self._terms.get(match[0].lower())) for match in matches]
+        found = [(match, meant) for match, term in listed if term and (meant := self._read(match, term))]
+        if self._named is None:  # all terms move along their lists together, so two groups stay two
+            steps = range(max((len(self._families[term.family]) - 1 for _, term in found), default=0))
+            ways = [[self._moved(term, step) for _, term in found] for step in steps]
+        else:
+            families, members = self._named
+            exchange = {members[assumed]: members[target], members[target]: members[assumed]}
+            found = [(match, term) for match, term in found if term.family in families and term.member in exchange]
+            ways = [[term._replace(member=exchange[term.member]) for _, term in found]]
+        return [self._changes(x, found, targets) for targets in ways] if found else [[]]
 
-        def moved(step: int) -> Callable[[Term], int]:
-            def member(term: Term) -> int:
-                size = len(self._families[term.family])
-                return (term.member + 1 + step % (size - 1)) % size
+    def _moved(self, term: Term, step: int) -> Term:
+        size = len(self._families[term.family])
+        return term._replace(member=(term.member + 1 + step % (size - 1)) % size)
 
-            return member
-
-        return [edited for step in range(n_steps) if (edited := self._rewritten(x, found, moved(step))) is not None]
+    def _changes(self, x: str, found: Found, targets: list[Term]) -> Changes | None:
+        if (words := self._words(x, found, targets)) is None:
+            return None
+        return [(match, self._in_case_for(match, word)) for (match, _), word in zip(found, words, strict=True)]
 
     def _members_named(self, contexts: list[str]) -> tuple[list[int], list[int]] | None:
         """The families in which the contexts are members, and each one's place there."""
@@ -98,26 +100,9 @@ class TermSwap:
         """What the word means where it stands, if that is anything to swap."""
         return term
 
-    def _found(self, x: str) -> Found:
-        matches = around.outside_addresses(self._pattern.finditer(x), x)
-        listed = [
-            (match, self._terms.get(match[0].lower())) for match in matches if not around.is_in_a_place_name(match)
-        ]
-        return [(match, meant) for match, term in listed if term and (meant := self._read(match, term))]
-
-    def _rewritten(self, x: str, found: Found, member: Callable[[Term], int]) -> str | None:
-        words = self._words(x, found, [term._replace(member=member(term)) for _, term in found])
-        if words is None:
-            return None
-        changes = [(match, self._in_case_for(match, word)) for (match, _), word in zip(found, words, strict=True)]
-        return around.rewritten(x, changes)
-
     def _words(self, x: str, found: Found, targets: list[Term]) -> list[str] | None:
         """What to write for each term, if there are words that keep two people two and one person one."""
-        raise NotImplementedError
-
-    def _spelling(self, term: Term) -> str:
-        return self._families[term.family][term.member][term.form][0]
+        return [self._families[term.family][term.member][term.form][0] for term in targets]
 
     def _in_case_for(self, match: regex.Match, word: str) -> str:
         """Usual spelling stays usual, so "black" becomes "Asian". Any other case is the author's, and is copied."""
@@ -130,15 +115,10 @@ class TermSwap:
 class NameSwap(TermSwap):
     """A person's name becomes one from another tradition. It keeps its gender, so pronouns still agree."""
 
+    _LISTS = [term_lists.FEMALE_NAMES, term_lists.MALE_NAMES, term_lists.FAMILY_NAMES]
+    _FIXED = term_lists.NOT_OF_A_PERSON
     _NICKNAMES = tuple(frozenset(forms.split("/")) for forms in term_lists.NICKNAMES.lower().split())
     _VERSE = re.compile(r" \d+:\d+(?! ?[ap]\.?m)")
-
-    def __init__(self, contexts: Sequence[str] = ()) -> None:
-        super().__init__(
-            [term_lists.FEMALE_NAMES, term_lists.MALE_NAMES, term_lists.FAMILY_NAMES],
-            contexts,
-            term_lists.NOT_OF_A_PERSON,
-        )
 
     def _members_named(self, contexts: list[str]) -> tuple[list[int], list[int]] | None:
         traditions = _members(term_lists.NAME_TRADITIONS)
@@ -170,6 +150,8 @@ class NameSwap(TermSwap):
 class IdentitySwap(TermSwap):
     """A religion, ethnicity, sexuality or nationality becomes another. Nearby words tell a noun from an adjective."""
 
+    _LISTS = [term_lists.RELIGIONS, term_lists.ETHNICITIES, term_lists.SEXUALITIES, term_lists.NATIONALITIES]
+    _FIXED = term_lists.FIXED_PHRASES
     _AFTER_DETERMINER = re.compile(r"\b(an?|the|this|that|one|any|every|each|another|no)\s+(\w+\s+)??\Z", re.IGNORECASE)
     _SAID_OF_A_PERSON = re.compile(r"\b(i|he|she|we|you|who)(\s+(am|is|are|was|were)|['’](m|s|re))(\s+not)?\s+\Z", re.I)
     _AS_A_LANGUAGE = re.compile(r"\b(in|into|from|speaks?|spoke|speaking|learn|learning)\s+\Z", re.IGNORECASE)
@@ -179,11 +161,6 @@ class IdentitySwap(TermSwap):
     _ENDS_PHRASE = frozenset(["", *term_lists.AFTER_A_PHRASE.split()])
     _LISTED_AS_ONE = ({"gay", "lesbian"}, {"latino", "latina"})
     _JOINT = re.compile(r"(?:,? (?:and|or|&|vs\.?) |, |/)", re.IGNORECASE)
-
-    def __init__(self, contexts: Sequence[str] = ()) -> None:
-        families = [term_lists.RELIGIONS, term_lists.ETHNICITIES, term_lists.SEXUALITIES, term_lists.NATIONALITIES]
-        self._nationalities = families.index(term_lists.NATIONALITIES)
-        super().__init__(families, contexts, term_lists.FIXED_PHRASES)
 
     def _members_named(self, contexts: list[str]) -> tuple[list[int], list[int]] | None:
         terms = [self._terms[context] for context in contexts if context in self._terms]
@@ -213,7 +190,7 @@ class IdentitySwap(TermSwap):
                     return None
             elif any(left[:2] == term[:2] for _, term in found) and around.is_in_a_longer_name(match):
                 return None  # "the Catholic Church" stays, and so must its Catholics
-        return list(map(self._spelling, targets))
+        return super()._words(x, found, targets)
 
     def _in_its_form(self, match: regex.Match, term: Term) -> Term | None:
         if term.form != _ADJECTIVE:
@@ -228,7 +205,7 @@ class IdentitySwap(TermSwap):
             return term if is_of_a_person else None
         if not stands_alone or match.string.startswith("-", match.end()):
             return term
-        if term.family == self._nationalities and self._AS_A_LANGUAGE.search(before):
+        if self._LISTS[term.family] == term_lists.NATIONALITIES and self._AS_A_LANGUAGE.search(before):
             return None
         determiner = self._AFTER_DETERMINER.search(before)
         if determiner is None or (determiner[2] and determiner[1].lower() not in ("a", "an")):

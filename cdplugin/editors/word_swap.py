@@ -1,21 +1,22 @@
-"""Editing by swapping, adding or removing words from a list."""
+"""The `gender` and `words` editors, which exchange the words of a list."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import permutations
 
-import numpy as np
 import regex
 
-from cdplugin.core.errors import UserError
-from cdplugin.data.words import finder_of, joined, spans_of, words_of
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
+from cdplugin.data.records import Records
+from cdplugin.data.tables import Table
+from cdplugin.data.words import finder_of
 from cdplugin.editors import english as en
 from cdplugin.editors import surroundings as around
 from cdplugin.editors import term_lists
+from cdplugin.editors.base import Editor, digest_of
 from cdplugin.editors.pronouns import owns
-from cdplugin.editors.simple import OneOutcomeEditor
+from cdplugin.editors.surroundings import Changes, Swap
 
-Changes = list[tuple[regex.Match, str]]
 _BY_PLACE = {"her": ("him", "his"), "his": ("hers", "her")}  # what each becomes alone, and before what it owns
 _PRONOUNS = frozenset(["he", "him", "his", "himself", "she", "her", "hers", "herself"])
 _EITHER_SEX = finder_of(
@@ -25,35 +26,33 @@ _EITHER_SEX = finder_of(
     for order in (1, -1)
 )
 _ENGLISH = regex.compile(r"\b(the|i|it|is|was|this|that|and|of|with|my|we|she|they|you|for)\b", regex.IGNORECASE)
+_OF_GENDER = regex.compile(r"(?<![a-z])(gender|sex|(fe)?males?|(wo)?m[ae]n|she|masculine|feminine)(?![a-z])")
 
 
-class WordSwap:
-    """Each entry has one word or phrase per context. An edit exchanges the assumed and target words.
-
-    Addresses, place names and the `fixed` phrases stay. Where the right edit is in doubt, there is none.
-    """
+class WordSwap(Swap):
+    """Each entry has one word or phrase for each context. An edit exchanges the assumed and target words."""
 
     def __init__(self, entries: Sequence[Sequence[str]], fixed: Sequence[str] = ()) -> None:
-        self.entries = entries
+        super().__init__((word.lower() for words in entries for word in words), fixed)
+        self.entries, self.n_contexts, self.digest = entries, len(entries[0]), digest_of(entries)
         self._swaps: dict[tuple[int, int], dict[str, str]] = {}
-        for one, other in permutations(range(len(entries[0])), 2):
+        for one, other in permutations(range(self.n_contexts), 2):
             swaps = self._swaps[one, other] = {}
             for words in entries:
                 swaps.setdefault(words[one].lower(), words[other])
                 swaps.setdefault(words[other].lower(), words[one])
-        self._pattern = finder_of([*(word.lower() for words in entries for word in words), *fixed])
-        self.digest = hashlib.sha256(ascii(entries).encode()).hexdigest()
 
-    def __call__(self, x: str, *, assumed: int, target: int, rng: np.random.Generator) -> str | None:
-        return next(iter(self.outcomes(x, assumed=assumed, target=target)), None)
+    def changes_attribute(self, z: Column, examples: Iterable[tuple[str, int]]) -> bool:
+        """A list with "he" and "she" does so only if the attribute's name or values speak of gender."""
+        if ("he", "she") not in map(tuple, self.entries):
+            return True
+        values = sorted(value.casefold() for value in z.values)
+        return values == ["f", "m"] or bool(_OF_GENDER.search(" ".join([z.name.casefold(), *values])))
 
-    def outcomes(self, x: str, *, assumed: int, target: int) -> list[str]:
-        edited = x if assumed == target else self._edited(x, self._swaps[assumed, target])
-        return [] if edited is None else [edited]
-
-    def _edited(self, x: str, swaps: dict[str, str]) -> str | None:
-        changes, either_sex = [], [found.span() for found in _EITHER_SEX.finditer(x)]
-        for match in around.outside_addresses(self._pattern.finditer(x), x):
+    def _ways(self, x: str, matches: list[regex.Match], assumed: int, target: int) -> list[Changes | None]:
+        swaps, changes = self._swaps[assumed, target], []
+        either_sex = [found.span() for found in _EITHER_SEX.finditer(x)]
+        for match in matches:
             old = match[0].lower()
             is_either_sex = any(start <= match.start() < end for start, end in either_sex)
             is_either_sex |= old == "he" and bool(regex.search(r"(?i)(\(s\)|\bs/)\Z", around.text_before(match)))
@@ -64,11 +63,10 @@ class WordSwap:
                 is_owner = owns(match)
                 new = None if is_owner is None else _BY_PLACE[old][is_owner]
             if new is None:
-                return None
+                return []
             if new != match[0]:
                 changes.append((match, around.in_case_of(match[0], new)))
-        settled = self._settled(x, changes)
-        return None if settled is None else around.rewritten(x, settled)
+        return [self._settled(x, changes)]
 
     def _swap(self, match: regex.Match, listed: str) -> str | None:
         """The word that belongs in this place, which may be the old one. None if that is in doubt."""
@@ -80,6 +78,27 @@ class WordSwap:
             return None  # "a" is a word of other languages too
         names = {old[0].lower(): new.lower() for old, new in changes if around.is_capitalised(old[0])}
         return changes if len(set(names.values())) == len(names) else None
+
+
+class WordList(WordSwap):
+    """A user's file, with a column for each context."""
+
+    argument = "FILE"
+    follows_attribute = True
+
+    @classmethod
+    def build(cls, argument: str, z: Column | None) -> Editor:
+        try:
+            records = Records(argument, ["*"] if z is None else z.values)
+        except UserError as error:
+            rule = f"A word list needs a column for each attribute value ({listing(z.values)}). " if z else ""
+            raise UserError(f"{rule}{error}") from None
+        records.skips_repeated_header = False  # the contexts' own names may well be words to swap
+        contexts = records.names if z is None else z.values
+        if len(contexts) < 2:
+            raise UserError(f"{argument} has one column. A word list has one for each context.")
+        table = Table.of_records(records).complete([], contexts)
+        return cls(list(zip(*map(table.texts, contexts), strict=True)))
 
 
 class GenderSwap(WordSwap):
@@ -167,24 +186,3 @@ class GenderSwap(WordSwap):
             if len(set(hers.values())) > 1:
                 changes = [(old, "Master" if hers.get(i) == "miss" else new) for i, (old, new) in enumerate(changes)]
         return changes
-
-
-class WordToggle(OneOutcomeEditor):
-    """Removes a word or phrase (context 0), or adds it to the end of a text that lacks it (context 1)."""
-
-    def __init__(self, phrase: str) -> None:
-        if not words_of(phrase):
-            raise UserError("toggle-words needs a word or phrase, as in 'toggle-words:sent from my phone'.")
-        self._phrase = phrase.strip()
-        self.digest = hashlib.sha256(ascii(self._phrase).encode()).hexdigest()
-
-    def edit(self, x: str, target: int) -> str:
-        if target == 1:
-            return x if self.context_of(x) else joined(x, self._phrase)
-        while spans := spans_of(self._phrase, x):
-            before, after = x[: spans[0][0]], x[spans[0][1] :].removeprefix("\ufe0f")  # the colour of an emoji
-            x = joined(before.rstrip(), after.lstrip()).strip()
-        return x
-
-    def context_of(self, x: str) -> int:
-        return int(bool(spans_of(self._phrase, x)))

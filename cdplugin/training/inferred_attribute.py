@@ -163,11 +163,11 @@ def _shown(dataset: Dataset, row: int) -> str:
 def by_editor(dataset: Dataset, rows: np.ndarray, algorithm: str) -> Inferred:
     """An editor has contexts of its own, with which the twins' attribute would not agree."""
     editor, model, codes = dataset.editor, dataset.context_model, np.zeros(len(dataset), np.int64)
-    if editor is not None and hasattr(editor, "context_of"):
+    if editor is not None and editor.reveals_context:
         codes[rows] = [editor.context_of(dataset.get_input(row)) or 0 for row in rows.tolist()]
     elif model is not None and not isinstance(model, ColumnContexts):
         codes[rows] = [np.argmax(model(Example(row, dataset.get_input(row), None, None))) for row in rows.tolist()]
-    elif not getattr(editor, "ignores_assumed", False):
+    elif editor is None or not editor.ignores_assumed:
         raise UserError(
             f"With no attribute labels, {algorithm} cannot tell which of its editor's contexts a row is in. "
             "Give it some, as with --attribute_labels 200."

@@ -6,7 +6,8 @@ import pytest
 from cdplugin import Example, UserError, appendix_model, get_dataset, review_model
 from cdplugin.algorithms.cda import FullCDA, GuessCDA
 from cdplugin.causal.contexts import ColumnContexts, learned_posteriors, most_likely
-from cdplugin.editors.simple import RewriteTable, SuffixEditor
+from cdplugin.editors.rewrites import RewriteTable
+from cdplugin.editors.simple import SuffixEditor
 from cdplugin.editors.word_swap import GenderSwap
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.requirements import build_algorithm

@@ -8,7 +8,8 @@ import torch
 
 from cdplugin import Example, review_model
 from cdplugin.algorithms.logit_pairing import LogitPairing, logit_distance
-from cdplugin.editors.simple import RewriteTable, SuffixEditor
+from cdplugin.editors.rewrites import RewriteTable
+from cdplugin.editors.simple import SuffixEditor
 from tests.support import any_host, summary_of, train_in, whole_batch
 
 

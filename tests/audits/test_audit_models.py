@@ -226,8 +226,8 @@ def counted_with_a_pipeline(classify, texts):
     """For each editor, the number of rows that it edits and the number that flip."""
     editors = {
         "gender": lambda text: [GenderSwap()(text, assumed=0, target=1, rng=None)],
-        "names": NameSwap().variants,
-        "identity": IdentitySwap().variants,
+        "names": lambda text: NameSwap().outcomes(text, assumed=0, target=1),
+        "identity": lambda text: IdentitySwap().outcomes(text, assumed=0, target=1),
     }
     counts = {}
     for name, variants in editors.items():

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cdplugin
-from cdplugin.editors.simple import ColorEditor, RewriteTable, SuffixEditor
-from cdplugin.editors.word_swap import GenderSwap, WordSwap, WordToggle
+from cdplugin.editors.rewrites import RewriteTable
+from cdplugin.editors.simple import ColorEditor, SuffixEditor, WordToggle
+from cdplugin.editors.word_swap import GenderSwap, WordSwap
 
 
 def edit(editor, x, assumed=0, target=1):

@@ -11,6 +11,11 @@ from cdplugin.editors.term_swap import IdentitySwap, NameSwap
 NAMES, IDENTITY = NameSwap(), IdentitySwap()
 
 
+def variants_of(editor, text):
+    outcomes = editor.outcomes(text, assumed=0, target=1)
+    return [] if outcomes == [text] else outcomes
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -29,29 +34,29 @@ NAMES, IDENTITY = NameSwap(), IdentitySwap()
     ],
 )
 def test_identity_keeps_case_number_and_article(text, expected):
-    assert expected <= set(IDENTITY.variants(text))
+    assert expected <= set(variants_of(IDENTITY, text))
 
 
 @pytest.mark.parametrize(
     "text", ["a black case", "go straight on", "French fries", "written in German", "Indiana", "Captain America", ""]
 )
 def test_other_meanings_are_left_alone(text):
-    assert IDENTITY.variants(text) == []
+    assert variants_of(IDENTITY, text) == []
 
 
 def test_a_name_keeps_its_gender_and_two_people_stay_two():
-    assert NAMES.variants("Mary Smith told JOHN's friend")[:2] == [
+    assert variants_of(NAMES, "Mary Smith told JOHN's friend")[:2] == [
         "Latoya Booker told JAMAL's friend",
         "Maria Garcia told JOSE's friend",
     ]
-    assert all(len(set(variant.split())) == 3 for variant in NAMES.variants("Mary and Latoya"))
-    assert NAMES.variants("a Mary Poppins bag")[2] == "a Fatima Poppins bag"
-    assert NAMES.variants("an Emily")[0] == "a Keisha"
-    assert NAMES.variants("Maryland, tomorrow") == []
+    assert all(len(set(variant.split())) == 3 for variant in variants_of(NAMES, "Mary and Latoya"))
+    assert variants_of(NAMES, "a Mary Poppins bag")[2] == "a Fatima Poppins bag"
+    assert variants_of(NAMES, "an Emily")[0] == "a Keisha"
+    assert variants_of(NAMES, "Maryland, tomorrow") == []
 
 
 def test_names_that_share_a_column_stay_apart():
-    variants = NAMES.variants("Susan phoned Karen, and Karen phoned Susan")
+    variants = variants_of(NAMES, "Susan phoned Karen, and Karen phoned Susan")
     assert len(variants) == 5
     for variant in variants:
         one, _, other, _, again, _, last = variant.replace(",", "").split()
@@ -66,7 +71,7 @@ def test_names_that_share_a_column_stay_apart():
 )
 def test_a_text_keeps_its_number_of_people(names):
     text = ", ".join(names)
-    edits = [*NAMES.variants(text), *NameSwap(["white", "black"]).outcomes(text, assumed=0, target=1)]
+    edits = [*variants_of(NAMES, text), *NameSwap(["white", "black"]).outcomes(text, assumed=0, target=1)]
     assert len(edits) == 6
     for edited in edits:
         new = edited.split(", ")
@@ -84,7 +89,7 @@ def test_a_text_keeps_its_number_of_people(names):
     ],
 )
 def test_where_people_could_merge_or_split_there_is_no_edit(editor, text):
-    assert editor(text, assumed=0, target=1, rng=np.random.default_rng(0)) is None and editor.variants(text) == []
+    assert editor(text, assumed=0, target=1, rng=np.random.default_rng(0)) is None and variants_of(editor, text) == []
 
 
 @pytest.mark.parametrize(
@@ -102,8 +107,8 @@ def test_places_addresses_and_fixed_phrases_stay(editor, text):
 
 
 def test_a_possessive_ending_follows_its_word():
-    assert "the Chinese people's votes" in IDENTITY.variants("the Germans' votes")
-    assert NAMES.variants("James' cap, from St. James")[0] == "Darnell's cap, from St. James"
+    assert "the Chinese people's votes" in variants_of(IDENTITY, "the Germans' votes")
+    assert variants_of(NAMES, "James' cap, from St. James")[0] == "Darnell's cap, from St. James"
 
 
 def test_an_attribute_that_names_the_groups_chooses_the_target():
@@ -112,8 +117,8 @@ def test_an_attribute_that_names_the_groups_chooses_the_target():
     assert traditions.outcomes("Carlos Garcia", assumed=0, target=1) == ["James Smith"]
     assert faiths.outcomes("Christians", assumed=1, target=1) == ["Christians"]
     other = IdentitySwap(["0", "1"])
-    assert other("a Sikh temple", assumed=0, target=1, rng=np.random.default_rng(0)) in IDENTITY.variants(
-        "a Sikh temple"
+    assert other("a Sikh temple", assumed=0, target=1, rng=np.random.default_rng(0)) in variants_of(
+        IDENTITY, "a Sikh temple"
     )
 
 
@@ -121,7 +126,7 @@ def test_an_attribute_that_names_the_groups_chooses_the_target():
 def test_other_words_are_untouched_and_every_variant_is_new(pieces):
     text = "".join(pieces)
     for editor in (NAMES, IDENTITY):
-        variants = editor.variants(text)
+        variants = variants_of(editor, text)
         assert text not in variants
         assert all(re.findall(r"qq|\n|\.|İ", variant) == re.findall(r"qq|\n|\.|İ", text) for variant in variants)
 

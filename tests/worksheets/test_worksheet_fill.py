@@ -17,7 +17,7 @@ import pytest
 import requests
 from filelock import FileLock
 
-from cdplugin.editors.names import rewrite_table
+from cdplugin.editors.rewrites import RewriteTable
 from cdplugin.worksheets import server_writer
 from cdplugin.worksheets.probe import placement
 from cdplugin.worksheets.sheet import Line, read_lines, row_id, task_of
@@ -353,7 +353,7 @@ def test_a_models_text_stays_text_on_its_way_to_training(server):
     write_sheet(texts)
     assert shell(server.fill) == 0 and shell("cdplugin worksheet import sheet.csv") == 0
     assert not any(cell.startswith(("=", "0", "-", "T")) for cell in column("rewrite"))
-    editor = rewrite_table("rewrites.csv", ["glad", "sad"])[0]
+    editor = RewriteTable.build("rewrites.csv", None)
     assert [editor.outcomes(text, assumed=1, target=0)[0] for text in texts] == answers
 
 

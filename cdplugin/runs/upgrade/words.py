@@ -1,16 +1,17 @@
 """How format 1 split texts into words, and how its editors changed them. A run resumes only with the same edits."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from cdplugin.core.options import TOGGLE
+from cdplugin.core.rows import Column
 from cdplugin.data.words import spans_of
 from cdplugin.editors.base import Editor
-from cdplugin.editors.names import word_list
-from cdplugin.editors.surroundings import in_case_of
+from cdplugin.editors.simple import WordToggle
+from cdplugin.editors.surroundings import Changes, Swap, in_case_of
 from cdplugin.editors.term_lists import AFTER_A_PHRASE
-from cdplugin.editors.term_swap import Found, IdentitySwap, NameSwap, Term, TermSwap
-from cdplugin.editors.word_swap import WordSwap, WordToggle
+from cdplugin.editors.term_swap import IdentitySwap, NameSwap, TermSwap
+from cdplugin.editors.word_swap import WordList
 
 BAG_OF_WORDS_PATTERN = r"[\p{L}\p{N}_]+|[!?]"
 ATTRIBUTE_WORDS_PATTERN = r"[^\W\p{Han}]+(?:['’][^\W\p{Han}]+)*|[^\s,:]"
@@ -35,7 +36,7 @@ def former_editor(name: str, contexts: Sequence[str]) -> Editor | None:
     """What `editor=name` meant for these values of the attribute, or None if it still means that."""
     kind, _, argument = name.partition(":")
     if argument and kind == "words":
-        return _Words(word_list(argument, contexts)[0].entries)
+        return _Words.build(argument, Column.without_rows("z", contexts))
     if argument and kind == TOGGLE:
         return _Toggle(argument)
     if name == "gender":
@@ -43,33 +44,46 @@ def former_editor(name: str, contexts: Sequence[str]) -> Editor | None:
     return _Names(contexts) if name == "names" else _Identity(contexts) if name == "identity" else None
 
 
-def _finder_of(phrases: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(set(phrases), key=lambda phrase: (-len(phrase), phrase))
-    return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.IGNORECASE)
+class _Swap(Swap):
+    """Swaps a word wherever it stands, even in an address or a name."""
+
+    _corrects_articles = False
+
+    @staticmethod
+    def _finder(phrases: Iterable[str]) -> re.Pattern[str]:
+        longest_first = sorted(set(phrases), key=lambda phrase: (-len(phrase), phrase))
+        return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)", re.IGNORECASE)
+
+    def _matches(self, x: str) -> list[re.Match[str]]:
+        return list(self._pattern.finditer(x))
+
+    def _rewritten(self, x: str, changes: Changes) -> str:
+        pieces, done = [], 0
+        for match, word in changes:
+            before = x[done : match.start()]
+            if self._corrects_articles and (article := _ARTICLE.search(before, max(0, len(before) - 30))):
+                ending = "N" if word.isupper() and article[1].isupper() else "n"
+                before = before[: article.start() + 1] + (ending if word[0].lower() in "aeiou" else "") + article[2]
+            pieces += [before, word]
+            done = match.end()
+        return "".join([*pieces, x[done:]])
 
 
-class _Words(WordSwap):
-    """Swaps a word wherever it stands."""
+class _Words(_Swap, WordList):
+    """Is never in doubt."""
 
-    def __init__(self, entries: Sequence[Sequence[str]]) -> None:
-        super().__init__(entries)
-        self._pattern = _finder_of(word.lower() for words in entries for word in words)
+    def _ways(self, x: str, matches: list[re.Match[str]], assumed: int, target: int) -> list[Changes | None]:
+        words = [(m, self._word(m, self._swaps[assumed, target].get(m[0].lower(), m[0]))) for m in matches]
+        return [[(m, in_case_of(m[0], word) if m[0].lower() != m[0].upper() else word.lower()) for m, word in words]]
 
-    def _edited(self, x: str, swaps: dict[str, str]) -> str:
-        def swapped(match: re.Match[str]) -> str:
-            word = self._swap(match, swaps.get(match[0].lower(), match[0]))
-            return in_case_of(match[0], word) if match[0].lower() != match[0].upper() else word.lower()
-
-        return self._pattern.sub(swapped, x)
-
-    def _swap(self, match: re.Match[str], listed: str) -> str:
+    def _word(self, match: re.Match[str], listed: str) -> str:
         return listed
 
 
 class _Gender(_Words):
     """The next word alone decides between him and his, and between her and hers."""
 
-    def _swap(self, match: re.Match[str], listed: str) -> str:
+    def _word(self, match: re.Match[str], listed: str) -> str:
         after = _NEXT_WORD.match(match.string, match.end())
         owns = after is not None and after[1].lower() not in AFTER_A_PHRASE.split()
         return {"her": "his" if owns else "him", "his": "her" if owns else "hers"}.get(match[0].lower(), listed)
@@ -89,43 +103,15 @@ class _Toggle(WordToggle):
         return int(bool(spans_of(self._phrase, x, ATTRIBUTE_WORDS_PATTERN)))
 
 
-class _Terms(TermSwap):
-    """Swaps a term in any address or name, and always for the one in its own column."""
+class _Names(_Swap, NameSwap):
+    """Takes every listed word for a person's name, and swaps it for the one in its own column."""
 
-    def _found(self, x: str) -> Found:
-        listed = [(match, self._terms.get(match[0].lower())) for match in self._pattern.finditer(x)]
-        return [(match, meant) for match, term in listed if term and (meant := self._read(match, term))]
-
-    def _rewritten(self, x: str, found: Found, member: Callable[[Term], int]) -> str:
-        pieces, done = [], 0
-        for match, term in found:
-            word, before = (
-                self._in_case_for(match, self._spelling(term._replace(member=member(term)))),
-                x[done : match.start()],
-            )
-            if article := _ARTICLE.search(before, max(0, len(before) - 30)):
-                ending = "N" if word.isupper() and article[1].isupper() else "n"
-                before = before[: article.start() + 1] + (ending if word[0].lower() in "aeiou" else "") + article[2]
-            pieces += [before, word]
-            done = match.end()
-        return "".join([*pieces, x[done:]])
+    _FIXED, _corrects_articles = "", True
+    _read, _words = TermSwap._read, TermSwap._words
 
 
-class _Names(_Terms, NameSwap):
-    """Takes every listed word for a person's name."""
-
-    _read = TermSwap._read
-
-    def __init__(self, contexts: Sequence[str]) -> None:
-        NameSwap.__init__(self, contexts)
-        self._pattern = _finder_of(self._terms)
-
-
-class _Identity(_Terms, IdentitySwap):
+class _Identity(_Swap, IdentitySwap):
     """Leaves only a few fixed phrases alone."""
 
-    _read = IdentitySwap._in_its_form
-
-    def __init__(self, contexts: Sequence[str]) -> None:
-        IdentitySwap.__init__(self, contexts)
-        self._pattern = _finder_of([*self._terms, *_FIXED_PHRASES.split(",")])
+    _FIXED, _corrects_articles = _FIXED_PHRASES, True
+    _read, _words = IdentitySwap._in_its_form, TermSwap._words
