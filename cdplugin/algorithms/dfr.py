@@ -2,20 +2,26 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from cdplugin.algorithms.base import Algorithm, HeldOut, TrainingSummary
 from cdplugin.algorithms.subg import balanced
 from cdplugin.core.errors import UserError
-from cdplugin.core.l1_head import Head, as_two_rows, l1_head, on_standardised
+from cdplugin.core.exact_head import Head, head_from, l1_head
 from cdplugin.core.options import Positive
 from cdplugin.core.rows import balancing_weights
+from cdplugin.core.selection import Selection
 
 _FEW_FEATURES = 16
 _INVERSE_PENALTY = 0.01
+INVERSE_PENALTIES = (1.0, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)  # the paper's. A tie goes to the first, which is the weakest
+N_FITS = 20
 log = logging.getLogger(__name__)
 
 
@@ -49,8 +55,6 @@ class DFR(Algorithm):
             self.refit_on = "all_val"
 
     def refit(self, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray | None]:
-        from sklearn.exceptions import ConvergenceWarning
-
         features, has_bias = held_out.features, held_out.bias is not None
         if features.shape[1] < _FEW_FEATURES:
             log.warning(
@@ -66,18 +70,9 @@ class DFR(Algorithm):
         return weight, (bias if has_bias else None)
 
     def _weighted_head(self, features: np.ndarray, y: np.ndarray, group: np.ndarray, has_bias: bool) -> Head:
-        from sklearn.linear_model import LogisticRegression
-
-        def fit(scaled: np.ndarray) -> Head:
-            model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
-            model.fit(scaled, y, sample_weight=balancing_weights(group))
-            return as_two_rows(model.coef_, model.intercept_)
-
-        return on_standardised(fit, features, has_bias)
-
-
-INVERSE_PENALTIES = (1.0, 0.7, 0.3, 0.1, 0.07, 0.03, 0.01)  # a tie goes to the first, which is the weakest penalty
-N_FITS = 20
+        model = LogisticRegression(C=self.inverse_penalty, max_iter=300, fit_intercept=has_bias)
+        weights = balancing_weights(group)
+        return _on_standardised(lambda x: head_from([model.fit(x, y, sample_weight=weights)]), features, has_bias)
 
 
 def published_head(features: np.ndarray, y: np.ndarray, group: np.ndarray, has_bias: bool) -> Head:
@@ -89,7 +84,7 @@ def published_head(features: np.ndarray, y: np.ndarray, group: np.ndarray, has_b
 
     def fitted(rows: np.ndarray, inverse_penalty: float) -> Head:
         """Standardised on the balanced rows. The bias is penalised too, so it could not make up for another mean."""
-        return on_standardised(lambda x: l1_head(x, y[rows], inverse_penalty, has_bias), features[rows], has_bias)
+        return _on_standardised(lambda x: l1_head(x, y[rows], inverse_penalty, has_bias), features[rows], has_bias)
 
     def worst_group(inverse_penalty: float) -> float:
         weight, bias = fitted(first_half, inverse_penalty)
@@ -98,8 +93,16 @@ def published_head(features: np.ndarray, y: np.ndarray, group: np.ndarray, has_b
         is_right = (features @ weight.T + bias).argmax(axis=1) == y
         return min((is_right[rows].mean() for rows in other_half), default=0)
 
-    chosen = max(INVERSE_PENALTIES, key=worst_group)
+    chosen = Selection().best(INVERSE_PENALTIES, worst_group)
     log.info("DFR chose C=%g, and averages %d fits on %d rows a group.", chosen, N_FITS, min(map(len, members)))
     subsamples = [balanced(members, rng) for _ in range(N_FITS)]
     weights, biases = zip(*(fitted(rows, chosen) for rows in subsamples), strict=True)
     return np.mean(weights, axis=0), np.mean(biases, axis=0)
+
+
+def _on_standardised(fit: Callable[[np.ndarray], Head], features: np.ndarray, has_bias: bool) -> Head:
+    """Fits on these rows at mean 0 and spread 1, and returns the head that does the same on unscaled ones."""
+    scaler = StandardScaler(with_mean=has_bias).fit(features)
+    weight, bias = fit(scaler.transform(features))
+    weight = weight / scaler.scale_
+    return weight, (bias - weight @ scaler.mean_ if has_bias else bias)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +12,7 @@ from sklearn.model_selection import PredefinedSplit
 
 from cdplugin.core.selection import Selection
 
-Features = np.ndarray | sparse.csr_array
+Features: TypeAlias = np.ndarray | sparse.csr_array
 N_FOLDS = 5
 _INVERSE_PENALTIES = (0.01, 0.1, 1.0, 10.0)
 _FLOOR = np.log(1e-6)

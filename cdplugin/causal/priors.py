@@ -1,10 +1,14 @@
 """The offsets that prior correction adds to the logits: log P(z|y), or log P(y|z) when balanced."""
 
 import logging
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 import numpy as np
+from scipy import sparse
+from scipy.stats import chi2_contingency
+from sklearn.preprocessing import SplineTransformer
 
+from cdplugin.causal.crossfit import N_FOLDS, CrossFit
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import PriorKind
 from cdplugin.core.rows import MOST_JOINT_VALUES, Rows
@@ -18,15 +22,9 @@ _SMALLEST_PROBABILITY = 1e-12  # keeps the loss finite under smoothing=0
 log = logging.getLogger(__name__)
 
 
-class Prior(Protocol):
-    """What to add to each row's logits."""
-
-    train_offsets: np.ndarray  # training rows × classes
-
-    def offsets(self, rows: Rows) -> np.ndarray: ...
-
-
-def fit_prior(rows: Rows, weights: np.ndarray, kind: PriorKind, estimator: Estimator, smoothing: float | None) -> Prior:
+def fit_prior(
+    rows: Rows, weights: np.ndarray, kind: PriorKind, estimator: Estimator, smoothing: float | None
+) -> "CountedPrior | LearnedPrior":
     """`weights` says how often the sampler delivers each row: the prior must be the one the model meets."""
     if estimator == "auto":
         estimator, reason = _choose_estimator(rows)
@@ -82,10 +80,6 @@ class LearnedPrior:
     """Learns P(y|z). By Bayes' rule log P(z|y) is log P(y|z) - log P(y), plus a term that softmax cancels."""
 
     def __init__(self, rows: Rows, weights: np.ndarray, kind: PriorKind) -> None:
-        from sklearn.preprocessing import SplineTransformer
-
-        from cdplugin.causal.crossfit import N_FOLDS, CrossFit
-
         n_classes = len(rows.classes)
         # Common combinations get a term of their own, so with enough data the fit equals the counts.
         self._is_common = rows.counts().sum(axis=0) >= ROWS_PER_CLASS_TO_COUNT * n_classes
@@ -112,29 +106,23 @@ class LearnedPrior:
     def offsets(self, rows: Rows) -> np.ndarray:
         return self._fit.log_probabilities(self._features(rows)) - self._shift
 
-    def _features(self, rows: Rows) -> Any:
-        from scipy import sparse
-
-        def one_hot(codes: np.ndarray, width: int, keep: np.ndarray) -> Any:
-            return sparse.csr_array((np.ones(keep.sum()), (np.flatnonzero(keep), codes[keep])), (len(rows), width))
+    def _features(self, rows: Rows) -> sparse.csr_array:
+        def one_hot(codes: np.ndarray, has_term: np.ndarray) -> sparse.csr_array:
+            return sparse.diags_array(has_term.astype(float), format="csr")[codes]
 
         blocks = [
             self._splines[column.name].transform(column.numbers[:, None])
             if column.numbers is not None
-            else one_hot(column.codes, len(column.values), column.codes >= column.first_marked_code)
+            else one_hot(column.codes, np.arange(len(column.values)) >= column.first_marked_code)
             for column in rows.attributes
         ]
         if len(rows.attributes) > 1:
-            blocks.append(one_hot(rows.z.codes, len(rows.z.values), self._is_common[rows.z.codes]))
-        features = sparse.hstack(blocks, format="csr")
-        features.indices, features.indptr = (features.indices.astype(np.int32), features.indptr.astype(np.int32))
-        return features
+            blocks.append(one_hot(rows.z.codes, self._is_common))
+        return sparse.hstack(blocks, format="csr")
 
 
 def _warn_if_flat(counts: np.ndarray, kind: PriorKind) -> None:
     """Where the label and the attribute are tied by little, and by no more than chance would tie them."""
-    from scipy.stats import chi2_contingency
-
     cells = counts[counts.sum(axis=1) > 0][:, counts.sum(axis=0) > 0]
     if cells.shape[1] == 1 and kind == "balanced":  # a run without an attribute has said so already
         return

@@ -1,14 +1,17 @@
-"""A linear head, fitted to convergence on all training rows at once."""
+"""A linear head, fitted to convergence on all its rows at once: for any loss under L2, or sparse under L1."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import sklearn
 import torch
 from scipy.optimize import minimize
+from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+Head = tuple[np.ndarray, np.ndarray]  # classes × features, and a bias for each class
 # From strong to weak, so that each fit starts near its optimum.
 L2_PATH = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 _LARGEST_GRADIENT = 1e-6
@@ -83,3 +86,22 @@ class _Refined:
 
 def _product(dense: Tensor, matrix: Any) -> Tensor:
     return dense @ matrix if isinstance(matrix, Tensor) else torch.from_numpy(dense.numpy() @ matrix)
+
+
+def l1_head(
+    features: Any, y: np.ndarray, inverse_penalty: float, has_bias: bool = True, weight: np.ndarray | None = None
+) -> Head:
+    """A logistic regression that leaves most weights at zero. Of more than two classes, each is against the rest."""
+    has_penalty_option = tuple(map(int, sklearn.__version__.split(".")[:2])) < (1, 8)
+    l1 = {"penalty": "l1"} if has_penalty_option else {"l1_ratio": 1}
+    options = {"C": inverse_penalty, "solver": "liblinear", "fit_intercept": has_bias, "random_state": 0, **l1}
+    classes = [1] if y.max() == 1 else range(y.max() + 1)
+    return head_from([LogisticRegression(**options).fit(features, y == k, sample_weight=weight) for k in classes])
+
+
+def head_from(models: Sequence[LogisticRegression]) -> Head:
+    """scikit-learn gives two classes one row, their difference, which is split here."""
+    weight, bias = np.vstack([model.coef_ for model in models]), np.hstack([model.intercept_ for model in models])
+    if len(weight) > 1:
+        return weight, bias
+    return np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -243,7 +244,11 @@ class Rows:
             numbers = None if new.numbers is None else np.where(is_moved, new.numbers, old.numbers)  # type: ignore[arg-type]
             attributes.append(replace(old, codes=np.where(is_moved, new.codes, old.codes), numbers=numbers))
         columns = (*attributes, *rows.strata)
-        group = _known_group(label, columns, rows.group) if are_many(columns) else _joint_group(label, columns)
+        if are_many(columns):  # the groups are in order of size, and a row that is now in none of them stays put
+            first = _first_of(rows.group.values, label, _overlapping_groups(label, columns))
+            group = replace(rows.group, codes=np.where(first < len(rows.group.values), first, rows.group.codes))
+        else:
+            group = _joint_group(label, columns)
         return replace(rows, label=label, attributes=tuple(attributes), z=replace(rows.z, codes=z), group=group)
 
     @cached_property
@@ -268,8 +273,7 @@ def _product(columns: Sequence[Column]) -> tuple[np.ndarray, list[tuple[str, ...
     """Codes and values of every combination. As in WILDS, the first column varies fastest."""
     shape = [len(column.values) for column in columns]
     codes = np.ravel_multi_index([column.codes for column in columns], shape, order="F")
-    cells = zip(*np.unravel_index(np.arange(math.prod(shape)), shape, order="F"), strict=True)
-    values = [tuple(c.values[i] for c, i in zip(columns, cell, strict=True)) for cell in cells]
+    values = [cell[::-1] for cell in product(*(column.values for column in reversed(columns)))]
     return np.asarray(codes), values
 
 
@@ -306,26 +310,20 @@ def _overlapping_groups(label: Column, columns: Sequence[Column]) -> Groups:
 
 def _rarest_group(label: Column, columns: Sequence[Column], is_train: np.ndarray | None) -> Column:
     """Methods that need one group a row get its smallest group that has enough training rows."""
-    names, row, group = _overlapping_groups(label, columns)
-    sizes = np.bincount(group if is_train is None else group[is_train[row]], minlength=len(names))
-    eligible = np.flatnonzero(sizes >= MIN_OVERLAPPING_GROUP)
-    eligible = eligible[np.argsort(sizes[eligible], kind="stable")]
-    rank = np.full(len(names), len(names) + len(label.values))
-    rank[eligible] = np.arange(len(eligible))
-    choice = len(eligible) + label.codes
-    np.minimum.at(choice, row, rank[group])
-    candidates = [*(names[g] for g in eligible), *(f"y:{y}_other" for y in label.values)]
-    used, codes = np.unique(choice, return_inverse=True)
+    groups = _overlapping_groups(label, columns)
+    sizes = np.bincount(groups.group if is_train is None else groups.group[is_train[groups.row]])
+    large = [groups.names[g] for g in np.argsort(sizes, kind="stable") if sizes[g] >= MIN_OVERLAPPING_GROUP]
+    candidates = [*large, *(f"y:{y}_other" for y in label.values)]
+    used, codes = np.unique(_first_of(candidates, label, groups), return_inverse=True)
     return Column("group", tuple(candidates[c] for c in used), codes)
 
 
-def _known_group(label: Column, columns: Sequence[Column], before: Column) -> Column:
-    """`_rarest_group` among the groups of `before`, which are in that order. A row in none of them stays put."""
-    names, row, group = _overlapping_groups(label, columns)
-    code, none = {name: i for i, name in enumerate(before.values)}, len(before.values)
-    choice = np.array([code.get(f"y:{y}_other", none) for y in label.values])[label.codes]
-    np.minimum.at(choice, row, np.array([code.get(name, none) for name in names])[group])
-    return replace(before, codes=np.where(choice == none, before.codes, choice))
+def _first_of(candidates: Sequence[str], label: Column, groups: Groups) -> np.ndarray:
+    """For each row, the place of the first candidate that holds it, or else their number."""
+    place, none = {name: i for i, name in enumerate(candidates)}, len(candidates)
+    first = np.array([place.get(f"y:{y}_other", none) for y in label.values])[label.codes]
+    np.minimum.at(first, groups.row, np.array([place.get(name, none) for name in groups.names])[groups.group])
+    return first
 
 
 def balancing_weights(group: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A dataset as a run sees it when attribute labels are missing or hidden."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ class InferredDataset(AttributeDataset):
     `record` is what results.json says of the inference.
     """
 
-    def __init__(self, given: Dataset, splits: Splits, attributes: Sequence[Column], record: dict[str, Any]) -> None:
+    def __init__(
+        self, given: Dataset, splits: Splits, attributes: Sequence[Column], record: Mapping[str, object]
+    ) -> None:
         self.given, self.record, self._splits = given, record, splits
         self._stand_in_for(given)
         self._split_array = np.asarray(given.split_array, np.int64)

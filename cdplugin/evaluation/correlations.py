@@ -1,25 +1,71 @@
-"""How far the correlations within each class can be trusted: their bias, and their intervals."""
+"""The correlation of a model's scores with the attribute within each class: its value, its bias and its interval."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ncfdtr, ncfdtrinc, ndtri, stdtrit
 
-from cdplugin.evaluation.metrics import NO_SPREAD, own_class_score
+from cdplugin.core.rows import Rows
 from cdplugin.evaluation.predictions import Predictions
 
+_NO_SPREAD = 1e-24  # a variance that is only rounding
 _NEARLY_ONE = 1 - 1e-12
 _LARGE_NONCENTRALITY = 1e4  # past this a normal approximation is close, and SciPy's search is slow
 
 
-@dataclass(frozen=True)
+class _Tie(NamedTuple):
+    """The scores of one class, and one attribute that varies within it."""
+
+    label: str
+    rows: np.ndarray
+    scores: np.ndarray  # standardised
+    values: np.ndarray  # likewise, or the codes of a nominal attribute
+    is_nominal: bool  # whether it has more than two named values
+
+    def fitted(self) -> np.ndarray:
+        """Each row's score, as far as the attribute explains it."""
+        if self.is_nominal:
+            return (np.bincount(self.values, self.scores) / np.bincount(self.values))[self.values]
+        return np.mean(self.scores * self.values) * self.values
+
+
+def within_classes(rows: Rows, scores: np.ndarray) -> dict[str, float]:
+    """The largest over attributes of the correlation ratio, or of |Pearson| for a continuous one.
+
+    The two agree for two values. It is NaN where the scores or the attributes are constant.
+    """
+    largest = dict.fromkeys(rows.classes, np.nan)
+    for tie in _ties(rows, scores):
+        correlation = min(np.sqrt(np.mean(tie.fitted() ** 2)), 1.0)
+        largest[tie.label] = float(np.fmax(largest[tie.label], correlation))
+    return largest
+
+
+def _ties(rows: Rows, scores: np.ndarray) -> Iterator[_Tie]:
+    members = np.split(np.argsort(rows.y, kind="stable"), np.bincount(rows.y).cumsum())
+    for label, own in zip(rows.classes, members, strict=False):
+        if not len(own) or scores[own].var() <= _NO_SPREAD:
+            continue
+        standard = _standardised(scores[own])
+        for column in rows.attributes:
+            values = column.codes[own] if column.numbers is None else column.numbers[own]
+            if column.numbers is None and np.count_nonzero(np.bincount(values)) > 2:
+                yield _Tie(label, own, standard, np.unique(values, return_inverse=True)[1], is_nominal=True)
+            elif values.var() > _NO_SPREAD:
+                yield _Tie(label, own, standard, _standardised(values), is_nominal=False)
+
+
 class _Pearson:
     """For two values or a continuous attribute: Fisher's interval for the signed correlation, folded at 0."""
 
-    estimate: float
-    n: int
-    error: float  # the sandwich estimate of the standard error, which assumes no distribution
-    freedom: float  # few where a handful of rows make up that error
+    def __init__(self, tie: _Tie, unit: np.ndarray) -> None:
+        r = float(np.mean(tie.scores * tie.values))
+        self.estimate, self.n = min(abs(r), 1.0), len(unit)
+        squares = _influence(tie.scores, tie.values, r, unit) ** 2
+        self.error = np.sqrt(squares.sum())  # the sandwich estimate, which assumes no distribution
+        satterthwaite = 2 * squares.sum() ** 2 / max(((squares - squares.mean()) ** 2).sum(), _NO_SPREAD)
+        self.freedom = max(1.0, min(satterthwaite, len(squares) - 1))  # few where a handful of rows make up that error
 
     def bounds(self, tail: float) -> tuple[float, float]:
         if self.n <= 3:
@@ -31,18 +77,25 @@ class _Pearson:
         return max(low, 0.0), max(high, self.estimate)
 
 
-@dataclass(frozen=True)
 class _Ratio:
     """For more values: the correlation ratio less what chance explains (Kelley's epsilon), and the F interval."""
 
-    estimate: float
-    n: float
-    n_values: int
-    statistic: float  # F
-    error: float
+    def __init__(self, tie: _Tie, unit: np.ndarray) -> None:
+        n_values, fitted = int(tie.values.max()) + 1, tie.fitted()
+        explained, residuals = min(float(np.mean(fitted**2)), _NEARLY_ONE), tie.scores - fitted
+        # Rows that share an id and a value tell less than as many independent ones.
+        cell = np.unique(unit * n_values + tie.values, return_inverse=True)[1]
+        repetition = (np.bincount(cell, residuals) ** 2).sum() / max((residuals**2).sum(), _NO_SPREAD)
+        self.n = len(unit) / max(1.0, repetition)
+        self.between, self.within = n_values - 1, self.n - n_values  # the degrees of freedom of F
+        self.estimate = self.statistic = self.error = 0.0
+        if self.within > 0 and explained > _NO_SPREAD:
+            self.statistic = explained / self.between / ((1 - explained) / self.within)
+            self.estimate = float(np.sqrt(max(0.0, 1 - (1 - explained) * (self.n - 1) / self.within)))
+            self.error = np.sqrt((_influence(tie.scores, _standardised(fitted), np.sqrt(explained), unit) ** 2).sum())
 
     def bounds(self, tail: float) -> tuple[float, float]:
-        if self.n <= self.n_values + 1:
+        if self.within <= 1:
             return 0.0, 1.0
         low = min(self._ratio_at(1 - tail, self.statistic), self.estimate)
         # Groups that are more alike than chance would leave them are no proof of exactly 0.
@@ -55,43 +108,30 @@ class _Ratio:
 
     def _ratio_at(self, probability: float, statistic: float) -> float:
         """The true ratio under which F falls below `statistic` with this probability."""
-        between, within = self.n_values - 1, self.n - self.n_values
-        explained = statistic * between
+        explained = statistic * self.between
         if explained > _LARGE_NONCENTRALITY:
-            spread = np.sqrt(max(4 * explained - 2 * between, 0) + 2 * explained**2 / within)
-            noncentrality = max(explained - between - ndtri(probability) * spread, 0.0)
-        elif ncfdtr(between, within, 0, statistic) <= probability:
+            spread = np.sqrt(max(4 * explained - 2 * self.between, 0) + 2 * explained**2 / self.within)
+            noncentrality = max(explained - self.between - ndtri(probability) * spread, 0.0)
+        elif ncfdtr(self.between, self.within, 0, statistic) <= probability:
             noncentrality = 0.0
         else:
-            noncentrality = ncfdtrinc(between, within, probability, statistic)
+            noncentrality = ncfdtrinc(self.between, self.within, probability, statistic)
         return float(np.sqrt(noncentrality / (noncentrality + self.n)))
 
 
 class Correlations:
-    """The correlation of the predicted probability with each attribute, within each class."""
+    """How far `corr_within_y` can be trusted. It is biased upwards where an attribute has more than two values."""
 
     def __init__(self, predictions: Predictions) -> None:
-        scores, rows = own_class_score(predictions), predictions.rows
-        copies, has_pairs = predictions.copies, len(np.unique(rows.id)) < len(rows)
+        rows, copies = predictions.rows, predictions.copies
+        has_pairs = len(np.unique(rows.id)) < len(rows)
         units = rows.id if copies is None or has_pairs else copies.family[copies.text]
-        members = np.split(np.argsort(rows.y, kind="stable"), np.bincount(rows.y, None, len(rows.classes)).cumsum())
-        self._by_class: dict[str, list[_Pearson | _Ratio]] = {}
-        for name, own in zip(rows.classes, members, strict=False):
-            found = self._by_class.setdefault(name, [])
-            if not len(own) or scores[own].var() <= NO_SPREAD:
-                continue
-            standard, unit = _standardised(scores[own]), np.unique(units[own], return_inverse=True)[1]
-            for column in rows.attributes:
-                values = column.codes[own] if column.numbers is None else column.numbers[own]
-                distinct, codes = np.unique(values, return_inverse=True)
-                if column.numbers is None and len(distinct) > 2:
-                    found.append(_ratio(standard, codes, unit))
-                elif values.var() > NO_SPREAD:
-                    found.append(_pearson(standard, _standardised(values), unit))
-
-    @property
-    def are_biased(self) -> bool:
-        return any(isinstance(one, _Ratio) for found in self._by_class.values() for one in found)
+        self._by_class: dict[str, list[_Pearson | _Ratio]] = {name: [] for name in rows.classes}
+        self.are_biased = False
+        for tie in _ties(rows, predictions.label_probabilities):
+            unit = np.unique(units[tie.rows], return_inverse=True)[1]
+            self._by_class[tie.label].append(_Ratio(tie, unit) if tie.is_nominal else _Pearson(tie, unit))
+            self.are_biased |= tie.is_nominal
 
     def debiased(self) -> dict[str, float]:
         return {name: max((one.estimate for one in found), default=np.nan) for name, found in self._by_class.items()}
@@ -105,38 +145,13 @@ class Correlations:
 
 def _of_largest(found: list[_Pearson | _Ratio], tail: float) -> list[float]:
     """The lower bound fails if any one's does, so they share its tail."""
-    if not found:
-        return [np.nan, np.nan]
-    low = max(one.bounds(tail / len(found))[0] for one in found)
-    return [float(low), float(max(one.bounds(tail)[1] for one in found))]
+    low = max((one.bounds(tail / len(found))[0] for one in found), default=np.nan)
+    high = max((one.bounds(tail)[1] for one in found), default=np.nan)
+    return [float(low), float(high)]
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / values.std()
-
-
-def _pearson(scores: np.ndarray, values: np.ndarray, unit: np.ndarray) -> _Pearson:
-    r = float(np.mean(scores * values))
-    squares = _influence(scores, values, r, unit) ** 2
-    satterthwaite = 2 * squares.sum() ** 2 / max(((squares - squares.mean()) ** 2).sum(), NO_SPREAD)
-    freedom = max(1.0, min(satterthwaite, len(squares) - 1))
-    return _Pearson(min(abs(r), 1.0), len(scores), np.sqrt(squares.sum()), freedom)
-
-
-def _ratio(scores: np.ndarray, codes: np.ndarray, unit: np.ndarray) -> _Ratio:
-    n_values = int(codes.max()) + 1
-    fitted = (np.bincount(codes, scores) / np.bincount(codes))[codes]
-    explained, residuals = min(float(np.mean(fitted**2)), _NEARLY_ONE), scores - fitted
-    # Rows that share an id and a value tell less than as many independent ones.
-    cell = np.unique(unit * n_values + codes, return_inverse=True)[1]
-    repetition = (np.bincount(cell, residuals) ** 2).sum() / max((residuals**2).sum(), NO_SPREAD)
-    n = len(scores) / max(1.0, repetition)
-    if n <= n_values or explained <= NO_SPREAD:
-        return _Ratio(0.0, n, n_values, 0.0, 0.0)
-    statistic = explained / (n_values - 1) / ((1 - explained) / (n - n_values))
-    estimate = np.sqrt(max(0.0, 1 - (1 - explained) * (n - 1) / (n - n_values)))
-    error = np.sqrt((_influence(scores, _standardised(fitted), np.sqrt(explained), unit) ** 2).sum())
-    return _Ratio(float(estimate), n, n_values, statistic, error)
 
 
 def _influence(a: np.ndarray, b: np.ndarray, r: float, unit: np.ndarray) -> np.ndarray:

@@ -1,63 +1,32 @@
 """Each metric returns a number, a number for each class, or None where it does not apply."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import logsumexp
 
-from cdplugin.core.rows import Column
-from cdplugin.evaluation import metrics as calibration
+from cdplugin.core import registry
+from cdplugin.evaluation.correlations import within_classes
 from cdplugin.evaluation.predictions import Predictions
 
+Function = TypeVar("Function", bound=Callable[[Predictions], object])
 N_BINS = 15
 
 
-def row_losses(predictions: Predictions) -> np.ndarray:
-    assert predictions.log_probabilities is not None
-    return -predictions.log_probabilities[np.arange(len(predictions.y)), predictions.y]
+class Marks(NamedTuple):
+    """What is known of a metric apart from its value. As a decorator, it marks one."""
+
+    lower_is_better: bool = False
+    on_pairs: bool = False
+    rewards_constant_model: bool = False
+
+    def __call__(self, function: Function) -> Function:
+        vars(function)["marks"] = self
+        return function
 
 
-def expected_error(predictions: Predictions, weights: np.ndarray | None = None) -> float:
-    bins, confidence, correct = _binned(predictions)
-    weights = np.ones(len(bins)) if weights is None else weights
-    return float(np.abs(np.bincount(bins, weights * (correct - confidence))).sum() / weights.sum())
-
-
-def by_group(predictions: Predictions) -> dict[str, np.ndarray]:
-    groups = predictions.rows.groups
-    bins, confidence, correct = _binned(predictions)
-    cells, cell = np.unique(groups.group * N_BINS + bins[groups.row], return_inverse=True)  # most may be empty
-    gaps = np.bincount(cell, (correct - confidence)[groups.row])
-    with np.errstate(invalid="ignore"):
-        errors = np.bincount(cells // N_BINS, np.abs(gaps), len(groups.names)) / groups.sizes()
-    return {"ece": errors, "log_loss": groups.means(row_losses(predictions))}
-
-
-def reliability(predictions: Predictions) -> dict[str, list[float]]:
-    """Mean confidence, accuracy and size of each bin that has rows."""
-    bins, confidence, correct = _binned(predictions)
-    sizes = np.bincount(bins)
-    used = sizes > 0
-    return {
-        "confidence": (np.bincount(bins, confidence)[used] / sizes[used]).tolist(),
-        "accuracy": (np.bincount(bins, correct)[used] / sizes[used]).tolist(),
-        "count": sizes[used].tolist(),
-    }
-
-
-def _binned(predictions: Predictions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    assert predictions.log_probabilities is not None
-    confidence = np.exp(predictions.log_probabilities[np.arange(len(predictions.y)), predictions.pred])
-    bins = np.minimum((confidence * N_BINS).astype(np.int64), N_BINS - 1)
-    return bins, confidence, (predictions.pred == predictions.y).astype(float)
-
-
-Function = TypeVar("Function", bound=Callable[[Predictions], Any])
-NO_SPREAD = 1e-24  # a variance that is only rounding
-
-
-def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable[[Function], Function]:
+def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Marks:
     """Marks a function of `Predictions` as a metric.
 
     Args:
@@ -68,59 +37,53 @@ def metric(*, lower_is_better: bool = False, on_pairs: bool = False) -> Callable
         @metric(lower_is_better=True)
         def error_rate(predictions): ...
     """
+    return Marks(lower_is_better, on_pairs)
 
-    def mark(function: Function) -> Function:
-        vars(function).update(lower_is_better=lower_is_better, on_pairs=on_pairs)
-        return function
 
-    return mark
+def marks_of(name: str) -> Marks:
+    """A figure that is no registered metric, such as one of WILDS's own, has none."""
+    return getattr(registry.metrics.load(name), "marks", Marks()) if name in registry.metrics else Marks()
 
 
 def acc_avg(predictions: Predictions) -> float:
     """Accuracy over all rows."""
-    return float((predictions.pred == predictions.y).mean())
-
-
-def group_accuracies(predictions: Predictions) -> np.ndarray:
-    """NaN for a group that is empty or under the minimum size."""
-    groups = predictions.rows.groups
-    accuracies = groups.means(predictions.pred == predictions.y)
-    return np.where(groups.sizes() >= predictions.rows.min_group_size, accuracies, np.nan)
+    return float(predictions.is_right.mean())
 
 
 def acc_wg(predictions: Predictions) -> float:
     """Accuracy in the worst group."""
-    return float(np.fmin.reduce(group_accuracies(predictions)))
+    return float(np.fmin.reduce(predictions.group_accuracies))
 
 
-def worst_class_accuracy(predictions: Predictions) -> float:
+def acc_wc(predictions: Predictions) -> float:
+    """Accuracy in the worst class. It is not registered, since only a run that selects by it computes it."""
     _, label, sizes = np.unique(predictions.y, return_inverse=True, return_counts=True)
-    return float((np.bincount(label, predictions.pred == predictions.y) / sizes).min())
+    return float((np.bincount(label, predictions.is_right) / sizes).min())
 
 
-@metric(lower_is_better=True)
+@Marks(lower_is_better=True, rewards_constant_model=True)
 def corr_within_y(predictions: Predictions) -> dict[str, float]:
     """|Correlation| of the predicted probability with the attribute, within each class."""
-    return _within_y(predictions, own_class_score(predictions))
+    return within_classes(predictions.rows, predictions.label_probabilities)
 
 
-@metric(lower_is_better=True)
+@Marks(lower_is_better=True, rewards_constant_model=True)
 def corr_within_y_logit(predictions: Predictions) -> dict[str, float] | None:
     """The same for the log-odds."""
     if predictions.logits is None:
         return None
     is_own = predictions.y[:, None] == np.arange(predictions.logits.shape[1])
     others = logsumexp(np.where(is_own, -np.inf, predictions.logits), axis=1)
-    return _within_y(predictions, predictions.logits[is_own] - others)
+    return within_classes(predictions.rows, predictions.logits[is_own] - others)
 
 
-@metric(lower_is_better=True)
+@Marks(lower_is_better=True, rewards_constant_model=True)
 def corr_within_y_label(predictions: Predictions) -> dict[str, float]:
     """The same for the predicted label."""
-    return _within_y(predictions, (predictions.pred == predictions.y).astype(float))
+    return within_classes(predictions.rows, predictions.is_right.astype(float))
 
 
-@metric(lower_is_better=True, on_pairs=True)
+@Marks(lower_is_better=True, on_pairs=True, rewards_constant_model=True)
 def flip_rate(predictions: Predictions) -> float:
     """Share of edited examples whose prediction changes with the context."""
     return predictions.flips().rate
@@ -129,66 +92,53 @@ def flip_rate(predictions: Predictions) -> float:
 @metric(lower_is_better=True)
 def ece(predictions: Predictions) -> float | None:
     """Expected calibration error, over 15 bins of confidence."""
-    return None if predictions.logits is None else calibration.expected_error(predictions)
+    return None if predictions.logits is None else calibration_error(predictions)
 
 
 @metric(lower_is_better=True)
 def log_loss(predictions: Predictions) -> float | None:
     """Mean negative log-probability of the label."""
-    return None if predictions.logits is None else float(calibration.row_losses(predictions).mean())
+    return None if predictions.logits is None else float(predictions.losses.mean())
 
 
 @metric(lower_is_better=True)
 def ece_corrected(predictions: Predictions) -> float | None:
     """Calibration error of the prior-corrected output G, under the training mix of groups."""
     corrected = predictions.corrected()
-    return calibration.expected_error(corrected, corrected.train_weight) if corrected else None
+    return calibration_error(corrected, predictions.train_weight) if corrected else None
 
 
 @metric(lower_is_better=True)
 def log_loss_corrected(predictions: Predictions) -> float | None:
     """Log loss of G, under the training mix of groups."""
     corrected = predictions.corrected()
-    return float(np.average(calibration.row_losses(corrected), weights=corrected.train_weight)) if corrected else None
+    return float(np.average(corrected.losses, weights=predictions.train_weight)) if corrected else None
 
 
-def own_class_score(predictions: Predictions) -> np.ndarray:
-    """The probability given to each row's label; for a model with only labels, 1 or 0."""
-    if predictions.logits is None:
-        return (predictions.pred == predictions.y).astype(float)
-    return np.exp(-calibration.row_losses(predictions))
+def calibration_error(predictions: Predictions, weights: np.ndarray | None = None) -> float:
+    weights = np.ones(len(predictions.y)) if weights is None else weights
+    gaps = np.bincount(_bins(predictions), weights * (predictions.is_right - predictions.confidence))
+    return float(np.abs(gaps).sum() / weights.sum())
 
 
-def _within_y(predictions: Predictions, scores: np.ndarray) -> dict[str, float]:
-    """By class, the largest over attributes of the correlation ratio, or of |Pearson| for a continuous one.
+def calibration_error_by_group(predictions: Predictions) -> np.ndarray:
+    groups = predictions.rows.groups
+    # Only the cells that have rows are numbered, since most may be empty.
+    cells, cell = np.unique(groups.group * N_BINS + _bins(predictions)[groups.row], return_inverse=True)
+    gaps = np.bincount(cell, (predictions.is_right - predictions.confidence)[groups.row])
+    with np.errstate(invalid="ignore"):
+        return np.bincount(cells // N_BINS, np.abs(gaps), len(groups.names)) / groups.sizes()
 
-    The two agree for two values.
-    """
-    y, classes = predictions.y, predictions.rows.classes
 
-    def total(values: np.ndarray | None) -> np.ndarray:
-        return np.bincount(y, values, len(classes))
+def reliability(predictions: Predictions) -> dict[str, list[float]]:
+    """Mean confidence, accuracy and size of each bin that has rows."""
+    _, bins, sizes = np.unique(_bins(predictions), return_inverse=True, return_counts=True)
+    return {
+        "confidence": (np.bincount(bins, predictions.confidence) / sizes).tolist(),
+        "accuracy": (np.bincount(bins, predictions.is_right) / sizes).tolist(),
+        "count": sizes.tolist(),
+    }
 
-    def centred(values: np.ndarray) -> np.ndarray:
-        return values - (total(values) / np.maximum(n, 1))[y]
 
-    def explained_by(column: Column) -> np.ndarray:
-        """The scores' scatter that the attribute explains; NaN where the attribute is constant."""
-        if column.numbers is not None:
-            numbers = centred(column.numbers)
-            own = total(numbers**2)
-            return np.where(own > NO_SPREAD * n, total(scores * numbers) ** 2 / own, np.nan)
-        width = len(column.values)
-        cell = y * width + column.codes
-        sizes = np.bincount(cell, None, len(classes) * width).reshape(-1, width)
-        sums = np.bincount(cell, scores, len(classes) * width).reshape(-1, width)
-        between = (sums**2 / np.maximum(sizes, 1)).sum(axis=1) - sums.sum(axis=1) ** 2 / n
-        return np.where((sizes > 0).sum(axis=1) > 1, between, np.nan)
-
-    n = total(None)
-    scores = centred(scores)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        explained = np.fmax.reduce([explained_by(column) for column in predictions.rows.attributes])
-        spread = total(scores**2) - total(scores) ** 2 / n
-        strongest = np.where(spread > NO_SPREAD * n, np.sqrt(np.clip(explained / spread, 0, 1)), np.nan)
-    return dict(zip(classes, strongest.tolist(), strict=True))
+def _bins(predictions: Predictions) -> np.ndarray:
+    return np.minimum((predictions.confidence * N_BINS).astype(np.int64), N_BINS - 1)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cdplugin.causal.priors import offset_table
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import PriorKind
 from cdplugin.core.rows import Column, Rows
@@ -122,6 +121,8 @@ def read_predictions(path: Path) -> Predictions:
 
 def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
     """[z, y] offsets to subtract: ERM learned P(y | x, z), and the prior that it absorbed is divided out."""
+    from cdplugin.causal.priors import offset_table  # which brings scikit-learn along
+
     algorithm = read_versioned_json(predictions_folder.resolve().parent / RESULTS)["algorithm"]
     if algorithm != "ERM":
         raise UserError(

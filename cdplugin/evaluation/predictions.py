@@ -1,6 +1,6 @@
 """The one record that every metric reads, and the flips among its rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -78,16 +78,36 @@ class Predictions:
         return self.rows.group.codes
 
     @cached_property
-    def log_probabilities(self) -> np.ndarray | None:
-        return None if self.logits is None else log_softmax(self.logits, axis=1)
+    def is_right(self) -> np.ndarray:
+        return self.pred == self.y
+
+    @cached_property
+    def group_accuracies(self) -> np.ndarray:
+        """NaN for a group that is empty or under the minimum size."""
+        groups = self.rows.groups
+        return np.where(groups.sizes() >= self.rows.min_group_size, groups.means(self.is_right), np.nan)
+
+    @cached_property
+    def log_probabilities(self) -> np.ndarray:
+        return log_softmax(self.logits, axis=1)
+
+    @property
+    def losses(self) -> np.ndarray:
+        return -self.log_probabilities[np.arange(len(self.y)), self.y]
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return np.exp(self.log_probabilities[np.arange(len(self.y)), self.pred])
+
+    @property
+    def label_probabilities(self) -> np.ndarray:
+        """For a model that gave only labels, 1 or 0."""
+        return self.is_right.astype(float) if self.logits is None else np.exp(-self.losses)
 
     def corrected(self) -> "Predictions | None":
         if self.logits is None or self.offsets is None:
             return None
-        return Predictions.of(self.rows, self.logits + self.offsets, train_weight=self.train_weight)
-
-    def scaled(self, temperature: float) -> "Predictions":
-        return replace(self, logits=None if self.logits is None else self.logits / temperature)
+        return Predictions.of(self.rows, self.logits + self.offsets)
 
     def joined(self, other: "Predictions") -> "Predictions":
         """Both sets of rows, as a metric on pairs reads them. They must come from one dataset."""

@@ -1,6 +1,7 @@
 """One split's entry in results.json, and the ways to read a figure from it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypedDict, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.labels import group_words
 from cdplugin.evaluation import metrics
 from cdplugin.evaluation.correlations import Correlations
-from cdplugin.evaluation.intervals import Intervals, intervals, intervals_of_counts
+from cdplugin.evaluation.intervals import Intervals, intervals, of_accuracies, wilson
 from cdplugin.evaluation.predictions import Flips, Predictions
 
 Figure = float | dict[str, float]  # a number, or one for each class or group
@@ -45,6 +46,7 @@ class Summary(TypedDict, total=False):
     acc_wg: float
     acc_wc: float
     acc_wg_known: float
+    corr_within_y: dict[str, float]
     flip_rate: float
     n_pairs: int
     n_inferred: int
@@ -76,16 +78,16 @@ def single_value(summary: Summary, name: str) -> float:
     """A metric as one number: the worst class where it has several, and NaN where it is absent."""
     value = figure(summary, name)
     values = np.array([*value.values()] if isinstance(value, dict) else [value], float)
-    worst = np.fmax if lower_is_better(name.removesuffix("_debiased")) else np.fmin
+    worst = np.fmax if metrics.marks_of(name.removesuffix("_debiased")).lower_is_better else np.fmin
     return float(worst.reduce(values, initial=np.nan))
 
 
 def lower_is_better(name: str) -> bool:
-    return name in registry.metrics and getattr(registry.metrics.load(name), "lower_is_better", False)
+    return metrics.marks_of(name).lower_is_better
 
 
 def is_on_pairs(name: str) -> bool:
-    return name in registry.metrics and getattr(registry.metrics.load(name), "on_pairs", False)
+    return metrics.marks_of(name).on_pairs
 
 
 def flat(summary: Summary) -> dict[str, float]:
@@ -108,7 +110,13 @@ def group_name(summary: Summary, key: str) -> str:
 
 def intervals_of(summary: Summary) -> Intervals:
     """An epoch's summary has none of its own, so they come from its counts."""
-    return summary.get("intervals") or intervals_of_counts(summary)
+    if stored := summary.get("intervals"):
+        return stored
+    by_group = {key: (summary["acc_by_group"][key], float(n)) for key, n in summary["count_by_group"].items() if n}
+    found = of_accuracies(summary["acc_avg"], summary["n"], by_group)
+    if summary.get("n_pairs"):
+        found["flip_rate"] = wilson(round(summary["flip_rate"] * summary["n_pairs"]), summary["n_pairs"])
+    return found
 
 
 def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Summary:
@@ -124,7 +132,7 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
             labelled = Predictions(predictions.rows.take(np.flatnonzero(known)), None, predictions.pred[known])
             summary["acc_wg_known"] = metrics.acc_wg(labelled)
     summary["is_constant"] = bool((predictions.pred == predictions.pred[0]).all())
-    summary["acc_by_group"] = predictions.rows.by_group(metrics.group_accuracies(predictions))
+    summary["acc_by_group"] = predictions.rows.by_group(predictions.group_accuracies)
     summary["count_by_group"] = predictions.rows.by_group(predictions.rows.groups.sizes())
     return summary
 
@@ -133,7 +141,7 @@ def measured(predictions: Predictions | None, pairs: Predictions | None) -> dict
     """The registered metrics that apply. Those on pairs are given `pairs`, and the others `predictions`."""
     figures: dict[str, Figure] = {}
     for name in registry.metrics.targets:
-        subject = pairs if is_on_pairs(name) else predictions
+        subject = pairs if metrics.marks_of(name).on_pairs else predictions
         if subject is None or (value := registry.metrics.load(name)(subject)) is None:
             continue
         try:
@@ -151,7 +159,6 @@ def details(predictions: Predictions, pairs: Predictions | None, temperature: fl
     found: Summary = {"intervals": intervals(predictions, pairs, correlations)}
     if correlations.are_biased:
         found["corr_within_y_debiased"] = correlations.debiased()
-        found["intervals"]["corr_within_y_debiased"] = found["intervals"]["corr_within_y"]
     found |= {"min_group_size": rows.min_group_size, "groups_left_out": _left_out(predictions)}
     named = [*rows.by_group(rows.groups.sizes()), *(group["name"] for group in found["groups_left_out"]["worst"])]
     words = group_words(rows)
@@ -160,19 +167,20 @@ def details(predictions: Predictions, pairs: Predictions | None, temperature: fl
         return found
     found["reliability"] = metrics.reliability(predictions)
     for suffix, output in (("", predictions), ("_corrected", predictions.corrected())):
-        for name, values in (metrics.by_group(output) if output else {}).items():
-            found = with_figures(found, {f"{name}{suffix}_by_group": rows.by_group(values)})
+        if output is not None:
+            errors, losses = metrics.calibration_error_by_group(output), rows.groups.means(output.losses)
+            found = with_figures(found, {f"ece{suffix}_by_group": rows.by_group(errors)})
+            found = with_figures(found, {f"log_loss{suffix}_by_group": rows.by_group(losses)})
     if temperature is not None:
-        scaled = predictions.scaled(temperature)
-        found["ece_scaled"] = metrics.expected_error(scaled)
-        found["log_loss_scaled"] = float(metrics.row_losses(scaled).mean())
+        scaled = replace(predictions, logits=predictions.logits / temperature)
+        found |= {"ece_scaled": metrics.calibration_error(scaled), "log_loss_scaled": float(scaled.losses.mean())}
     return found
 
 
 def _left_out(predictions: Predictions) -> GroupsLeftOut:
     """Of equally bad groups the larger comes first."""
     groups, small = predictions.rows.groups, predictions.rows.small_groups()
-    sizes, accuracies = groups.sizes(), groups.means(predictions.pred == predictions.y)
+    sizes, accuracies = groups.sizes(), groups.means(predictions.is_right)
     worst = small[np.lexsort((-sizes[small], accuracies[small]))][:_MOST_LEFT_OUT_NAMED]
     return {
         "count": len(small),

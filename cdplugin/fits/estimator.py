@@ -19,18 +19,19 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cdplugin.algorithms.prior_corrected import corrected_loss
+from cdplugin.causal.crossfit import dealt, out_of_sample
 from cdplugin.causal.priors import fit_prior
 from cdplugin.causal.temperature import calibrating_temperature
 from cdplugin.core.errors import UserError
 from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.core.options import DEFAULT_PRIOR, NonNegative, PriorKind, checked_options
 from cdplugin.core.rows import Column, Rows
+from cdplugin.core.selection import Selection
 from cdplugin.data.arrays import as_array, named_columns, one_column, order_conflict
 from cdplugin.data.features import scales_of
 from cdplugin.data.splits import first_alike
 from cdplugin.data.tables import Table
 
-_N_FOLDS = 5
 _NOT_ROUTED = (
     "Pass it as attribute=. Through a Pipeline or a search, first call "
     "sklearn.set_config(enable_metadata_routing=True)."
@@ -128,18 +129,18 @@ class PriorCorrectedClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def _validated(self, features: Any, rows: Rows, offsets: np.ndarray) -> tuple[float, float]:
-        """The strength and its temperature. As in a run, average accuracy breaks a tie, and then the stronger wins."""
-        folds = np.empty(len(rows), np.int64)
+        """The strength that five folds choose by their worst group, and its temperature. The stronger wins a tie."""
+
+        def predict(rest: np.ndarray, asked: np.ndarray) -> np.ndarray:
+            heads = self._fits(features[rest], rows.y[rest], offsets[rest], L2_PATH)
+            return np.stack([features[asked] @ head.weight.numpy().T + head.bias.numpy() for head in heads], axis=1)
+
         shuffled = np.random.default_rng(0).permutation(len(rows))
-        folds[np.lexsort((shuffled, first_alike(rows.group.codes.tolist())))] = np.arange(len(rows)) % _N_FOLDS
-        logits = np.empty((len(L2_PATH), len(rows), len(self.classes_)), np.float32)
-        for fold in np.unique(folds):
-            held_out, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-            for i, head in enumerate(self._fits(features[rest], rows.y[rest], offsets[rest], L2_PATH)):
-                logits[i, held_out] = features[held_out] @ head.weight.numpy().T + head.bias.numpy()
-        scores = [(_worst_group(rows, is_right), is_right.mean()) for is_right in logits.argmax(axis=2) == rows.y]
-        best = scores.index(max(scores))
-        return L2_PATH[best], calibrating_temperature(logits[best], rows.y)
+        folds = dealt(np.lexsort((shuffled, first_alike(rows.group.codes.tolist()))))
+        logits = out_of_sample(predict, folds).astype(np.float32)  # rows × strengths × classes
+        is_right = rows.y == logits.argmax(axis=2).T
+        best = Selection().best(range(len(L2_PATH)), lambda i: (_worst_group(rows, is_right[i]), is_right[i].mean()))
+        return L2_PATH[best], calibrating_temperature(logits[:, best], rows.y)
 
 
 class _Refusal:

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 
+from cdplugin.core.selection import Selection
 from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.record import Epoch, L2Search
 from cdplugin.runs.scoring import Logits
 
 log = logging.getLogger(__name__)
@@ -19,24 +20,24 @@ log = logging.getLogger(__name__)
 class History:
     """Every finished epoch's scores, and the logits of the best and the latest."""
 
-    epochs: list[dict[str, Any]] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int = -1
     best_logits: dict[str, torch.Tensor] = field(default_factory=dict)
     last_logits: dict[str, torch.Tensor] = field(default_factory=dict)
     train_seconds: float = 0.0
-    l2: dict[str, Any] | None = None  # under --solver exact, the strengths that were tried and the chosen one
+    l2: L2Search | None = None
     requires: list[str] = field(default_factory=list)  # the algorithm's, with what it was seen to read
 
     @property
     def best_score(self) -> float:
-        return self.epochs[self.best_epoch]["val_score"]
+        score = self.epochs[self.best_epoch]["val_score"]
+        return np.nan if score is None else score
 
     def would_be_best(self, validation: Summary, config: RunConfig) -> bool:
-        """NaN is worse than any number. Average accuracy breaks a tie, and then the earlier epoch wins."""
         if not self.epochs:
             return True
-        best = ranked(self.best_score, config), self.epochs[self.best_epoch]["splits"]["val"]["acc_avg"]
-        return (ranked(flat(validation)[config.val_metric], config), validation["acc_avg"]) > best
+        rank, best = Selection(config.val_metric_decreasing).rank, self.epochs[self.best_epoch]["splits"]["val"]
+        return rank(flat(validation)[config.val_metric], validation["acc_avg"]) > rank(self.best_score, best["acc_avg"])
 
     def add(self, summaries: dict[str, Summary], logits: Logits, config: RunConfig) -> bool:
         """Whether this epoch is the best so far."""
@@ -51,18 +52,10 @@ class History:
         self.requires = sorted({*self.requires, *requires})
 
     def log_tie(self, metric: str) -> None:
-        n_tied = sum(entry["val_score"] == self.best_score for entry in self.epochs)
-        if n_tied == len(self.epochs) > 1:
+        if len(self.epochs) > 1 and all(entry["val_score"] == self.best_score for entry in self.epochs):
             log.warning(
-                "Validation %s is the same in every epoch, as happens when a group is tiny or is never learned. "
-                "The tie goes to the highest average accuracy, and then to the earliest epoch.",
-                metric,
-            )
-        elif n_tied > 1:
-            log.info(
-                "%d epochs tie on validation %s. The earliest with their highest average accuracy is kept.",
-                n_tied,
-                metric,
+                f"Validation {metric} is the same in every epoch, as happens when a group is tiny or is never learned. "
+                "The tie goes to the highest average accuracy, and then to the earliest epoch."
             )
 
 

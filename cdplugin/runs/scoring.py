@@ -15,12 +15,10 @@ from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.flipped import FlippedTest, unflipped
 from cdplugin.datasets.inferred import as_given, is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
-from cdplugin.editors.base import edits_own_context
-from cdplugin.evaluation.metrics import worst_class_accuracy
+from cdplugin.evaluation.metrics import acc_wc, marks_of
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.evaluation.summary import Summary, flat, summarise
+from cdplugin.evaluation.summary import Summary, flat, summarise, with_figures
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.label_use import WORST_CLASS
 
 Logits = Mapping[str, np.ndarray]  # by split, in dataset order
 log = logging.getLogger(__name__)
@@ -72,28 +70,27 @@ class Scorer:
 
     def paired_splits(self, base: str) -> list[str]:
         """Those that hold the members of a split's pairs."""
-        return [base + FLIPPED] if edits_own_context(self.dataset.editor) else [base, base + FLIPPED]
+        editor = self.dataset.editor
+        return [base + FLIPPED] if editor and editor.edits_own_context else [base, base + FLIPPED]
 
     def summary(self, split: str, logits: Logits) -> Summary:
-        predictions = self.predictions(split, logits)
-        own = summarise(predictions, self.pairs(split, logits))
-        if self.config.val_metric == WORST_CLASS:
-            own[WORST_CLASS] = worst_class_accuracy(predictions)
-        source, ids = unflipped(self.source_of(split)), self._grouped_as[split]
-        return own | _wilds_metrics(source, self.source_of(split).metadata_array[ids], predictions, own)
-
-    def source_of(self, split: str) -> Dataset:
-        """The dataset whose attribute the split is scored by."""
-        return self.tested if is_test(split) else self.dataset
+        predictions, source = self.predictions(split, logits), self._source_of(split)
+        summary = summarise(predictions, self.pairs(split, logits))
+        if self.config.val_metric == "acc_wc":
+            summary["acc_wc"] = acc_wc(predictions)
+        return _with_wilds_figures(summary, source, source.metadata_array[self._grouped_as[split]], predictions)
 
     def train_summary(self, ids: np.ndarray, y: np.ndarray, z: np.ndarray, logits: np.ndarray) -> Summary:
         """`y` and `z` are those that the model was trained on, after any edit."""
         predictions = Predictions.of(self.dataset.rows.edited(ids, y, z), logits)
-        own = summarise(predictions)
-        return own | _wilds_metrics(unflipped(self.dataset), self.edited_metadata(ids, y, z), predictions, own)
+        return _with_wilds_figures(summarise(predictions), self.dataset, self.edited_metadata(ids, y, z), predictions)
+
+    def _source_of(self, split: str) -> Dataset:
+        """The dataset whose attribute the split is scored by."""
+        return self.tested if is_test(split) else self.dataset
 
     def _rows_of(self, split: str) -> Rows:
-        source = self.source_of(split)
+        source = self._source_of(split)
         rows = source.rows.take(self._grouped_as[split])
         return rows if source is self.dataset else rows.as_labelled()
 
@@ -114,24 +111,24 @@ class Scorer:
         scheduled = None if self.config.wilds_dir else self.config.scheduler_metric_name
         for flag, wanted in (("--val_metric", name), ("--scheduler_metric_name", scheduled)):
             if wanted is not None and wanted not in row:
-                raise unknown(flag, wanted, sorted([*row, WORST_CLASS], key=lambda key: ":" in key))
+                raise unknown(flag, wanted, sorted([*row, "acc_wc"], key=lambda key: ":" in key))
         if np.isnan(row[name]):
             raise UserError(
                 f"--val_metric {name} is undefined on this validation split: its groups are empty or under "
                 "min_group_size. Use --val_metric acc_avg, or more data."
             )
-        if name.startswith(("flip_rate", "corr_within_y")):
+        if marks_of(name.partition(":")[0]).rewards_constant_model:
             log.warning("Selecting on %s alone rewards a constant model. Check the accuracy beside it.", name)
 
 
-def _wilds_metrics(source: Dataset, metadata: torch.Tensor, predictions: Predictions, own: Summary) -> Summary:
+def _with_wilds_figures(own: Summary, dataset: Dataset, metadata: torch.Tensor, predictions: Predictions) -> Summary:
     """A WILDS benchmark's official figures. Where its worst group is not ours, both are kept."""
-    if isinstance(source, AttributeDataset):
-        return {}
+    if isinstance(source := unflipped(dataset), AttributeDataset):
+        return own
     metadata = metadata[:, : source.metadata_array.shape[1]]  # a flipped dataset keeps the original's columns in front
     results, _ = source.eval(torch.from_numpy(predictions.pred), torch.from_numpy(predictions.y), metadata)
     official = {key: float(value) for key, value in results.items() if ":" not in key and key != "acc_avg"}
-    return {f"wilds_{key}" if key in own else key: value for key, value in official.items()}
+    return with_figures(own, {f"wilds_{key}" if key in own else key: value for key, value in official.items()})
 
 
 def _evaluated_splits(splits: list[str], config: RunConfig) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which attribute labels a run may see, and the dataset that it gets in place of one with the others."""
+"""Which attribute labels a run may see, how it fills in the others, and how far to trust the result."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -7,21 +7,32 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.preprocessing import normalize
 
-from cdplugin.core.errors import UserError
+from cdplugin.causal.attribute_probe import Twins, best_probed
+from cdplugin.causal.contexts import ColumnContexts
+from cdplugin.causal.crossfit import Features
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, listing, printable
 from cdplugin.core.rows import Column
-from cdplugin.data.stored import ATTRIBUTES, FORMAT, check_format
+from cdplugin.data.attributes import no_attribute
+from cdplugin.data.kinds import IMAGE, unit_scaled
+from cdplugin.data.stored import ATTRIBUTES, FEATURE_CACHE, FORMAT, check_format
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.flipped import unflipped
 from cdplugin.datasets.inferred import InferredDataset, has_labelled_test
-from cdplugin.datasets.interface import Dataset, Splits
+from cdplugin.datasets.interface import Dataset, Splits, input_kind
+from cdplugin.editors.base import Editor, Example
+from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.run_log import recorded_warnings
 from cdplugin.runs.weights import load_tensors, save_tensors
-from cdplugin.training import inferred_attribute as inferring
-from cdplugin.training.inferred_attribute import probe_features
+from cdplugin.training.requirements import model_spec
 
+Inferred = tuple[list[Column], dict[str, object]]  # the attributes of every row, and facts for results.json
+_RELIABLE_ACCURACY, _FEWEST_LABELS_A_GROUP, _MOST_MINORITY = 0.75, 3, 0.25
+_ROWS_SHOWN, _MOST_CLASSES_SHOWN, _LONGEST_SHOWN = 3, 10, 120
 log = logging.getLogger(__name__)
 
 
@@ -36,7 +47,7 @@ def as_the_run_sees_it(
     folder: RunFolder,
     requires: Collection[str],
     device: torch.device,
-    of_main_process: Callable[[inferring.Inferred], inferring.Inferred] = lambda own: own,
+    of_main_process: Callable[[Inferred], Inferred] = lambda own: own,
 ) -> Dataset:
     """`dataset` itself if the run has every label. `requires` is the algorithm's."""
     config = folder.config
@@ -47,24 +58,30 @@ def as_the_run_sees_it(
                 "them with --attribute_labels none."
             )
         return dataset
-    if folder.recorded.get("infers_attributes") and (folder.path / ATTRIBUTES).exists():
-        return InferredDataset(dataset, splits, *_read(folder.path / ATTRIBUTES))
-    _check(dataset, splits, config, requires)
+    if folder.start and folder.start.infers_attributes and (folder.path / ATTRIBUTES).exists():
+        return InferredDataset(dataset, splits, *_kept_attributes(folder.path / ATTRIBUTES))
+    editor = dataset.editor if "editor" in requires else None
+    if config.attribute_labels != "all":
+        _check_budget(dataset, splits, config, editor)
     is_visible = _visible_rows(dataset, splits, config)
     attributes = [_hidden(column, is_visible) for column in dataset.rows.attributes]
     has_label = np.any([column.known for column in attributes if column.known is not None], axis=0)
     n_labels = {split: int(has_label[splits[split]].sum()) for split in ("train", "val")}
+    inference = _Inference(dataset, splits, config, device)
     with recorded_warnings() as warnings:
-        if not any(n_labels.values()) and has_label.any() and not has_labelled_test(dataset, splits):
-            log.warning("Only some test rows have an attribute. They cannot teach a probe, and are not used.")
-        attributes, record = _inferred(dataset, splits, attributes, any(n_labels.values()), config, requires, device)
+        if any(n_labels.values()):
+            attributes, record = inference.by_probe(attributes)
+        else:
+            if has_label.any() and not has_labelled_test(dataset, splits):
+                log.warning("Only some test rows have an attribute. They cannot teach a probe, and are not used.")
+            attributes, record = inference.by_editor(editor) if editor else inference.without_labels()
     record |= {"labels": n_labels, "hides_labels": config.attribute_labels != "all", "warnings": warnings}
     return InferredDataset(dataset, splits, *of_main_process((attributes, record)))  # rounding may differ between them
 
 
 def keep_attributes(dataset: Dataset, folder: RunFolder) -> None:
     """So that a resumed run builds on the very same groups, on any machine."""
-    is_kept = folder.config.eval_only or (folder.recorded and (folder.path / ATTRIBUTES).exists())
+    is_kept = folder.config.eval_only or (folder.start and (folder.path / ATTRIBUTES).exists())
     if isinstance(dataset, InferredDataset) and folder.infers_attributes and not is_kept:
         columns = [
             {"name": c.name, "values": c.values, "codes": torch.tensor(c.codes), "known": torch.tensor(c.known)}
@@ -73,7 +90,7 @@ def keep_attributes(dataset: Dataset, folder: RunFolder) -> None:
         save_tensors(folder.path / ATTRIBUTES, {"format": FORMAT, "attributes": columns, "record": dataset.record})
 
 
-def _read(path: Path) -> inferring.Inferred:
+def _kept_attributes(path: Path) -> Inferred:
     stored = load_tensors(path)
     check_format(path, stored.get("format"))
     for warning in stored["record"]["warnings"]:
@@ -84,10 +101,9 @@ def _read(path: Path) -> inferring.Inferred:
     return columns, stored["record"]
 
 
-def _check(dataset: Dataset, splits: Splits, config: RunConfig, requires: Collection[str]) -> None:
-    budget, known = config.attribute_labels, dataset.rows.is_known
-    if budget == "all":
-        return
+def _check_budget(dataset: Dataset, splits: Splits, config: RunConfig, editor: Editor | None) -> None:
+    """`editor` is the one that the algorithm trains with."""
+    budget, known, ids = config.attribute_labels, dataset.rows.is_known, unflipped(dataset).rows.id
     flag, has_none = f"--attribute_labels {budget}", known is not None and not known.any()
     if has_none and budget != "none":
         raise UserError(f"{flag} keeps some of the attribute's labels, and this data has none. Drop it.")
@@ -95,16 +111,10 @@ def _check(dataset: Dataset, splits: Splits, config: RunConfig, requires: Collec
         raise UserError(f"{flag} is for comparisons on the true attribute, which some test rows lack. Drop it.")
     if "val" + FLIPPED in splits and budget != "val":
         raise UserError(f"Flip rate on validation needs each row's true attribute, which {flag} hides. Drop one.")
-    if "editor" in requires and getattr(dataset.editor, "reads_attribute_labels", False):
+    if editor and (editor.reads_attribute_labels or len(np.unique(ids)) < len(ids)):
+        source = "chooses backgrounds by" if editor.reads_attribute_labels else "comes from its pairs, which hold"
         raise UserError(
-            f"This data's editor chooses backgrounds by the attribute labels that {flag} hides. "
-            f"Run {config.algorithm} without it."
-        )
-    ids = unflipped(dataset).rows.id
-    if "editor" in requires and len(np.unique(ids)) < len(ids):
-        raise UserError(
-            f"This data's editor comes from its pairs, which hold the attribute labels that {flag} hides. "
-            f"Run {config.algorithm} without it."
+            f"This data's editor {source} the attribute labels that {flag} hides. Run {config.algorithm} without it."
         )
 
 
@@ -130,30 +140,150 @@ def _hidden(column: Column, is_visible: np.ndarray) -> Column:
     if column.numbers is not None and known.any():
         visible = Column.continuous(column.name, column.numbers[known])
     else:
-        visible = replace(column, known=None).take(np.flatnonzero(known))
+        visible = column.take(np.flatnonzero(known))
     return replace(visible, numbers=None).spread(known)
 
 
-def _inferred(
-    dataset: Dataset,
-    splits: Splits,
-    attributes: list[Column],
-    has_labels: bool,
-    config: RunConfig,
-    requires: Collection[str],
-    device: torch.device,
-) -> inferring.Inferred:
-    rows = np.concatenate([splits[split] for split in dict.fromkeys(["train", "val", *splits])])
-    n_train, n_fitted = len(splits["train"]), len(splits["train"]) + len(splits["val"])
-    if not has_labels and "editor" in requires and dataset.editor is not None:
-        return inferring.by_editor(dataset, rows, config.algorithm)
-    if not has_labels and not config.infer_attribute and config.attribute_labels != "none":
-        log.warning(
-            "There is no attribute, so no shortcut is removed: the groups are the classes, and balancing them is all "
-            "that a method can do. Name an attribute, look for one with cdplugin scan, or try --infer_attribute."
+class _Inference:
+    """The ways to fill in an attribute on `rows`. Those of training come first, and then those of validation."""
+
+    def __init__(self, dataset: Dataset, splits: Splits, config: RunConfig, device: torch.device) -> None:
+        self.dataset, self.config, self.device = dataset, config, device
+        self.rows = np.concatenate([splits[split] for split in dict.fromkeys(["train", "val", *splits])])
+        self.n_train = len(splits["train"])
+        self.y = dataset.rows.y[self.rows[: self.n_train + len(splits["val"])]]  # no test row's label is read
+
+    def by_probe(self, attributes: list[Column]) -> Inferred:
+        features, classes = self._features(), self.dataset.rows.classes
+        filled, qualities, doubts = [], {}, []
+        for column in attributes:
+            assert column.known is not None
+            labelled = np.flatnonzero(column.known[self.rows[: len(self.y)]])
+            if not len(labelled):
+                raise UserError(
+                    f"No training or validation row has a value of {column.name!r}. Label some, or drop it."
+                )
+            y, z = self.y[labelled], column.codes[self.rows[labelled]]
+            guessed, source, quality = best_probed(features, labelled, y, z)
+            filled.append(replace(column, codes=np.where(column.known, column.codes, self._spread(guessed))))
+            qualities[column.name] = {"n_labels": len(labelled), "features": source, **quality._asdict()}
+            log.info(
+                f"A probe on {source} fills in {column.name} from {len(labelled)} labels. On held-out labels it is "
+                f"right for {quality.mean:.0%} of a group on average, and for {quality.worst:.0%} of the worst, which "
+                f"has {quality.n_worst} label(s)."
+            )
+            sizes = np.bincount(y * len(column.values) + z, minlength=len(classes) * len(column.values))
+            if sizes.min() < _FEWEST_LABELS_A_GROUP:
+                label, value = divmod(sizes.argmin(), len(column.values))
+                group = f"{column.name}={column.values[value]} in class {classes[label]}"
+                doubts.append(f"{group} has {sizes.min()} label(s)")
+            elif quality.worst < _RELIABLE_ACCURACY:
+                doubts.append(f"{column.name} is right for {quality.worst:.0%} of its worst group")
+        if doubts:
+            log.warning(
+                "The inferred attribute looks unreliable: %s. Label more rows of the rare groups, or use features that "
+                "show the attribute better.",
+                "; ".join(doubts[:3]) + (f" and {len(doubts) - 3} more" if len(doubts) > 3 else ""),
+            )
+        return filled, {"method": "probe", "probe": qualities}
+
+    def by_editor(self, editor: Editor) -> Inferred:
+        """An editor has contexts of its own, with which the twins' attribute would not agree."""
+        dataset, model, rows = self.dataset, self.dataset.context_model, self.rows.tolist()
+        if editor.reveals_context:
+            contexts = [editor.context_of(dataset.get_input(row)) or 0 for row in rows]
+        elif model is not None and not isinstance(model, ColumnContexts):
+            contexts = [int(np.argmax(model(Example(row, dataset.get_input(row), None, None)))) for row in rows]
+        elif editor.ignores_assumed:
+            contexts = [0] * len(rows)
+        else:
+            raise UserError(
+                f"With no attribute labels, {self.config.algorithm} cannot tell which of its editor's contexts a row "
+                "is in. Give it some, as with --attribute_labels 200."
+            )
+        log.info("With no attribute labels, each row's context is taken from the editor.")
+        attributes = dataset.rows.attributes_at(self._spread(np.array(contexts)))
+        return [replace(column, known=np.zeros(len(dataset), bool)) for column in attributes], {"method": "editor"}
+
+    def without_labels(self) -> Inferred:
+        """By the twins if the run asks for that. Otherwise every row has one value, which is no guess."""
+        if self.config.infer_attribute or self.config.attribute_labels == "none":
+            source, features = self._features(only_one=True).popitem()
+            if twins := Twins.best(features, self.y[: self.n_train], np.random.default_rng(self.config.seed)):
+                return self._by_twins(twins, source)
+            log.warning(
+                "No attribute could be inferred: XRM's twins found no minority rows in some class. The groups are the "
+                "classes, so a method can only balance those, and worst-class accuracy selects. Label some rows."
+            )
+        else:
+            log.warning(
+                "There is no attribute, so no shortcut is removed: the groups are the classes, and balancing them is "
+                "all that a method can do. Name an attribute, look for one with cdplugin scan, or try "
+                "--infer_attribute."
+            )
+        n_rows = len(self.dataset)
+        return [replace(no_attribute(n_rows), known=np.ones(n_rows, bool))], {"method": "classes"}
+
+    def _by_twins(self, twins: Twins, source: str) -> Inferred:
+        classes, cue = self.dataset.rows.classes, twins.cue(self.y)
+        y, z = self.y[: self.n_train], cue[: self.n_train]
+        shares = dict(zip(classes, (np.bincount(y, z != y) / np.bincount(y)).tolist(), strict=True))
+        log.info(
+            f"With no attribute labels, XRM's twins infer one from {source} (rate {twins.rate:g}, "
+            f"{twins.changed_share:.0%} of labels changed). It disagrees with the label in this share of training "
+            f"rows: {listing([f'{name} {share:.0%}' for name, share in shares.items()])}."
         )
-        return inferring.classes_alone(dataset)
-    features = probe_features(dataset, rows, n_train, config, device, is_for_twins=not has_labels)
-    if has_labels:
-        return inferring.by_probe(dataset, attributes, rows, n_fitted, features)
-    return inferring.by_twins(dataset, rows, n_train, n_fitted, features, config.seed)
+        examples = self._set_apart(y, z)
+        lines = (f"  row {one['id']}, {one['label']} but like {one['like']}: {one['shown']}" for one in examples)
+        log.info("These are some of the rows that it sets apart, and that training will stress:\n%s", "\n".join(lines))
+        if (most := max(shares.values())) > _MOST_MINORITY:
+            log.warning(
+                f"The inferred attribute looks unreliable: it disagrees with the label in {most:.0%} of one class. The "
+                "twins may have found hard rows and not a shortcut, and training against those can do harm. Label some "
+                "rows, or look for the shortcut with cdplugin scan."
+            )
+        else:
+            log.warning(
+                "No label checks that the inferred attribute is a shortcut. Look at the rows that it sets apart: if "
+                "they are merely hard or mislabelled, it is the real signal, and training against it does great harm."
+            )
+        nobody = np.zeros(len(self.dataset), bool)
+        column = Column("cue", tuple(f"like {name}" for name in classes), self._spread(cue), known=nobody)
+        found = {"features": source, "rate": twins.rate, "changed_share": twins.changed_share, "minority_share": shares}
+        return [column], {"method": "twins", "twins": found | {"set_apart": examples}}
+
+    def _set_apart(self, y: np.ndarray, z: np.ndarray) -> list[dict[str, object]]:
+        """For each class, training rows from all over the data whose inferred attribute is another class's."""
+        dataset, classes, examples = self.dataset, self.dataset.rows.classes, []
+        for label, name in enumerate(classes[:_MOST_CLASSES_SHOWN]):
+            odd = np.flatnonzero((y == label) & (z != label))
+            for i in odd[:: max(1, len(odd) // _ROWS_SHOWN)][:_ROWS_SHOWN]:
+                row = int(self.rows[i])
+                if dataset.stored_images:
+                    shown = str(dataset.stored_images.paths[row])
+                else:
+                    preview = input_kind(dataset).preview(dataset.get_input(row))
+                    shown = printable(preview.get("text", "an image")[:_LONGEST_SHOWN])
+                examples.append({"id": int(dataset.rows.id[row]), "label": name, "like": classes[z[i]], "shown": shown})
+        return examples
+
+    def _features(self, only_one: bool = False) -> dict[str, Features]:
+        """By name, scaled on the training rows. A probe tries each kind. The twins read one, an encoder's if any."""
+        dataset, config, found = self.dataset, self.config, {}
+        kind, train, inputs = input_kind(dataset), np.arange(self.n_train), map(dataset.get_input, self.rows.tolist())
+        if kind.coarse_name == "words" and not (only_one and config.freeze_featurizer):
+            # Without IDF, which would play down a shortcut, since that is a common word.
+            found["words"] = normalize(kind.coarse_features(inputs)).astype(np.float32)
+        is_pretrained = config.model not in registry.models and config.model_kwargs.get("pretrained") is not False
+        if config.freeze_featurizer or (kind is IMAGE and is_pretrained):
+            spec = model_spec(dataset, config)
+            encoder = FrozenFeatures(spec, config.model_kwargs, self.device, Path(config.root_dir) / FEATURE_CACHE)
+            matrix = encoder.of_rows(self.rows, dataset.get_input, dataset.stored_images)
+            found[f"frozen {config.model}"] = unit_scaled(matrix.numpy(), train)
+        return found or {kind.coarse_name: kind.scaled_features(inputs, train)}
+
+    def _spread(self, codes: np.ndarray) -> np.ndarray:
+        """Over the whole dataset. A row that the run does not use gets 0."""
+        spread = np.zeros(len(self.dataset), np.int64)
+        spread[self.rows] = codes
+        return spread

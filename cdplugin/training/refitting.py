@@ -1,7 +1,7 @@
 """A last layer that an algorithm fits on held-out rows. It is scored and saved, but never trained on."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -63,13 +63,11 @@ def refitted_head(
     if use := use_of(algorithm):
         held_out = use.record(held_out, TRAIN if algorithm.refit_on == "left_out" else VAL)
     refitted = algorithm.refit(held_out)
-    if not isinstance(refitted, tuple | list) or len(refitted) != 2:
+    if not isinstance(refitted, tuple | list):
         raise UserError(f"refit must return a weight and a bias, not a {type(refitted).__name__}.")
-    new_weight, new_bias = refitted
-    wanted, found = (_shape(weight), _shape(bias)), (_shape(new_weight), _shape(new_bias))
-    if found != wanted:
+    if (found := _shapes(refitted)) != (wanted := _shapes([weight, bias])):
         raise UserError(f"refit must return a weight and a bias with the shapes {wanted}, not {found}.")
-    new = {f"{name}.weight": new_weight, f"{name}.bias": new_bias}
+    new = {f"{name}.weight": refitted[0], f"{name}.bias": refitted[1]}
     return {key: torch.tensor(np.asarray(new[key])).float() for key in trained}
 
 
@@ -86,10 +84,7 @@ def put_head(model: Classifier, head: Mapping[str, Tensor]) -> None:
 @contextmanager
 def with_head(model: Classifier, head: Head) -> Iterator[None]:
     """Afterwards the model has its trained head again. An empty `head` changes nothing."""
-    if not head:
-        yield
-        return
-    trained = head_of(model)
+    trained = head_of(model) if head else {}
     put_head(model, head)
     try:
         yield
@@ -97,5 +92,5 @@ def with_head(model: Classifier, head: Head) -> Iterator[None]:
         put_head(model, trained)
 
 
-def _shape(array: np.ndarray | None) -> tuple[int, ...] | None:
-    return None if array is None else tuple(np.shape(array))
+def _shapes(arrays: Iterable[np.ndarray | None]) -> tuple[tuple[int, ...] | None, ...]:
+    return tuple(None if array is None else tuple(np.shape(array)) for array in arrays)

@@ -8,7 +8,6 @@ from scipy.special import expit
 from cdplugin import Predictions, UserError
 from cdplugin.causal.temperature import fit_temperature
 from cdplugin.evaluation import metrics
-from cdplugin.evaluation import metrics as calibration
 from cdplugin.evaluation.intervals import intervals, wilson
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import summarise
@@ -107,7 +106,7 @@ def test_calibration_by_hand():
     predictions = scored([1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 1], [0.9, 0.9, 0.9, 0.9, 0.3, 0.3])
     assert metrics.ece(predictions) == pytest.approx((4 * 0.15 + 2 * 0.3) / 6)
     assert metrics.log_loss(predictions) == pytest.approx(-np.log([0.9, 0.9, 0.9, 0.1, 0.7, 0.7]).mean())
-    assert calibration.by_group(predictions)["ece"][:3] == pytest.approx([0.9, 0.3, 0.1])
+    assert metrics.calibration_error_by_group(predictions)[:3] == pytest.approx([0.9, 0.3, 0.1])
 
 
 def test_the_corrected_output_is_judged_under_the_training_mix():

@@ -178,7 +178,7 @@ def test_the_twins_warn_where_there_is_no_shortcut_to_find(frame):
 def test_a_resumed_run_keeps_the_groups_that_it_inferred(monkeypatch):
     flags = f"{DATA} --algorithm groupDRO --resume --scheduler StepLR"
     train(f"{flags} --n_epochs 2", "unbroken"), train(f"{flags} --n_epochs 1")
-    monkeypatch.setattr("cdplugin.training.inferred_attribute.discover", None)
+    monkeypatch.setattr("cdplugin.training.attribute_labels.Twins", None)
     train(f"{flags} --n_epochs 2")
     assert_same_run("unbroken", "logs")
     assert train(f"{flags} --n_epochs 2 --eval_only")["splits"] == results("unbroken")["splits"]
