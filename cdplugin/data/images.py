@@ -1,11 +1,12 @@
 """Any saved image as upright RGB, and what lets a run on cached features read no file."""
 
+import hashlib
 import io
 import json
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +16,15 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cdplugin.core.errors import UserError
+from cdplugin.data.stored import FEATURE_CACHE
+from cdplugin.data.text_files import file_digest
 from cdplugin.data.writing import write_text
 
 MAX_PIXELS = 150_000_000
 _MOST_CLASS_NUMBER = 100
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
+_SECOND = 10**9
+Stamp = list[int]
 
 
 def load_image(source: str | Path | bytes) -> Image.Image:
@@ -32,36 +37,24 @@ def load_mask(source: str | Path | bytes) -> Image.Image:
     return _read(source, _black_and_white)
 
 
+def load_as_wilds_does(path: str) -> Image.Image:
+    """The pixels that a WILDS benchmark's own class gives, which ignores any rotation or transparency."""
+    return _read(path, lambda image: image.convert("RGB"))
+
+
 def _read(source: str | Path | bytes, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
-    path = "in the table" if isinstance(source, bytes) else source
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
-    too_large = UserError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    path, file = ("in the table", io.BytesIO(source)) if isinstance(source, bytes) else (source, source)
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise Image.DecompressionBombError
             return convert(image)
-    except UserError:
-        raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise UserError(f"The image {path} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"The image {path} cannot be read ({_cause(error)}). Replace it or remove its row.") from None
-
-
-def load_as_wilds_does(path: str) -> Image.Image:
-    """The pixels that a WILDS benchmark's own class gives, which ignores any rotation or transparency."""
-    try:
-        with Image.open(path) as image:
-            return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"The image {path} cannot be read ({_cause(error)}). Restore it, or download again.") from None
-
-
-def _cause(error: Exception) -> object:
-    if isinstance(error, Image.UnidentifiedImageError):
-        return "it is in no known format"
-    return getattr(error, "strerror", None) or error
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it is in no known format" if is_unknown else getattr(error, "strerror", None) or error
+        raise UserError(f"The image {path} cannot be read ({cause}). Replace it or remove its row.") from None
 
 
 def _black_and_white(mask: Image.Image) -> Image.Image:
@@ -88,8 +81,11 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-Stamp = list[int]
-_SECOND = 10**9
+def image_key(image: Image.Image) -> bytes:
+    """Sixteen bytes that identify its pixels."""
+    if isinstance(image, DeferredImage) and image.unread_key:
+        return image.unread_key
+    return hashlib.blake2b(f"{image.mode}{image.size}".encode() + image.tobytes(), digest_size=16).digest()
 
 
 class FileMemory:
@@ -108,6 +104,13 @@ class FileMemory:
         if stamp is not None:
             name = os.path.abspath(path)
             self._entries[name] = self._new[name] = [stamp, digest]
+
+    def digest_of(self, path: str) -> str:
+        """That of the file's bytes, which are read only if it has changed."""
+        if (digest := self.recall(path)) is None:
+            stamp, digest = stamp_of(path), file_digest(Path(path))
+            self.note(path, stamp, digest)
+        return digest
 
     def save(self) -> None:
         """Only into a folder that exists, so a run that needs no cache starts none."""
@@ -164,3 +167,41 @@ class DeferredImage(Image.Image):
             self.im, self._size = made.im, made.size
             self._make = self.unread_key = None  # whoever has the pixels may draw on them
         return super().load()
+
+
+class StoredImages:
+    """A file for each row, which is read only if something about it is not yet known. `read` gives the row's input."""
+
+    def __init__(self, paths: Sequence[str], read: Callable[[str], Image.Image], root_dir: str) -> None:
+        self.paths, self._read = paths, read
+        cache = Path(root_dir) / FEATURE_CACHE
+        self._keys = FileMemory(cache / f"keys_{read.__name__}.json")  # two readers may differ in their pixels
+        self._digests = FileMemory(cache / "file_digests.json")
+
+    def known_key(self, row: int) -> bytes | None:
+        digits = self._keys.recall(self.paths[row])
+        return None if digits is None else bytes.fromhex(digits)
+
+    def read(self, row: int) -> Image.Image:
+        return self._read(self.paths[row])
+
+    def load(self, row: int) -> tuple[bytes, Image.Image]:
+        """The image with its key, which is then known."""
+        path = self.paths[row]
+        stamp, image = stamp_of(path), self._read(path)
+        key = image_key(image)
+        self._keys.note(path, stamp, key.hex())
+        return key, image
+
+    def key(self, row: int) -> bytes:
+        return self.known_key(row) or self.load(row)[0]
+
+    def digest(self) -> str:
+        """Of the bytes of all files."""
+        digests = [self._digests.digest_of(path) if os.path.isfile(path) else "absent" for path in self.paths]
+        self.save()
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+    def save(self) -> None:
+        self._keys.save()
+        self._digests.save()

@@ -1,6 +1,5 @@
 """The prior-correction paper's second experiment."""
 
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
@@ -8,13 +7,11 @@ import numpy as np
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
-from cdplugin.data.downloads import Remote, fetch_file
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.benchmarks import local_bundle
-from cdplugin.datasets.reviews import read_reviews, sample_distinct
+from cdplugin.datasets.reviews import FOLDER, category_file, read_reviews, sample_distinct
 
-CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFilesSmall"
 # How many reviews to take from the start of each file. The whole of Books would be several gigabytes.
 _N_REVIEWS = {
     "Books": 400_000,
@@ -42,9 +39,13 @@ class AmazonBooks(AttributeDataset):
         data_seed: Index = 0,
     ) -> None:
         source = Path(path).expanduser() if path else local_bundle("amazon", root_dir)
-        if source is None:
-            file = Path(root_dir) / "amazon_reviews"
-            reviews = _category_reviews(file, download)
+        if source is None:  # from where WILDS's amazon was drawn too
+            file = Path(root_dir, FOLDER)
+            reviews = (
+                ((int(category == "Books"), sentiment), text)
+                for category, n in _N_REVIEWS.items()
+                for text, sentiment, _ in read_reviews(category_file(category, root_dir, download, n))
+            )
         else:
             file = source / "reviews.csv" if source.is_dir() else source
             reviews = (
@@ -69,14 +70,6 @@ class AmazonBooks(AttributeDataset):
             rows += [(text, y, z, split) for text, split in zip(texts[y, z], splits, strict=False)]
         inputs, labels, sentiments, names = zip(*rows, strict=True)
         super().__init__(inputs, np.array(labels), {"z": np.array(sentiments)}, names)
-
-
-def _category_reviews(folder: Path, download: bool) -> Iterator[tuple[tuple[int, int], str]]:
-    """From Amazon Review Data (Ni, Li and McAuley, 2019), from which WILDS's amazon was drawn too."""
-    for category, n in _N_REVIEWS.items():
-        remote = Remote(f"{CATEGORY_FILES}/{category}_5.json.gz", f"{category}_5.json.gz", most_lines=n)
-        for text, sentiment, _ in read_reviews(fetch_file([remote], folder / f"{category}_5_start.json.gz", download)):
-            yield (int(category == "Books"), sentiment), text
 
 
 def _sizes(n_per_class: int, correlation: float, y: int, z: int) -> dict[str, int]:

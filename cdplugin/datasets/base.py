@@ -10,9 +10,9 @@ from wilds.datasets.wilds_dataset import WILDSDataset, WILDSSubset
 
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.rows import Column, Rows
-from cdplugin.data.stored_images import StoredImages
+from cdplugin.data.images import StoredImages
 from cdplugin.datasets.interface import split_rows
-from cdplugin.editors.base import ContextModel, Editor
+from cdplugin.editors.base import ContextModel, EditorLike, as_editor
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import flat, summarise
@@ -54,7 +54,7 @@ class AttributeDataset(WILDSDataset):
         attributes: Mapping[str, Any],
         splits: Sequence[str] | np.ndarray,
         *,
-        editor: Editor | None = None,
+        editor: EditorLike | None = None,
         context_model: ContextModel | None = None,
         strata: Mapping[str, Any] | None = None,
         pairs: np.ndarray | None = None,
@@ -73,8 +73,9 @@ class AttributeDataset(WILDSDataset):
             raise UserError(
                 f"No row is in the {lacking[0]} split: {len(names):,} rows are too few, or unevenly marked."
             )
-        self.inputs, self.editor, self.context_model = inputs, editor, context_model
-        self.notes: dict[str, Any] = {}
+        self.inputs, self.context_model = inputs, context_model
+        self.editor = None if editor is None else as_editor(editor)
+        self.notes: dict[str, object] = {}
         rows = Rows.build(label, columns(attributes), columns(strata or {}), pairs, min_group_size, names == "train")
         if absent := sorted(set(rows.classes) - set(rows.label.names()[names == "train"])):
             raise UserError(f"No training row has the label {listing(absent)}. Correct or remove those rows.")

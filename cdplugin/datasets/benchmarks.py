@@ -1,6 +1,7 @@
 """WILDS's own dataset classes, with an attribute named and a download that works."""
 
 import os
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,10 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
-from cdplugin.data.downloads import Remote, fetch_folder
-from cdplugin.data.images import load_as_wilds_does
+from cdplugin.data.downloads import Remote, fetch
+from cdplugin.data.images import StoredImages, load_as_wilds_does
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.masks import MaskedImages, masks_in_folder
-from cdplugin.data.stored_images import StoredImages
 from cdplugin.data.tables import split_names
 from cdplugin.datasets import celeba_text
 from cdplugin.datasets.interface import Dataset, split_rows
@@ -83,16 +83,20 @@ def local_bundle(name: str, root_dir: str, version: str | None = None) -> Path |
     return next((folder for folder in folders if (folder / _CLASSES[name][1]).is_file()), None)
 
 
-def bundle_folder(name: str, root_dir: str, download: bool, version: str | None = None) -> Path:
+def _bundle_folder(name: str, root_dir: str, download: bool, version: str | None) -> Path:
     versions = _wilds_class(name)._versions_dict
     version = version or max(versions)
     if version not in versions:
         raise unknown(f"{name} version", version, versions)
-    remotes = [*MIRRORS.get(name, []), Remote(versions[version]["download_url"], f"{name}_v{version}.tar.gz")]
     folder = Path(root_dir) / f"{name}_v{version}"
     if (local := local_bundle(name, root_dir, version)) and local != folder:
         return local
-    return fetch_folder(remotes, folder, _CLASSES[name][1], download, stamp=f"RELEASE_v{version}.txt")
+    remotes = [*MIRRORS.get(name, []), Remote(versions[version]["download_url"], f"{folder.name}.tar.gz")]
+    fetch(remotes, folder, download, _CLASSES[name][1])
+    if not (stamp := folder / f"RELEASE_v{version}.txt").exists():
+        with suppress(OSError):  # only WILDS's own scripts need it, and the data may be read-only
+            stamp.touch()
+    return folder
 
 
 def _wilds_class(name: str) -> Any:
@@ -112,28 +116,20 @@ def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme:
     return dataset
 
 
-def _loaded(
-    name: str,
-    root_dir: str,
-    download: bool,
-    version: str | None,
-    split_scheme: str,
-    attribute: str,
-    min_group_size: int | None,
-) -> Dataset:
+def _loaded(name: str, root_dir: str, download: bool, version: str | None, split_scheme: str) -> WILDSDataset:
     if name == "celebA" and not local_bundle(name, root_dir) and (text := celeba_text.original_folder(root_dir)):
         folder = celeba_text.parent_of_images(text)
         with celeba_text.as_csv_files(text) as tables:
             dataset = _built_in(tables, _wilds_class(name), version, split_scheme)
         dataset._data_dir = str(folder)
     else:
-        folder = bundle_folder(name, root_dir, download, version)
+        folder = _bundle_folder(name, root_dir, download, version)
         dataset = _built_in(folder, _wilds_class(name), version, split_scheme)
     dataset._split_array = np.asarray(dataset.split_array, np.int64)
     if name in _IMAGE_FOLDERS:
         paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
         dataset.stored_images = StoredImages(paths, load_as_wilds_does, root_dir)
-    return with_attribute(dataset, attribute, min_group_size)
+    return dataset
 
 
 def _benchmark(name: str, description: str, default_attribute: str, **defaults: Any) -> Any:
@@ -146,7 +142,7 @@ def _benchmark(name: str, description: str, default_attribute: str, **defaults: 
         attribute: str = default_attribute,
         min_group_size: Count | None = None,
     ) -> Dataset:
-        return _loaded(name, root_dir, download, version, split_scheme, attribute, min_group_size)
+        return with_attribute(_loaded(name, root_dir, download, version, split_scheme), attribute, min_group_size)
 
     load.__doc__ = description
     vars(load).update(defaults=defaults, is_wilds_benchmark=True)
@@ -186,9 +182,9 @@ def waterbirds(
     masks: str | None = None,
 ) -> Dataset:
     """Landbirds and waterbirds on land and water (WILDS's class). See also --preset paper."""
-    dataset = _loaded("waterbirds", root_dir, download, version, split_scheme, attribute, min_group_size)
+    dataset = _loaded("waterbirds", root_dir, download, version, split_scheme)
+    with_attribute(dataset, attribute, min_group_size)
     if masks is not None:
-        assert dataset.stored_images is not None
         images = MaskedImages(dataset.stored_images, masks_in_folder(masks, dataset.stored_images.paths), root_dir)
         dataset.editor = BackgroundEditor(images, dataset.rows, dataset.split_array)
     return dataset

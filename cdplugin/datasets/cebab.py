@@ -9,11 +9,11 @@ import numpy as np
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Column
-from cdplugin.data.downloads import Remote, fetch_folder
+from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.kinds import TEXT_DEFAULTS, text_key
 from cdplugin.data.records import Records
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.editors.simple import RewriteTable
+from cdplugin.editors.rewrites import RewriteTable
 
 Aspect = Literal["food", "service", "ambiance", "noise"]
 REMOTE = Remote(
@@ -52,9 +52,7 @@ class CEBaB(AttributeDataset):
     ) -> None:
         if label == attribute:
             raise UserError(f"label and attribute are both {label}. Choose two different aspects.")
-        source = (
-            Path(path).expanduser() if path else fetch_folder([REMOTE], Path(root_dir) / "cebab", "dev.json", download)
-        )
+        source = Path(path).expanduser() if path else fetch([REMOTE], Path(root_dir) / "cebab", download, "dev.json")
         reviews = list(_rated_reviews(source, label, attribute))
         originals = {(r.split, r.family): r for r in reviews if r.edited_aspect is None}
         if not originals:

@@ -38,8 +38,8 @@ def fingerprint(dataset: Dataset) -> str:
         if column.known is not None:
             digest.update(column.known.tobytes())
     digest.update(rows.id.astype(np.int64).tobytes() + np.asarray(dataset.split_array, np.int64).tobytes())
-    for helper in (dataset.editor, dataset.context_model):
-        digest.update(getattr(helper, "digest", "").encode())
+    digest.update((dataset.editor.digest if dataset.editor else "").encode())
+    digest.update(getattr(dataset.context_model, "digest", "").encode())  # it may be a plain function
     if isinstance(dataset, FlippedTest):
         digest.update(dataset.edits_digest)
     for part in _digests_of_inputs(unflipped(dataset)):

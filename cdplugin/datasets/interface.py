@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from cdplugin.core.rows import Rows
+from cdplugin.data.images import StoredImages
 from cdplugin.data.kinds import IMAGE, InputKind, find_kind, kind_of
-from cdplugin.data.stored_images import StoredImages
 from cdplugin.editors.base import ContextModel, Editor
 
 Splits = Mapping[str, np.ndarray]  # the row numbers that a run uses of each split
@@ -20,7 +20,7 @@ class Dataset(Protocol):
     rows: Rows
     editor: Editor | None
     context_model: ContextModel | None
-    notes: dict[str, Any]  # facts for results.json
+    notes: dict[str, object]  # facts for the `data` of results.json, whose `DataFacts` types those that are read again
     stored_images: StoredImages | None  # the files of its first rows; any further rows are edits of those
 
     # The rest is WILDS's own interface.

@@ -22,9 +22,7 @@ def with_counterfactuals(
         raise UserError("An editor changes a row's attribute, and this data has none. Name one, or drop editor=.")
     if isinstance(editor, str):
         editor = preparation.editor(editor, dataset)
-    elif editor is not None and not callable(editor):
-        raise UserError(f"editor must be an editor's name or a function, not {editor!r}.")
-    editor = editor or dataset.editor
+    editor = dataset.editor if editor is None else editor
     if editor is None and val_flipped:
         raise UserError("Flip rate on validation needs an editor or pairs. Add editor=... to --dataset_kwargs.")
     if editor is None:

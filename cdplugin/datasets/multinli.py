@@ -9,7 +9,7 @@ import numpy as np
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import Index
 from cdplugin.core.rows import Column
-from cdplugin.data.downloads import Remote, fetch_folder
+from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.examples import text_cells
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.layouts import Part, parts_of
@@ -46,7 +46,7 @@ class MultiNLI(AttributeDataset):
         data_seed: Index = 0,
     ) -> None:
         home = Path(root_dir) / "multinli_1.0"
-        source = Path(path).expanduser() if path else fetch_folder([REMOTE], home, _FILES[0], download)
+        source = Path(path).expanduser() if path else fetch([REMOTE], home, download, _FILES[0])
         table, y = _labelled_pairs(source)
         negation = np.array([has_negation(text) for text in table.texts("hypothesis")], np.int64)
         published = Path(split_path) if split_path else source / PUBLISHED_SPLIT

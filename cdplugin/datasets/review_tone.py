@@ -9,7 +9,7 @@ from cdplugin.causal.structural import TONES, StructuralModel, review_model
 from cdplugin.core.options import Count, Index, Probability
 from cdplugin.core.rows import Column
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.editors.base import Example
+from cdplugin.editors.base import Editor, Example
 
 # Each of five remarks suits the label with probability 0.7, so content alone gives at best 83.7%.
 N_REMARKS, FITTING_REMARK = 5, 0.7
@@ -35,15 +35,13 @@ def _parts(text: str) -> tuple[str, str, int]:
     return content, *_TONE_OF[closing]
 
 
-class _ToneEditor:
+class _ToneEditor(Editor):
     """The structural model's exact editor, applied to a review's closing sentence."""
+
+    follows_attribute = True
 
     def __init__(self, model: StructuralModel) -> None:
         self._tones = model.editor()
-
-    def __call__(self, x: str, *, assumed: int, target: int, rng: np.random.Generator) -> str | None:
-        # Tone and sentiment together give the reviewer's type away, so there is at most one outcome.
-        return next(iter(self.outcomes(x, assumed=assumed, target=target)), None)
 
     def outcomes(self, x: str, *, assumed: int, target: int) -> list[str]:
         content, tone, wording = _parts(x)

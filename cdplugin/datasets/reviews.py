@@ -1,21 +1,36 @@
-"""Streaming product reviews, and sampling distinct ones in bounded memory."""
+"""Amazon Review Data (Ni, Li and McAuley, 2019): fetching it, streaming it, and sampling it in bounded memory."""
 
 import hashlib
 import heapq
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from cdplugin.core.errors import UserError
+from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.records import Records, folded
 
+ADDRESS = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2"
+FOLDER = "amazon_reviews"
+_KNOWN_SIZES = {"Appliances.json.gz": 68_569_830}  # no checksum is published
 _TEXT = ("reviewText", "text", "review_body", "review")
 _VERDICT = ("overall", "rating", "stars", "star_rating", "sentiment")
 _CATEGORY = ("category", "domain", "product_category")
 _STARS = {"1": 0, "2": 0, "3": None, "4": 1, "5": 1}
 _SENTIMENTS = {"0": 0, "-1": 0, "negative": 0, "neg": 0, "neutral": None, "1": 1, "positive": 1, "pos": 1}
 log = logging.getLogger(__name__)
+
+
+def category_file(category: str, root_dir: str, download: bool, n_first: int | None = None) -> Path:
+    """All its reviews, or the `n_first` of its five-core subset."""
+    if not re.fullmatch(r"\w+", category):
+        raise UserError(f"category={category!r} must be a name such as Video_Games. For a file, use path=.")
+    shelf, stem = ("categoryFilesSmall", f"{category}_5") if n_first else ("categoryFiles", category)
+    name = f"{stem}.json.gz"
+    remote = Remote(f"{ADDRESS}/{shelf}/{name}", name, _KNOWN_SIZES.get(name), most_lines=n_first)
+    return fetch([remote], Path(root_dir, FOLDER, f"{stem}_start.json.gz" if n_first else name), download)
 
 
 def read_reviews(path: str | Path, need_category: bool = False) -> Iterator[tuple[str, int, str]]:

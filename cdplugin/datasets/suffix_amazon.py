@@ -1,21 +1,14 @@
 """The prior-correction paper's first experiment, on Amazon reviews (Ni, Li and McAuley, 2019)."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
-from cdplugin.data.downloads import Remote, fetch_file
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.splits import is_usual, stratified_splits
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.datasets.reviews import read_reviews, sample_distinct
+from cdplugin.datasets.reviews import category_file, read_reviews, sample_distinct
 from cdplugin.editors.simple import SuffixEditor
-
-CATEGORY_FILES = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2/categoryFiles"
-_KNOWN_SIZES = {"Appliances": 68_569_830}  # no checksum is published
 
 
 class SuffixAmazon(AttributeDataset):
@@ -35,7 +28,7 @@ class SuffixAmazon(AttributeDataset):
         max_words: Count = 20,
         data_seed: Index = 0,
     ) -> None:
-        file = path or _category_file(category or "Appliances", root_dir, download)
+        file = path or category_file(category or "Appliances", root_dir, download)
         wanted = category.casefold() if path and category else None
         # Cutting by words before suffixing keeps both members of a pair the same in content.
         cut = (
@@ -56,11 +49,3 @@ class SuffixAmazon(AttributeDataset):
         z = np.where(is_usual(np.char.add(splits, y.astype(str)), correlation, rng), 1 - y, y)
         inputs = [editor.edit(text, context) for text, context in zip(texts[0] + texts[1], z, strict=True)]
         super().__init__(inputs, y, {"z": z}, splits, editor=editor)
-
-
-def _category_file(category: str, root_dir: str, download: bool) -> Path:
-    if not re.fullmatch(r"\w+", category):
-        raise UserError(f"category={category!r} must be a name such as Video_Games. For a file, use path=.")
-    name = f"{category}.json.gz"
-    remote = Remote(f"{CATEGORY_FILES}/{name}", name, _KNOWN_SIZES.get(category))
-    return fetch_file([remote], Path(root_dir) / "amazon_reviews" / name, download)
