@@ -1,58 +1,94 @@
-"""A run's model as a folder that needs no cdplugin."""
+"""A run's model as a folder that needs no cdplugin, with its model card."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError
 
-from cdplugin.core.errors import UserError, first_line, unknown
+from cdplugin.core.errors import UserError, first_line, listing, unknown
 from cdplugin.core.options import ExportFormat
+from cdplugin.data.stored import PREDICTIONS, SCHEMA, read_versioned_json
 from cdplugin.data.writing import write_text
-from cdplugin.exports.card import model_card
-from cdplugin.exports.plain import plain_model
+from cdplugin.evaluation.readable import figure_rows, notes_on
+from cdplugin.exports.plain import PlainModel
 from cdplugin.exports.to_huggingface import write_huggingface
 from cdplugin.exports.to_onnx import write_onnx
+from cdplugin.models.base import Classifier
 from cdplugin.models.huggingface import quietly
-from cdplugin.predictors.run import Run
+from cdplugin.models.spec import ModelSpec
+from cdplugin.pages.markup import markdown_text
+from cdplugin.runs.record import RunRecord
 
 
-def export_run(run: Run, out: Path, to: ExportFormat) -> None:
-    """`run` must be on the CPU. The folder appears only once its model has given the run's answers."""
+@torch.no_grad()
+@quietly()
+def export_model(model: Classifier, record: RunRecord, run_folder: Path, out: Path, to: ExportFormat) -> None:
+    """Changes `model`, which must be on the CPU. The folder appears only once it has given the run's answers."""
     if to not in get_args(ExportFormat):
         raise unknown("export format", to, get_args(ExportFormat))
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and may hold someone's work. Choose a new or empty folder.")
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        _naming(out),
-        tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch,
-        torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
-        quietly(),
-    ):
-        folder, plain = Path(scratch, "model"), plain_model(run)
-        folder.mkdir()
-        usage = write_onnx(plain, folder) if to == "onnx" else write_huggingface(plain, folder)
-        write_text(folder / "README.md", model_card(run, usage, for_the_hub=to == "huggingface"))
-        if not out.exists():
-            folder.rename(out)
-            return
-        for file in folder.iterdir():  # the empty folder may be someone's working directory
-            shutil.move(file, out)
-
-
-@contextmanager
-def _naming(out: Path) -> Iterator[None]:
-    """The libraries that write its files name none when the disk is full."""
+    out, write = out.resolve(), write_onnx if to == "onnx" else write_huggingface
     try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise UserError(f"{out} cannot be written: {cause}.") from None
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch, torch.random.fork_rng([]):
+            folder, plain = Path(scratch, "model"), PlainModel(model, record)
+            folder.mkdir()
+            usage = write(plain, folder)
+            write_text(folder / "README.md", _card(record, plain.spec, run_folder, usage, to))
+            if out.exists():  # the empty folder may be someone's working directory
+                for file in folder.iterdir():
+                    shutil.move(file, out)
+            else:
+                folder.rename(out)
+    except (OSError, SafetensorError) as error:  # the libraries that write its files name none when the disk is full
+        raise UserError(f"{out} cannot be written: {getattr(error, 'strerror', None) or first_line(error)}.") from None
+
+
+def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: ExportFormat) -> str:
+    """It names no file or folder of the user's, since a card is often published."""
+    config = record.config
+    is_from_hub = spec.revision and not spec.folder  # a local LoRA folder has its base's revision
+    model = config.model if is_from_hub else Path(config.model).name
+    algorithm = Path(config.algorithm).name
+    if options := ", ".join(f"{name}={value}" for name, value in config.algorithm_kwargs.items()):
+        algorithm += f" ({options})"
+    attributes = [column["name"] for column in read_versioned_json(run_folder / PREDICTIONS / SCHEMA)["attributes"]]
+    what = f"a linear head on the frozen encoder {model}" if config.freeze_featurizer else f"the model {model}"
+    summary = (
+        f"This is {what}, trained with {algorithm} on {record.data['rows']['train']:,} rows by cdplugin "
+        f"{record.versions['cdplugin']}. Its classes are {listing(record.classes)}. It is scored on groups, "
+        f"each of which is a class with a value of {listing(attributes)}."
+    )
+    if words := config.dataset_kwargs.get("attribute_words"):
+        summary += f" has_words says whether a text holds one of these (attribute_words): {words}."
+    header, *rows = ([markdown_text(cell.strip()) for cell in row] for row in figure_rows(record.splits))
+    table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+    limits = (
+        f"Brackets are 95% intervals. Validation chose the model, by {config.val_metric}, so its figures are a little "
+        "high. It also calibrated the probabilities. The figures say nothing of other groups, or of data unlike "
+        "the training data."
+    )
+    blocks = [
+        f"# {markdown_text(model)} with {markdown_text(Path(config.algorithm).name)}",
+        markdown_text(summary),
+        "## Figures",
+        "\n".join(table),
+        *map(markdown_text, [limits, *notes_on(record.splits)]),
+        "## Use",
+        "Put the path of this folder in place of `THIS_FOLDER`.",
+        usage,
+    ]
+    if to == "huggingface":
+        task = "image-classification" if spec.modality == "image" else "text-classification"
+        base = f"base_model: {model}\n" if is_from_hub else ""
+        blocks.insert(0, f"---\nlibrary_name: transformers\npipeline_tag: {task}\n{base}---")
+    return "\n\n".join(blocks)
+
+
+def export_run(run: Any, out: Path, to: ExportFormat) -> None:
+    export_model(run.model, RunRecord.read(run.log_dir), run.log_dir, out, to)

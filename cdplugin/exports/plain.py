@@ -1,117 +1,93 @@
 """A run's model as one ordinary network, with trial inputs that an export of it must answer alike."""
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from cdplugin.core.errors import UserError
-from cdplugin.data.kinds import FEATURES, IMAGE, TEXT_PAIR
 from cdplugin.models.base import Classifier
-from cdplugin.models.embeddings import encoder_of, pooled_network
 from cdplugin.models.frozen import FrozenFeatures
+from cdplugin.models.huggingface import encoder_class
+from cdplugin.models.huggingface_images import ImageClassifier
 from cdplugin.models.huggingface_text import TextClassifier, Tokenize
 from cdplugin.models.pooled import PooledClassifier
-from cdplugin.predictors.run import Run
+from cdplugin.models.spec import ModelSpec
+from cdplugin.runs.record import RunRecord
 
+# For the code in a model card.
+OPENING_IMAGES = """def opened(path):
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+"""
 _TRIAL_TEXTS = ["The lid was very poor.", "Great!", "It was quick and sturdy, then it was broken. " * 60 + "Café"]
 
 
-@dataclass
-class Plain:
-    """`classifier` has the preprocessing of the run's own inputs, even if the run was frozen."""
+class PlainModel:
+    """A frozen run's head is put on its encoder.
 
-    run: Run
-    classifier: Classifier
-    network: Any  # for a Hugging Face text model, one that takes a tokenizer's tensors
-    trials: list[Any]
-    expected: np.ndarray  # the run's logits for those, divided by its temperature
+    `classifier` preprocesses the run's own inputs. Of a Hugging Face text model, `network` takes a tokenizer's tensors.
+    """
+
+    def __init__(self, model: Classifier, record: RunRecord) -> None:
+        assert record.model is not None
+        self.record, self.spec = record, record.model
+        self.classifier = model.preprocess.pretrained if isinstance(model.preprocess, FrozenFeatures) else model
+        # Tracing fixes its batch size, and its image processor keeps an image's shape, which the run did not.
+        if isinstance(self.classifier, ImageClassifier) and self.classifier.is_naflex:
+            raise UserError(f"{self.spec.name} is a NaFlex model, which neither format can hold. Use cdplugin predict.")
+        self.trials = _trials(self.spec)
+        self._expected = model.logits_of(self.trials) / record.temperature
+        self.network: Any = _with_head(self.classifier, model) if self.spec.is_frozen else model.network
 
     def check(self, logits: np.ndarray) -> None:
-        gap = np.abs(logits - self.expected).max()
-        if not gap <= 1e-3 * max(1, np.abs(self.expected).max()):
+        """They must be the run's for the trials, divided by its temperature."""
+        gap = np.abs(logits - self._expected).max()
+        if not gap <= 1e-3 * max(1, np.abs(self._expected).max()):
             raise UserError(
-                f"The export of {self.run.spec.name} gives other logits than the run (by {gap:.2g}), so it was not "
-                "kept. Try the other format, or use cdplugin predict."
+                f"The export of {self.spec.name} gives other logits than the run (by {gap:.2g}), so it was not kept. "
+                "Try the other format, or use cdplugin predict."
             )
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, steps: Tokenize) -> Any:
         """A copy that cuts texts where the run did, and gives just the tensors that the run's network was given."""
-        preprocess = self.classifier.preprocess
-        assert isinstance(preprocess, Tokenize)
-        names = ["input_ids", "attention_mask", "token_type_ids"][: 3 if preprocess.has_segments else 2]
-        tokenizer = copy.deepcopy(preprocess.tokenizer)
-        is_xlnet = self.classifier.network.config.model_type == "xlnet"
+        tokenizer = copy.deepcopy(steps.tokenizer)
         settings = {
-            "model_max_length": preprocess.max_length,
-            "model_input_names": names,
-            "padding_side": "left" if is_xlnet else "right",
+            "model_max_length": steps.max_length,
+            "model_input_names": ["input_ids", "attention_mask", "token_type_ids"][: 3 if steps.has_segments else 2],
+            "padding_side": "left" if self.classifier.network.config.model_type == "xlnet" else "right",
         }
         for name, value in settings.items():
             setattr(tokenizer, name, value)
         tokenizer.init_kwargs.update(settings)  # which is what gets saved
         return tokenizer
 
-    def text_steps(self) -> dict[str, str]:
-        """What is done to a text before its tokenizer sees it."""
-        preprocess = self.classifier.preprocess
-        assert isinstance(preprocess, Tokenize)
-        return {"prompt": preprocess.prompt, "hidden_markers": getattr(preprocess._markers, "pattern", "")}
 
-    def tokenized(self, tokenizer: Any, n_trials: int | None = None) -> dict[str, Tensor]:
-        prompt = self.text_steps()["prompt"]
-        texts = [prompt + x if isinstance(x, str) else (prompt + x[0], x[1]) for x in self.trials[:n_trials]]
-        return dict(tokenizer(texts, padding=True, truncation=True, return_tensors="pt"))
-
-
-def plain_model(run: Run) -> Plain:
-    _refuse_naflex(run)
-    trials = _trials(run)
-    expected, classifier = run.logits_of(iter(trials)) / run.temperature, run.model
-    if not isinstance(classifier.preprocess, FrozenFeatures):
-        return Plain(run, classifier, classifier.network, trials, expected)
-    head, encoder = _folded_head(run.model), classifier.preprocess.pretrained
-    network = encoder.network
-    if isinstance(encoder, TextClassifier) and not isinstance(network, PooledClassifier):
-        network = _mean_pooled(run, network)
-    network.set_submodule("classifier" if isinstance(network, PooledClassifier) else encoder.last_layer_name(), head)
-    return Plain(run, encoder, network, trials, expected)
-
-
-def _refuse_naflex(run: Run) -> None:
-    """Tracing fixes its batch size, and its image processor keeps an image's shape, which the run did not."""
-    preprocess = run.model.preprocess
-    network = (preprocess.pretrained if isinstance(preprocess, FrozenFeatures) else run.model).network
-    config = getattr(network.encoder if isinstance(network, PooledClassifier) else network, "config", None)
-    if getattr(config, "model_type", "").startswith("siglip2"):
-        raise UserError(f"{run.spec.name} is a NaFlex model, which neither format can hold. Use cdplugin predict.")
-
-
-def _trials(run: Run) -> list[Any]:
+def _trials(spec: ModelSpec) -> list[Any]:
     rng = np.random.default_rng(0)
-    if run.inputs.kind is FEATURES:
-        return list(rng.normal(size=(3, run.spec.n_features or 0)).astype(np.float32))
-    if run.inputs.kind is IMAGE:
+    if spec.modality == "features":
+        return list(rng.normal(size=(3, spec.n_features or 0)).astype(np.float32))
+    if spec.modality == "image":
         patches = (Image.fromarray(rng.integers(256, size=(24, 24, 3), dtype=np.uint8)) for _ in range(3))
         return [patch.resize((300, 260), Image.Resampling.NEAREST) for patch in patches]
-    if run.inputs.kind is TEXT_PAIR:
+    if spec.modality == "text_pair":
         return list(zip(_TRIAL_TEXTS, _TRIAL_TEXTS[1:] + _TRIAL_TEXTS[:1], strict=True))
     return _TRIAL_TEXTS
 
 
-def _folded_head(frozen: Classifier) -> nn.Linear:
-    """Standardising and the linear head, as one layer."""
-    standardise, head = frozen.network.standardise, copy.deepcopy(frozen.network.head)
+def _with_head(encoder: Classifier, frozen: Classifier) -> nn.Module:
+    """The encoder's network, ending in one layer that does the standardising and the head's work."""
+    standardise, head, network = frozen.network.standardise, frozen.network.head, encoder.network
     weight = head.weight.double() / standardise.scale.double()
     head.load_state_dict({"weight": weight, "bias": head.bias.double() - weight @ standardise.mean.double()})
-    return head
-
-
-def _mean_pooled(run: Run, network: Any) -> Any:
-    kind, config = encoder_of(copy.deepcopy(network.config))
-    encoder = kind(config)
-    encoder.load_state_dict(network.base_model.state_dict(), strict=False)  # a pooler or a decoder is unused
-    return pooled_network(run.spec, encoder, None).eval()
+    if isinstance(encoder, TextClassifier) and not isinstance(network, PooledClassifier):  # read by its mean state
+        kind, config = encoder_class(copy.deepcopy(network.config))
+        body = kind(config)
+        body.load_state_dict(network.base_model.state_dict(), strict=False)  # a pooler or a decoder is unused
+        network = PooledClassifier.around(body, head.out_features).eval()
+    network.set_submodule("classifier" if isinstance(network, PooledClassifier) else encoder.last_layer_name(), head)
+    return network

@@ -1,6 +1,7 @@
-"""model.onnx, with preprocessing.json to say what it must be fed."""
+"""model.onnx, with preprocessing.json to say what it must be fed, and the card's code that feeds it."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,143 +9,230 @@ import torch
 from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, first_line
+from cdplugin.core.labels import typed_classes
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.records import NUMBER
 from cdplugin.data.spellings import MISSING_AMONG_NUMBERS
 from cdplugin.data.stored import FORMAT
 from cdplugin.data.tables import ALWAYS_MISSING
 from cdplugin.data.writing import write_json
-from cdplugin.exports import card as code
-from cdplugin.exports.plain import Plain
-from cdplugin.models.huggingface_text import TextClassifier
+from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
+from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
 from cdplugin.models.small import HashedWords, Vectors
 from cdplugin.models.tokens import Tokens
 
+_USAGE = """```python
+import json
+
+import numpy as np
+import onnxruntime
+{imports}
+
+steps = json.load(open("THIS_FOLDER/preprocessing.json", encoding="utf-8"))
+inputs = {example}
+{preparing}
+(logits,) = onnxruntime.InferenceSession("THIS_FOLDER/model.onnx").run(["logits"], feed)
+print([steps["classes"][k] for k in logits.argmax(axis=1)])
+```
+
+The softmax of the logits gives the probabilities, which are calibrated on validation.
+"""
+_EXAMPLES = {
+    "text": '["A text."]',
+    "text_pair": '[("The first text.", "The second text.")]',
+    "image": '["photo.jpg"]',
+    "features": '[{}]  # a dict for each row, by column. What is absent, None, NaN or "" counts as empty.',
+}
+_TOKENIZING = """import re
+import unicodedata
+from tokenizers import Tokenizer
+
+
+
+def tidy(text):
+    text = unicodedata.normalize("NFC", text.strip().replace("\\r\\n", "\\n"))
+    return re.sub(steps["hidden_markers"] or "(?!)", lambda found: found[0][:-1] + " " + found[0][-1], text)
+
+
+prompt = steps["prompt"]
+texts = [prompt + tidy(x) if isinstance(x, str) else (prompt + tidy(x[0]), tidy(x[1])) for x in inputs]
+encoded = Tokenizer.from_file("THIS_FOLDER/tokenizer.json").encode_batch(texts)  # which pads and cuts by itself
+fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+feed = {name: np.array([getattr(one, fields[name]) for one in encoded]) for name in steps["inputs"]}"""
+_HASHING = """import regex
+import unicodedata
+import zlib
+
+rows = []
+for x in inputs:
+    texts = [unicodedata.normalize("NFC", text) for text in ([x] if isinstance(x, str) else x)]
+    found = [regex.findall(steps["word_pattern"], text.lower())[: steps["max_length"] // len(texts)] for text in texts]
+    words = [prefix + word for prefix, own in zip(steps["prefixes"], found) for word in own] or [""]
+    rows.append([zlib.crc32(word.encode()) % steps["n_buckets"] for word in words])
+feed = {"input_ids": np.array([row + [-1] * (max(map(len, rows)) - len(row)) for row in rows])}"""
+_SCALING_PIXELS = f"""from PIL import Image, ImageOps
+
+
+
+{OPENING_IMAGES}
+
+rows = []
+for x in inputs:
+    image = opened(x)
+    for step in steps["steps"]:
+        height, width = step["height"], step["width"]
+        if step["name"] == "resize":
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+        else:
+            top, left = round((image.height - height) / 2), round((image.width - width) / 2)
+            image = image.crop((left, top, left + width, top + height))
+    rows.append(((np.asarray(image) / 255 - steps["mean"]) / steps["std"]).transpose(2, 0, 1))
+feed = {{"pixel_values": np.array(rows, np.float32)}}"""
+_SCALING_COLUMNS = """import re
+import unicodedata
+from datetime import datetime, timezone
+from decimal import Decimal
+
+
+
+def key_of(value):
+    key = "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
+    if re.fullmatch(steps["number_pattern"], key):
+        return f"{Decimal(key).normalize():f}"
+    return "" if key in steps["empty"] else {"true": "1", "false": "0"}.get(key, key)
+
+
+def seconds_of(value, column):
+    text = str(value).strip()
+    if column["date_format"] == "duration":
+        parts = re.fullmatch(r"(?:(-?\\d+) days?,? \\+?)?(\\d+):(\\d+)(?::(.+))?", text).groups("0")
+        return sum(float(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1)))
+    is_iso = re.match(r"\\d{4}-\\d\\d-\\d\\d", text) or column["date_format"] == "ISO8601"
+    time = datetime.fromisoformat(text) if is_iso else datetime.strptime(text, column["date_format"])
+    return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()  # without a zone, it is UTC
+
+
+rows = []
+for x in inputs:
+    row = []
+    for column in steps["columns"]:
+        value = x.get(column["name"])
+        if column["kind"] == "category":
+            key = key_of(value)
+            row += [key == category for category in column["categories"]]
+        else:
+            if not np.ndim(value) and key_of(value) in [*steps["empty_among_numbers"], "nat"]:
+                value = None
+            if column["kind"] == "time" and key_of(value):
+                value = seconds_of(value, column)
+            numbers = np.array(value if np.ndim(value) else key_of(value) or np.nan, float)
+            row += list(np.nan_to_num((numbers - column["mean"]) / column["scale"]))
+            row += [np.isnan(numbers).all()] if column["marks_empty"] else []
+    rows.append(row)
+feed = {"features": np.array(rows, np.float32)}"""
+
 
 class _Graph(NamedTuple):
-    """What to export for one kind of model. The first dimension of each input varies, and of tokens the second too."""
+    """What to export for one kind of input. The first dimension of each tensor varies, and of tokens the second too."""
 
-    network: nn.Module
-    feed: dict[str, Tensor]  # for all trials
-    example: dict[str, Tensor]  # of another size, to trace with
-    steps: dict[str, Any]
-    usage: dict[str, str]
-
-
-class _FromTokens(nn.Module):
-    """A Hugging Face network that takes its tensors in order, and gives the logits alone."""
-
-    def __init__(self, network: nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.network, self.names = network, names
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return self.network(**dict(zip(self.names, tensors, strict=True))).logits
-
-
-class _FromHashes(nn.Module):
-    """bag_of_words would trim a bare tensor to its longest text, and tracing would fix that length."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.network(Tokens(ids, []))
+    feed: Callable[[list[Any]], dict[str, Tensor]]  # from inputs
+    logits: Callable[..., Tensor]  # from those tensors, by name
+    steps: dict[str, object]  # for preprocessing.json
+    code: str  # its imports, an empty line, and what makes the feed
 
 
 class _Calibrated(nn.Module):
-    """Divides the logits by the run's temperature, whatever a network ends in."""
+    """Takes the graph's tensors in order, and divides its logits by the run's temperature."""
 
-    def __init__(self, network: nn.Module, temperature: float) -> None:
+    def __init__(self, plain: PlainModel, graph: _Graph, names: list[str]) -> None:
         super().__init__()
-        self.network, self.temperature = network, temperature
+        self.network, self.temperature = plain.network, plain.record.temperature  # the first holds the weights
+        self.logits, self.names = graph.logits, names
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        return self.network(*tensors) / self.temperature
+        return self.logits(**dict(zip(self.names, tensors, strict=True))) / self.temperature
 
 
-def write_onnx(plain: Plain, folder: Path) -> str:
+def write_onnx(plain: PlainModel, folder: Path) -> str:
     """Returns how to use the folder, in Markdown."""
     graph, file = _graph(plain, folder), str(folder / "model.onnx")
-    names = list(graph.feed)
-    axes = {name: {0: "batch"} if graph.feed[name].is_floating_point() else {0: "batch", 1: "length"} for name in names}
+    feed, traced = graph.feed(plain.trials), graph.feed(plain.trials[:2])  # of another size, which must not be fixed
+    axes = {name: {0: "batch"} if x.is_floating_point() else {0: "batch", 1: "length"} for name, x in feed.items()}
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # its errors become our message
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                _Calibrated(graph.network, plain.run.temperature).eval(),
-                tuple(graph.example.values()),
+                _Calibrated(plain, graph, list(feed)).eval(),
+                tuple(traced.values()),
                 file,
-                input_names=names,
+                input_names=list(feed),
                 output_names=["logits"],
                 dynamic_axes={**axes, "logits": {0: "batch"}},
                 dynamo=False,
             )
         session = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        (logits,) = session.run(None, {name: tensor.numpy() for name, tensor in graph.feed.items()})
+        (logits,) = session.run(None, {name: tensor.numpy() for name, tensor in feed.items()})
     except OSError:
         raise
     except Exception as error:  # the exporter and the runtime each have errors of their own
-        cause = first_line(error)
-        raise UserError(f"ONNX cannot express {plain.run.spec.name} ({cause}). Use cdplugin predict.") from None
+        raise UserError(f"ONNX cannot express {plain.spec.name} ({first_line(error)}). Use cdplugin predict.") from None
     plain.check(logits)
-    described = {"format": FORMAT, "classes": plain.run.classes, "kind": plain.run.spec.modality, "inputs": names}
+    classes = typed_classes(plain.record.classes, plain.record.class_type)
+    described = {"format": FORMAT, "classes": classes, "kind": plain.spec.modality, "inputs": list(feed)}
     write_json(folder / "preprocessing.json", described | graph.steps)
-    return code.ONNX.format(**graph.usage)
+    imports, _, preparing = graph.code.partition("\n\n")
+    return _USAGE.format(imports=imports, example=_EXAMPLES[plain.spec.modality], preparing=preparing)
 
 
-def _graph(plain: Plain, folder: Path) -> _Graph:
-    preprocess = plain.classifier.preprocess
-    example = '("The first text.", "The second text.")' if plain.run.spec.modality == "text_pair" else '"A text."'
-    if isinstance(plain.classifier, TextClassifier):
-        return _tokenizer_graph(plain, folder, example)
-    if isinstance(preprocess, HashedWords):
-        ids = [preprocess.collate(preprocess.once(trials)).ids for trials in (plain.trials, plain.trials[:2])]
-        steps: dict[str, Any] = {"word_pattern": preprocess.WORD.pattern, "prefixes": ["", preprocess.SECOND]}
-        steps |= {"max_length": preprocess.max_length, "n_buckets": preprocess.n_buckets}
-        notes, imports = "A word's id is its CRC-32, and -1 pads.", "import regex\nimport unicodedata\nimport zlib\n"
-        usage = {"imports": imports, "preparing": code.HASHING.format(example=example), "notes": notes}
-        return _Graph(_FromHashes(plain.network), {"input_ids": ids[0]}, {"input_ids": ids[1]}, steps, usage)
-    if isinstance(preprocess, ImagePreprocess):
-        name, notes = "pixel_values", "Images are turned upright, and laid on white."
-        steps = {"steps": [{"name": step, "height": size[0], "width": size[1]} for step, size in preprocess.steps]}
-        steps |= {"mean": list(preprocess.mean), "std": list(preprocess.std)}
-        usage = {"imports": "from PIL import Image, ImageOps\n", "preparing": code.SCALING_PIXELS, "notes": notes}
-    elif isinstance(preprocess, Vectors):
-        name, steps = "features", {"columns": plain.run.inputs.encoding.columns}
-        steps |= {"number_pattern": NUMBER.pattern, "empty": sorted(ALWAYS_MISSING)}
-        steps |= {"empty_among_numbers": sorted(MISSING_AMONG_NUMBERS)}
-        notes = "A vector is a list of numbers, and a time without a zone counts as UTC."
-        imports = (
-            "import re\nimport unicodedata\nfrom datetime import datetime, timezone\nfrom decimal import Decimal\n"
+def _graph(plain: PlainModel, folder: Path) -> _Graph:
+    def of_one_tensor(name: str, steps: dict[str, object], code: str) -> _Graph:
+        return _Graph(lambda x: {name: torch.stack(own.once(x))}, lambda **x: plain.classifier(x[name]), steps, code)
+
+    own = plain.classifier.preprocess
+    if isinstance(own, Tokenize):
+        return _of_tokens(plain, own, folder)
+    if isinstance(own, HashedWords):
+        words = {"word_pattern": own.word.pattern, "prefixes": ["", own.SECOND]}
+        return _Graph(
+            lambda inputs: {"input_ids": own.collate(own.once(inputs)).ids},
+            lambda input_ids: plain.network(Tokens(input_ids, [])),  # a bare tensor's length would be traced as fixed
+            words | {"max_length": own.max_length, "n_buckets": own.n_buckets},
+            _HASHING,
         )
-        usage = {"imports": imports, "preparing": code.SCALING_COLUMNS, "notes": notes}
-    else:
-        raise UserError(
-            f"{plain.run.spec.name} prepares its inputs with a function of its own, which an export cannot describe. "
-            "Use cdplugin predict."
-        )
-    batch = torch.stack(preprocess.once(plain.trials))
-    return _Graph(plain.classifier, {name: batch}, {name: batch[:2]}, steps, usage)
+    if isinstance(own, ImagePreprocess):
+        sizes = [{"name": name, "height": height, "width": width} for name, (height, width) in own.steps]
+        return of_one_tensor("pixel_values", {"steps": sizes, "mean": own.mean, "std": own.std}, _SCALING_PIXELS)
+    if isinstance(own, Vectors):
+        columns = plain.record.data.get("features") or [unscaled(plain.spec.n_features or 0)]
+        empty = {"empty": sorted(ALWAYS_MISSING), "empty_among_numbers": sorted(MISSING_AMONG_NUMBERS)}
+        steps: dict[str, object] = {"columns": columns, "number_pattern": NUMBER.pattern, **empty}
+        return of_one_tensor("features", steps, _SCALING_COLUMNS)
+    raise UserError(
+        f"{plain.spec.name} prepares its inputs with a function of its own, which an export cannot describe. "
+        "Use cdplugin predict."
+    )
 
 
-def _tokenizer_graph(plain: Plain, folder: Path, example: str) -> _Graph:
-    tokenizer = plain.tokenizer()
+def _of_tokens(plain: PlainModel, own: Tokenize, folder: Path) -> _Graph:
+    tokenizer = plain.tokenizer(own)
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"The tokenizer of {plain.run.spec.name} has no tokenizer.json. Use --to huggingface.")
-    names = tokenizer.model_input_names
-    feed, traced = ({name: plain.tokenized(tokenizer, n)[name] for name in names} for n in (None, 2))
+        raise UserError(f"The tokenizer of {plain.spec.name} has no tokenizer.json. Use --to huggingface.")
+
+    def feed(inputs: list[Any]) -> dict[str, Tensor]:
+        texts = [own.prompt + x if isinstance(x, str) else (own.prompt + x[0], x[1]) for x in inputs]
+        encoded = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+        return {name: encoded[name] for name in tokenizer.model_input_names}
+
+    feed(plain.trials)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))  # it pads and cuts as it just did
-    notes = "The tokenizer pads and cuts by itself."
-    preparing = code.TOKENIZING.format(example=example)
-    usage = {
-        "imports": "import re\nimport unicodedata\nfrom tokenizers import Tokenizer\n",
-        "preparing": preparing,
-        "notes": notes,
-    }
-    steps = {"tokenizer": "tokenizer.json", "max_length": tokenizer.model_max_length, **plain.text_steps()}
-    return _Graph(_FromTokens(plain.network, names), feed, traced, steps, usage)
+    steps: dict[str, object] = {"tokenizer": "tokenizer.json", "max_length": own.max_length}
+    steps |= {"prompt": own.prompt, "hidden_markers": own.hidden_markers}
+    return _Graph(feed, lambda **tensors: plain.network(**tensors).logits, steps, _TOKENIZING)
+
+
+def unscaled(width: int) -> dict[str, object]:
+    """The one column of a dataset that made its vectors by itself."""
+    return {"name": "features", "kind": "vector", "mean": [0.0] * width, "scale": [1.0] * width, "marks_empty": False}

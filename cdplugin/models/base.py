@@ -1,17 +1,23 @@
 """What a host needs of a model: a network, and the preprocessing that feeds it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
+from cdplugin.data.kinds import IMAGE, TEXT
 from cdplugin.models.spec import DEFAULT_LENGTH as DEFAULT_LENGTH
 from cdplugin.models.spec import ModelSpec as ModelSpec
 from cdplugin.models.spec import TrainedSpec as TrainedSpec
 from cdplugin.models.spec import preprocessing_of as preprocessing_of
+from cdplugin.models.tokens import Preprocess as Preprocess
+from cdplugin.models.tokens import to_device
 
+_IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -31,34 +37,6 @@ def _pause(module: nn.Module, inputs: Any) -> None:
 def _go_on(module: nn.Module, inputs: Any, output: Any) -> None:
     if vars(module).pop("is_paused", False):
         module.training = True
-
-
-class Preprocess:
-    """Turns one raw input into a tensor, and tensors into a batch."""
-
-    varies_in_length = False  # if so, inputs are hashable, and evaluation sorts the distinct ones by length
-    n_gpu_workers = 4  # the loader workers that keep a GPU busy
-    runs_in_workers = True
-
-    def __call__(self, x: Any) -> Tensor:
-        raise NotImplementedError
-
-    def for_training(self, x: Any) -> Tensor:
-        return self(x)
-
-    def collate(self, items: list[Tensor]) -> Any:
-        return torch.stack(items)
-
-    def prime(self, inputs: Iterable[Any]) -> None:
-        """A chance to do the work for many inputs at once."""
-
-    def once(self, inputs: Sequence[Any]) -> list[Tensor]:
-        """For inputs that will not come again, so that nothing is kept of them."""
-        return [self(x) for x in inputs]
-
-    def padded(self, x: Any) -> Tensor:
-        """At one shape for all inputs, for loaders that can only stack."""
-        return self(x)
 
 
 class _Function(Preprocess):
@@ -114,6 +92,17 @@ class Classifier(nn.Module):
                     module.eval()
         return self
 
+    @torch.no_grad()
+    def logits_of(self, inputs: Iterable[Any]) -> np.ndarray:
+        """For any number of inputs, of which nothing is kept. Without any, there are no columns either."""
+        stream, device, parts = iter(inputs), next(self.parameters()).device, []
+        for first in stream:
+            size = _IMAGES_AT_ONCE if IMAGE.holds(first) else _OTHERS_AT_ONCE
+            items = self.preprocess.once([first, *islice(stream, size - 1)])
+            budget = TEXT.length_a_batch if self.preprocess.varies_in_length else len(items) * len(items[0])
+            parts.append(self.preprocess.in_batches(items, budget, lambda x: self(to_device(x, device)).cpu().numpy()))
+        return np.concatenate(parts, dtype=float) if parts else np.empty((0, 0))
+
     def find_head(self) -> str | None:
         return self._head_name or next(reversed(self._linear_layers()), None)
 
@@ -141,9 +130,9 @@ class Classifier(nn.Module):
             )
         return logits, seen[-1][0]
 
-    def _linear_layers(self) -> list[str]:
-        return [name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)]
-
     def pretrained_features(self, batch: Any) -> Tensor:
         """Features that no freshly initialised layer has touched."""
         return self.features(batch)
+
+    def _linear_layers(self) -> list[str]:
+        return [name for name, module in self.network.named_modules() if isinstance(module, nn.Linear)]

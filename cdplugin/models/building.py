@@ -1,56 +1,89 @@
-"""From a name to a Classifier."""
+"""From a name to a Classifier: a registered model, or a pretrained one of any family."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
+
+import torch
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import checked_with_common, options_of
-from cdplugin.models import sources
-from cdplugin.models.base import Classifier, ModelSpec
-from cdplugin.models.embeddings import published_embedding
+from cdplugin.models.base import Classifier
+from cdplugin.models.checkpoints import Checkpoint, checkpoint_of, places
+from cdplugin.models.family import Family, Settings
 from cdplugin.models.hub import commit_of
-from cdplugin.models.sources import Checkpoint, Source
+from cdplugin.models.huggingface import HuggingFace
+from cdplugin.models.pixels import size_refusal
+from cdplugin.models.spec import ModelSpec
+from cdplugin.models.timm_models import Timm
+from cdplugin.models.torchvision_models import Torchvision
 
+FAMILIES: list[type[Family[Any]]] = [Torchvision, Timm, HuggingFace]  # the first that accepts a model has it
+
+ModelOptions = Mapping[str, Any]  # --model_kwargs
 _FIELDS = [field.name for field in fields(ModelSpec)]
 _KEPT = ["revision", *_FIELDS[_FIELDS.index("folder") :]]
+
+
+def build_model(spec: ModelSpec, options: ModelOptions) -> Classifier:
+    own, common = checked_model_options(spec.name, options)
+    model = _builder(spec.name)(spec, **own)
+    if not isinstance(model, Classifier):
+        raise UserError(f"The model {spec.name} must return a cdplugin.Classifier, not {type(model).__name__}.")
+    return with_common_options(model, **common)
 
 
 def pretrained_model(
     spec: ModelSpec, *, pretrained: bool = True, packed: bool = True, revision: str | None = None, **settings: Any
 ) -> Classifier:
     """Any Hugging Face encoder, timm or torchvision classifier, by name or folder."""
-    source = sources.source_of(replace(spec, revision=spec.revision or revision))
-    spec = _with_preprocessing(spec, source, settings)
-    if spec.has_own_weights and isinstance(source, Checkpoint) and not sources.has_weights(source.weights):
+    encoder = _encoder_of(replace(spec, revision=spec.revision or revision))
+    if spec.has_own_weights and isinstance(encoder.source, Checkpoint) and not encoder.source.has_weights:
         pretrained = False
-    if _is_for_transformers(source):
-        from cdplugin.models import huggingface
-
-        model = huggingface.load(spec, source, pretrained, packed, settings)
-    else:
-        from cdplugin.models import vision
-
-        model = vision.load(spec, source, pretrained, settings)
-    if spec.modality == "image":
-        _check_image_size(spec, model)
+    model = encoder.build(encoder.published(spec, settings), settings, pretrained, packed)
+    if spec.modality == "image" and (refusal := size_refusal(model)):
+        raise UserError(
+            f"{spec.name} cannot read images of this size ({refusal}). Check --target_resolution and --transform."
+        )
     return model
 
 
-def pinned(spec: ModelSpec, options: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> ModelSpec:
+def with_common_options(model: Classifier, *, freeze_batchnorm: bool = False) -> Classifier:
+    """Options that every model takes."""
+    model.freeze_batchnorm = freeze_batchnorm
+    return model
+
+
+def published_classifier(spec: ModelSpec) -> Classifier | None:
+    """A fine-tuned model as its makers use it, or None unless its files hold all its weights."""
+    with torch.random.fork_rng(devices=[]):
+        return _encoder_of(spec).as_it_is(spec)
+
+
+def checked_model_options(name: str, options: ModelOptions) -> tuple[Settings, Settings]:
+    """The model's own options, and the common ones."""
+    return checked_with_common(_builder(name), with_common_options, options, name)
+
+
+def library_settings(name: str, options: ModelOptions) -> Settings:
+    """Those options of a pretrained model that its library reads."""
+    own, _ = checked_model_options(name, options)
+    return {key: value for key, value in own.items() if key not in options_of(pretrained_model)}
+
+
+def pinned(spec: ModelSpec, options: ModelOptions, stored: Mapping[str, Any] | None = None) -> ModelSpec:
     """`spec` as a run stores it. A run that has begun gives the `model` of its record, and gets that model again."""
     spec = as_begun(spec, stored)
     if spec.name in registry.models:
         return spec
     spec = located(spec, options)
-    source = sources.source_of(spec)
+    encoder = _encoder_of(spec)
     if spec.identity is None and not stored:  # what is there now need not be what a run began with
-        spec = replace(spec, identity=sources.identity_of(source), setup_identity=sources.setup_identity_of(source))
-    own, _ = checked_model_options(spec.name, options)
-    return _with_preprocessing(spec, source, {k: v for k, v in own.items() if k not in options_of(pretrained_model)})
+        spec = replace(spec, identity=encoder.identity(), setup_identity=encoder.setup_identity())
+    return encoder.published(spec, library_settings(spec.name, options))
 
 
 def as_begun(spec: ModelSpec, stored: Mapping[str, Any] | None) -> ModelSpec:
@@ -60,36 +93,23 @@ def as_begun(spec: ModelSpec, stored: Mapping[str, Any] | None) -> ModelSpec:
     return replace(spec, **{name: stored[name] for name in _KEPT if name in stored})
 
 
-def encoder_identity(name: str, options: Mapping[str, Any]) -> str | None:
+def encoder_identity(name: str, options: ModelOptions) -> str | None:
     """The `identity` that a run would store if it began now."""
-    if name in registry.models:
-        return None
-    is_bare = sources.is_library_name(name)
-    return sources.identity_of(name if is_bare else sources.checkpoint_of(name, options.get("revision")))
+    return None if name in registry.models else _found(name, options.get("revision"), may_be_bare=True).identity()
 
 
-def located(spec: ModelSpec, options: Mapping[str, Any], run_folder: Path | None = None) -> ModelSpec:
+def located(spec: ModelSpec, options: ModelOptions, run_folder: Path | None = None) -> ModelSpec:
     """`spec` with the folder or the hub's commit of its encoder, which must be the one that it knows."""
     if spec.name in registry.models:
         return spec
-    asked, has_begun = options.get("revision"), bool(spec.identity or spec.revision)
-    spec = replace(spec, revision=spec.revision or asked)
-    if not spec.folder and os.path.isabs(spec.name):  # nothing would tell it from another folder of its name
-        run_folder = None
-    places = sources.places(spec.name, spec.folder, run_folder) if spec.folder or not has_begun else ()
-    folders: list[str | None] = [os.path.abspath(place) for place in places if sources.is_model_folder(place)]
-    if spec.folder and not folders:
-        raise UserError(
-            f"This run needs its encoder {spec.name}, which is no longer in {spec.folder}. Put it back, or into the "
-            "run's folder."
-        )
-    for folder in dict.fromkeys(folders or [None]):
-        source = sources.source_of(replace(spec, folder=folder))
-        is_from_the_hub = isinstance(source, Checkpoint) and (folder is None or source.base is not None)
-        commit = commit_of(source.weights) if isinstance(source, Checkpoint) and is_from_the_hub else None
+    asked, folders = options.get("revision"), _folders_of(spec, run_folder)
+    for folder in folders or [None]:
+        encoder = _encoder_of(replace(spec, folder=folder, revision=spec.revision or asked))
+        files = encoder.source
+        commit = commit_of(files.weights) if isinstance(files, Checkpoint) and (files.base or not folder) else None
         if asked and not commit:
             raise UserError(f"revision applies to a model from the Hugging Face hub, and {spec.name} is none. Drop it.")
-        if _is_the_same(spec, source):
+        if _is_the_same(spec, encoder):
             return replace(spec, folder=folder, revision=commit)
     what = "configuration or tokenizer" if spec.has_own_weights else "weights or settings"
     raise UserError(
@@ -98,63 +118,40 @@ def located(spec: ModelSpec, options: Mapping[str, Any], run_folder: Path | None
     )
 
 
-def _is_the_same(spec: ModelSpec, source: Source) -> bool:
+def _folders_of(spec: ModelSpec, run_folder: Path | None) -> list[str]:
+    """Those that may hold its encoder, the likeliest first."""
+    if not spec.folder and (spec.identity or spec.revision):  # it began with a hub's or a library's model
+        return []
+    if not spec.folder and os.path.isabs(spec.name):  # nothing would tell it from another folder of its name
+        run_folder = None
+    folders = list(dict.fromkeys(map(os.path.abspath, places(spec.name, spec.folder, run_folder))))
+    if spec.folder and not folders:
+        raise UserError(
+            f"This run needs its encoder {spec.name}, which is no longer in {spec.folder}. Put it back, or into the "
+            "run's folder."
+        )
+    return folders
+
+
+def _is_the_same(spec: ModelSpec, encoder: Family[Any]) -> bool:
     if spec.identity is None:
         return True
     if spec.has_own_weights:
-        return sources.setup_identity_of(source) == spec.setup_identity
-    return sources.identity_of(source) == spec.identity
+        return encoder.setup_identity() == spec.setup_identity
+    return encoder.identity() == spec.identity
 
 
-def _is_for_transformers(source: Source) -> TypeGuard[Checkpoint]:
-    return isinstance(source, Checkpoint) and "architecture" not in source.config
-
-
-def _with_preprocessing(spec: ModelSpec, source: Source, settings: dict[str, Any]) -> ModelSpec:
-    """What `spec` leaves open is as the encoder was published."""
-    if not _is_for_transformers(source):
-        from cdplugin.models import vision
-
-        return _filled(spec, {"pooling": "plain", **vision.published_pixels(source, settings)._asdict()})
-    spec = _filled(spec, published_embedding(spec, source))
-    if spec.modality == "image" and spec.image_size is None:
-        from cdplugin.models.huggingface import published_pixels
-
-        return _filled(spec, published_pixels(spec, source, settings)._asdict())
-    return spec
-
-
-def _filled(spec: ModelSpec, facts: dict[str, Any]) -> ModelSpec:
-    return replace(spec, **{name: value for name, value in facts.items() if getattr(spec, name) is None})
-
-
-def _check_image_size(spec: ModelSpec, model: Classifier) -> None:
-    from cdplugin.models.pixels import size_refusal
-
-    if refusal := size_refusal(model):
-        raise UserError(
-            f"{spec.name} cannot read images of this size ({refusal}). Check --target_resolution and --transform."
-        )
-
-
-def with_common_options(model: Classifier, *, freeze_batchnorm: bool = False) -> Classifier:
-    """Options that every model takes."""
-    model.freeze_batchnorm = freeze_batchnorm
-    return model
-
-
-def checked_model_options(name: str, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's own options, and the common ones."""
-    return checked_with_common(_builder(name), with_common_options, options, name)
-
-
-def build_model(spec: ModelSpec, options: Mapping[str, Any]) -> Classifier:
-    own, common = checked_model_options(spec.name, options)
-    model = _builder(spec.name)(spec, **own)
-    if not isinstance(model, Classifier):
-        raise UserError(f"The model {spec.name} must return a cdplugin.Classifier, not {type(model).__name__}.")
-    return with_common_options(model, **common)
-
-
-def _builder(name: str) -> Any:
+def _builder(name: str) -> Callable[..., object]:
     return registry.models.load(name) if name in registry.models else pretrained_model
+
+
+def _encoder_of(spec: ModelSpec) -> Family[Any]:
+    if spec.modality == "features":
+        raise UserError(f"The model {spec.name} does not read features, which this dataset holds. Use linear or mlp.")
+    return _found(spec.folder or spec.name, spec.revision, may_be_bare=spec.modality == "image")
+
+
+def _found(name: str, revision: str | None, may_be_bare: bool) -> Family[Any]:
+    is_bare = may_be_bare and "/" not in name and not Path(name).is_dir()
+    source = name if is_bare and any(family.accepts(name) for family in FAMILIES) else checkpoint_of(name, revision)
+    return next(family for family in FAMILIES if family.accepts(source))(source)

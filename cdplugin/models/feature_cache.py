@@ -21,10 +21,14 @@ from torch import Tensor, nn
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.kinds import InputKind
 from cdplugin.data.writing import atomic
-from cdplugin.models.base import Classifier, ModelSpec
-from cdplugin.models.tokens import batches_by_length, to_device
+from cdplugin.models.base import Classifier
+from cdplugin.models.spec import ModelSpec
+from cdplugin.models.tokens import to_device
 
 _ROWS_WORTH_AN_EXPORT = 128  # exporting ResNet-50 takes about as long as these save
+_CACHE_FORMAT = 2
+_WITHOUT_EFFECT = ("n_classes", "classes", "n_features", "revision", "folder", "setup_identity")
+_N_LOCKS = 64
 log = logging.getLogger(__name__)
 
 
@@ -35,7 +39,7 @@ class Encoder:
     """
 
     def __init__(self, model: Classifier, kind: InputKind, device: torch.device) -> None:
-        self.preprocess = model.preprocess
+        self._preprocess = model.preprocess
         self._network, self._device = _Features(model).to(device).eval(), device
         self._budget = kind.length_a_batch if device.type == "cpu" else 16 * kind.length_a_batch
         self._may_export = device.type == "cpu" and _is_convolutional(model)
@@ -45,12 +49,10 @@ class Encoder:
     def __call__(self, items: Sequence[Tensor]) -> np.ndarray:
         """A row of features for each preprocessed input."""
         if self._may_export and len(items) >= _ROWS_WORTH_AN_EXPORT:
-            self._may_export, self._exported = False, _exported(self._network, self.preprocess.collate([*items[:3]]))
-        batches = batches_by_length([len(item) for item in items], self._budget)
+            self._may_export, self._exported = False, _exported(self._network, self._preprocess.collate([*items[:3]]))
         # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
         encode = self._exported if self._exported and len(items) > 1 else self._in_torch
-        parts = [encode(self.preprocess.collate([items[i] for i in positions])) for positions in batches]
-        return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
+        return self._preprocess.in_batches(items, self._budget, encode)
 
     def _in_torch(self, batch: Any) -> np.ndarray:
         with torch.autocast(self._device.type, enabled=False):
@@ -92,11 +94,6 @@ def _exported(network: nn.Module, trial: Tensor) -> Callable[[Tensor], np.ndarra
         log.info("ONNX Runtime cannot run this encoder (%s), so torch does.", type(error).__name__)
         return None
     return run
-
-
-_CACHE_FORMAT = 2
-_WITHOUT_EFFECT = ("n_classes", "classes", "n_features", "revision", "folder", "setup_identity")
-_N_LOCKS = 64
 
 
 def cache_name(spec: ModelSpec, options: Mapping[str, Any]) -> str:

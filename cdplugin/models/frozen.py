@@ -1,11 +1,12 @@
 """A linear head on features that are computed once and kept on disk."""
 
+import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,21 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from cdplugin.core import registry
+from cdplugin.core.errors import UserError
 from cdplugin.core.reuse import reused
-from cdplugin.data.images import DeferredImage
-from cdplugin.data.kinds import KINDS
-from cdplugin.data.stored_images import StoredImages
-from cdplugin.models.base import Classifier, ModelSpec, Preprocess, TrainedSpec
-from cdplugin.models.building import build_model, located, pinned
-from cdplugin.models.encoder_checks import check_stored_examples, check_training_features
+from cdplugin.data.images import DeferredImage, StoredImages
+from cdplugin.data.kinds import IMAGE, KINDS
+from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
+from cdplugin.models.base import Classifier
+from cdplugin.models.building import ModelOptions, build_model, located, pinned
 from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
+from cdplugin.models.spec import ModelSpec, TrainedSpec
+from cdplugin.models.tokens import Preprocess
+
+_Keyed = list[tuple[Any, Any]]  # inputs or their row numbers, each after its key. An unread file's key may be None.
+_ROUNDING = 0.02  # of a standardised feature or of a logit, with room for another device and for bf16
+_CUT_AT = 2000  # characters of a stored example
+_REFUSAL = "The encoder is not the one that this run began with: it gives other {}. Restore its files, or train again."
 
 
 class FrozenFeatures(Preprocess):
@@ -31,7 +39,7 @@ class FrozenFeatures(Preprocess):
 
     runs_in_workers = False  # features are already in memory, and a worker could not run the encoder on a GPU
 
-    def __init__(self, spec: ModelSpec, options: Mapping[str, Any], device: torch.device, cache: Path | None) -> None:
+    def __init__(self, spec: ModelSpec, options: ModelOptions, device: torch.device, cache: Path | None) -> None:
         self.is_identified = spec.identity is not None
         if not spec.is_frozen:  # the encoder of a run that fine-tunes it
             spec = replace(ModelSpec(**asdict(spec)), is_frozen=True, pooling=None)
@@ -50,54 +58,22 @@ class FrozenFeatures(Preprocess):
         if key in self._cache.known:
             return torch.from_numpy(self._cache.known[key])
         if key not in self._unlisted:  # an editor that cannot list its outcomes; these last for one run
-            self._unlisted[key] = torch.from_numpy(self._encoder([self._encoder.preprocess(x)])[0])
+            (self._unlisted[key],) = self.once([x])
         return self._unlisted[key]
 
     def prime(self, inputs: Iterable[Any]) -> None:
-        self.keys_of_inputs(inputs)
+        self._keys_of_inputs(inputs)
 
     def once(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return list(torch.from_numpy(self._encoder(self._encoder.preprocess.once(inputs))))
+        return list(torch.from_numpy(self._encoder(self.pretrained.preprocess.once(inputs))))
 
     def of_rows(self, rows: np.ndarray, get_input: Callable[[int], Any], images: StoredImages | None) -> Tensor:
         """The features of a dataset's rows, as a matrix. `images` are the files of its first rows."""
-        is_stored, keys = rows < (len(images.paths) if images else 0), []
-        if images:
-            keys += self.keys_of_images(images, rows[is_stored].tolist())
-        keys += self.keys_of_inputs(map(get_input, rows[~is_stored].tolist()))
+        is_stored = rows < (len(images.paths) if images else 0)
+        keys = self._keys_of_files(images, rows[is_stored].tolist()) if images else []
+        keys += self._keys_of_inputs(map(get_input, rows[~is_stored].tolist()))
         order = np.argsort(np.argsort(~is_stored, kind="stable"))
         return self._cache.matrix([keys[i] for i in order.tolist()])
-
-    def keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
-        """Computes the features that are missing, a shard at a time."""
-        keys: list[bytes] = []
-        stream, size, passed_over = iter(inputs), self._kind.rows_a_shard, {}
-        with _progress() as progress:
-            while part := [(self._kind.key(x), x) for x in islice(stream, size)]:
-                # Another run may be at work on this part. It can be kept for later, unless it holds pixels.
-                is_large = self._kind.is_in_files and not all(isinstance(x, DeferredImage) for _, x in part)
-                if not self._compute_inputs(part, len(keys) // size, wait=is_large):
-                    passed_over[len(keys) // size] = part
-                keys += [key for key, _ in part]
-                progress.update(len(part))
-        for number in list(passed_over):
-            self._compute_inputs(passed_over.pop(number), number, wait=True)
-        return keys
-
-    def keys_of_images(self, images: StoredImages, rows: Sequence[int]) -> list[bytes]:
-        """The same for files. One whose key and features are known is not opened."""
-        keys = {row: key for row in rows if (key := images.known_key(row)) in self._cache.known and key}
-        size = self._kind.rows_a_shard
-        with _progress(total=len(rows), initial=len(keys)) as progress:
-            for wait in (False, True):  # first the parts that no other run is at work on
-                for start in range(0, len(rows), size):
-                    if part := [row for row in rows[start : start + size] if row not in keys]:
-                        with self._cache.claim(start // size, wait) as is_ours:
-                            if is_ours:
-                                keys.update(zip(part, self._compute_images(images, part), strict=True))
-                                progress.update(len(part))
-        images.save()
-        return [keys[row] for row in rows]
 
     @cached_property
     def pretrained(self) -> Classifier:
@@ -108,43 +84,62 @@ class FrozenFeatures(Preprocess):
     def _encoder(self) -> Encoder:
         return Encoder(self.pretrained, self._kind, self._device)
 
-    def _missing(self, keyed: Iterable[tuple[bytes, Any]]) -> dict[bytes, Any]:
-        return {key: x for key, x in keyed if key not in self._cache.known}
+    def _keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
+        def preprocessed(part: _Keyed) -> _Keyed:
+            keys, raw = zip(*part, strict=True)
+            return list(zip(keys, self.pretrained.preprocess.once(raw), strict=True))
 
-    def _compute_inputs(self, part: list[tuple[bytes, Any]], number: int, wait: bool) -> bool:
-        """Whether the features of this part are now known."""
-        if not self._missing(part):
-            return True
+        return self._keys_of(((self._kind.key(x), x) for x in inputs), preprocessed)
+
+    def _keys_of_files(self, images: StoredImages, rows: list[int]) -> list[bytes]:
+        """A file whose key and features are known is not opened."""
+
+        def preprocessed(part: _Keyed) -> _Keyed:
+            preprocess = self.pretrained.preprocess
+
+            def one(row: int) -> tuple[bytes, Tensor]:
+                key, image = images.load(row)
+                return key, preprocess(image)
+
+            # Reading an image changes the warning filters for a moment, and threads would not put them back in order.
+            with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                return list(pool.map(one, [row for _, row in part]))
+
+        keys = self._keys_of(((images.known_key(row), row) for row in rows), preprocessed, len(rows))
+        images.save()
+        return keys
+
+    def _keys_of(
+        self, keyed: Iterator[tuple[Any, Any]], preprocessed: Callable[[_Keyed], _Keyed], total: int | None = None
+    ) -> list[bytes]:
+        """Computes the features that are missing, a shard at a time. One that another run is at work on comes last."""
+        keys: dict[int, list[bytes]] = {}
+        passed_over: dict[int, _Keyed] = {}
+        with tqdm(desc="Computing features", total=total, unit=" rows", disable=None, delay=1) as progress:
+            for number, part in enumerate(iter(lambda: list(islice(keyed, self._kind.rows_a_shard)), [])):
+                holds_pixels = self._kind.is_in_files and not all(isinstance(x, int | DeferredImage) for _, x in part)
+                keys[number] = self._compute(part, number, preprocessed, wait=holds_pixels)  # too large to keep
+                if not keys[number]:
+                    passed_over[number] = part
+                progress.update(len(part))
+        keys |= {number: self._compute(part, number, preprocessed, wait=True) for number, part in passed_over.items()}
+        return [key for part in keys.values() for key in part]
+
+    def _compute(self, part: _Keyed, number: int, preprocessed: Callable[[_Keyed], _Keyed], wait: bool) -> list[bytes]:
+        """The keys of one part, whose features are then known. There are none if another run has claimed it."""
+        keys, known = [key for key, _ in part], self._cache.known
+        if all(key in known for key in keys):
+            return keys
         with self._cache.claim(number, wait) as is_ours:
-            if is_ours and (inputs := self._missing(part)):
-                preprocess = self._encoder.preprocess
-                preprocess.prime(inputs.values())
-                self._compute({key: preprocess(x) for key, x in inputs.items()})
-            return is_ours
-
-    def _compute_images(self, images: StoredImages, rows: list[int]) -> list[bytes]:
-        preprocess = self._encoder.preprocess
-
-        def prepared(row: int) -> tuple[bytes, Tensor | None]:
-            key, image = images.load(row)
-            return key, None if key in self._cache.known else preprocess(image)
-
-        keyed = _on_every_core(prepared, rows)
-        if items := self._missing(keyed):
-            self._compute(items)
-        return [key for key, _ in keyed]
-
-    def _compute(self, items: dict[bytes, Tensor]) -> None:
-        self._cache.add(list(items), self._encoder(list(items.values())))
-
-
-_progress = partial(tqdm, desc="Computing features", unit=" rows", disable=None, delay=1)
-
-
-def _on_every_core(function: Callable[[int], Any], rows: list[int]) -> list[Any]:
-    # Reading an image changes the warning filters for a moment, and threads would not put them back in order.
-    with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(function, rows))
+            if not is_ours:
+                return []
+            if missing := [i for i, key in enumerate(keys) if key not in known]:
+                ready = preprocessed([part[i] for i in missing])
+                for i, (key, _) in zip(missing, ready, strict=True):
+                    keys[i] = key
+                if new := {key: item for key, item in ready if key not in known}:
+                    self._cache.add(list(new), self._encoder(list(new.values())))
+        return keys
 
 
 class _Standardise(nn.Module):
@@ -162,11 +157,18 @@ class _Standardise(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.scale
 
+    def check_saved(self, saved: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+        """A hook for when a run's weights are loaded, which hold the mean of its training features."""
+        then, now = saved[f"{prefix}mean"].cpu(), self.mean.cpu()
+        if then.shape != now.shape or ((then - now) / self.scale.cpu()).abs().mean() > _ROUNDING:
+            raise UserError(_REFUSAL.format("features"))
+
 
 def linear_head(features: FrozenFeatures, train_features: Tensor, n_classes: int) -> Classifier:
+    """An encoder without a digest, such as a plugin's, must still give the numbers that the run stored."""
     model = _with_head(features, train_features, n_classes)
     if not features.is_identified:
-        model.network.standardise.register_load_state_dict_pre_hook(check_training_features)
+        model.network.standardise.register_load_state_dict_pre_hook(_Standardise.check_saved)
     return model
 
 
@@ -176,23 +178,55 @@ def _with_head(features: FrozenFeatures, train_features: Tensor, n_classes: int)
     return Classifier(nn.Sequential(OrderedDict(standardise=_Standardise(train_features), head=head)), features)
 
 
-def model_to_restore(
-    spec: ModelSpec,
-    options: Mapping[str, Any],
-    is_frozen: bool,
-    weights: Mapping[str, Tensor],
-    device: torch.device,
-    run_folder: Path | None = None,
+def restored_model(
+    spec: ModelSpec, options: ModelOptions, weights: Mapping[str, Tensor], device: torch.device, run_folder: Path
 ) -> Classifier:
     """The model of a finished run, which its `weights` fit."""
-    spec = located(replace(spec, is_frozen=True) if is_frozen else TrainedSpec(**asdict(spec)), options, run_folder)
+    spec = located(spec if spec.is_frozen else TrainedSpec(**asdict(spec)), options, run_folder)
     with torch.random.fork_rng(devices=[]):  # building draws weights, which are all replaced
-        if not is_frozen:
-            untrained = {} if spec.name in registry.models else {"pretrained": False}
-            return build_model(spec, {**options, **untrained})
+        if not spec.is_frozen:
+            return build_model(spec, options if spec.name in registry.models else {**options, "pretrained": False})
         features = FrozenFeatures(spec, options, device, cache=None)
         model = _with_head(features, torch.zeros_like(weights["head.weight"]), spec.n_classes)
-    if run_folder and not features.is_identified:
+    if not features.is_identified:
         model.load_state_dict(weights)
-        check_stored_examples(model, spec, run_folder)
+        _check_stored_examples(model, spec, run_folder)
     return model
+
+
+@torch.no_grad()
+def _check_stored_examples(model: Classifier, spec: ModelSpec, run_folder: Path) -> None:
+    """The mistakes and flipped pairs that a report shows were stored with the model's confidence."""
+
+    def stored(name: str, key: str) -> list[dict[str, Any]]:
+        file = run_folder / PREDICTIONS / name
+        return read_versioned_json(file)[key] if file.is_file() else []
+
+    examples = stored(MISTAKES, "mistakes")
+    examples += [pair[side] for pair in stored(FLIPPED_PAIRS, "pairs") for side in ("original", "edited")]
+    known = [(x, example["confidence"]) for example in examples if (x := _input_of(example, spec, run_folder))]
+    if not known:
+        return
+    features = torch.stack(model.preprocess.once([x for x, _ in known]))
+    if features.shape[1] != model.last_layer().in_features:
+        raise UserError(_REFUSAL.format("features"))
+    confidences = model(features).double().softmax(dim=1).amax(dim=1), torch.tensor([p for _, p in known]).double()
+    now, then = (p.logit(eps=1e-4) for p in confidences)  # near certainty, a probability has few digits left
+    if ((now - then).abs() / (1 + then.abs())).mean() > _ROUNDING:
+        raise UserError(_REFUSAL.format("predictions"))
+
+
+def _input_of(example: dict[str, Any], spec: ModelSpec, run_folder: Path) -> Any:
+    """None unless it was stored whole, or is a file that has not been written since."""
+    if spec.modality == "image":
+        file, stored_at = example.get("file", ""), os.path.getmtime(run_folder / RESULTS)
+        return IMAGE.load(file) if os.path.isfile(file) and os.path.getmtime(file) < stored_at else None
+    text, is_pair = example.get("text", ""), spec.modality == "text_pair"
+    sides = tuple(text.split(" ‖ ")) if is_pair else (text,)
+    if len(sides) != 1 + is_pair or not 0 < max(map(len, sides)) < _CUT_AT:
+        return None
+    return sides if is_pair else text
+
+
+def model_to_restore(spec: Any, options: Any, is_frozen: bool, weights: Any, device: Any, run_folder: Any) -> Any:
+    return restored_model(spec, options, weights, device, run_folder)

@@ -3,20 +3,21 @@
 import json
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 
 MODULES = "modules.json"  # of a sentence-transformers model
-_SETTINGS = ["*.json", "*.txt", "*.model"]
-_CHAT_TEMPLATE = "*.jinja"
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # whole, in shards
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
-    if Path(name).expanduser().is_dir():
-        if not (Path(name).expanduser() / "config.json").is_file():
+    if (local := Path(name).expanduser()).is_dir():
+        if not (local / "config.json").is_file():
             raise UserError(f"The folder {name} has no config.json, so it is not a saved model.")
-        return Path(name).expanduser()
+        return local
     from huggingface_hub import try_to_load_from_cache
 
     cached = None
@@ -25,7 +26,8 @@ def model_folder(name: str, revision: str | None = None) -> Path:
             cached = Path(config).parent
             if _has_weights(cached) and _has_preprocessing(cached):
                 return cached
-        if _has_weights(folder := _download(name, revision)):
+        is_damaged = cached is not None and not all(map(_is_whole, cached.glob("*.safetensors")))
+        if folder := _download(name, revision, is_damaged):
             return folder
         cause = "it has no whole PyTorch weights"
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
@@ -39,28 +41,45 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     raise unknown("model", name, registry.models.targets, hint)
 
 
-def _download(name: str, revision: str | None) -> Path:
-    """Fetches what the cache lacks or holds damaged."""
+def has_file(folder: Path, name: str) -> bool:
+    """A snapshot that another program began fetches the file if the model has one, with all its settings."""
+    if (folder / name).is_file() or not commit_of(folder) or _absence_mark(folder, name).exists():
+        return (folder / name).is_file()
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    # One file settles the commit, so that all others come from it.
-    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    for file in folder.glob(_WEIGHTS[0]):
-        if not _is_whole(file):
-            hf_hub_download(name, file.name, revision=folder.name, force_download=True)
-    for weights in _WEIGHTS:
-        snapshot_download(name, revision=folder.name, allow_patterns=[*_SETTINGS, _CHAT_TEMPLATE, weights])
+    model = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    try:  # snapshot_download alone would not tell an absent file from an absent network
+        hf_hub_download(model, name, revision=folder.name, cache_dir=folder.parents[2])
+        snapshot_download(model, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=_SETTINGS)
+    except RemoteEntryNotFoundError:
+        return False
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise UserError(f"The hub could not be asked for {name} of {model} ({type(error).__name__}).") from None
+    return True
+
+
+def commit_of(folder: Path) -> str | None:
+    """A snapshot is named by its commit."""
+    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.name if is_snapshot else None
+
+
+def _download(name: str, revision: str | None, is_damaged: bool) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    for weights in _WEIGHTS.values():
+        wanted = [*_SETTINGS, weights]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, force_download=is_damaged))
         if _has_weights(folder):
-            break
-    for optional in ("tokenizer_config.json", MODULES):
-        if not (folder / optional).is_file():
-            _absence_mark(folder, optional).parent.mkdir(parents=True, exist_ok=True)
-            _absence_mark(folder, optional).touch()
-    return folder
+            for optional in ("tokenizer_config.json", MODULES):
+                has_file(folder, optional)  # so that the cache knows which the model lacks
+            return folder
+    return None
 
 
 def _has_weights(folder: Path) -> bool:
-    for single in ("model.safetensors", "pytorch_model.bin"):
+    for single in _WEIGHTS:
         index = folder / f"{single}.index.json"
         names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {single}
         if all(_is_whole(folder / name) for name in names):
@@ -69,8 +88,6 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _is_whole(weights: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
     if weights.suffix != ".safetensors":
         return weights.is_file()
     try:
@@ -96,30 +113,6 @@ def _has_preprocessing(folder: Path) -> bool:
     return has_vocabulary and (has("tokenizer_config.json") or _absence_mark(folder, "tokenizer_config.json").exists())
 
 
-def has_file(folder: Path, name: str) -> bool:
-    """A hub snapshot that another program began fetches the file if the model has one, with all its settings."""
-    if (folder / name).is_file() or not commit_of(folder) or _absence_mark(folder, name).exists():
-        return (folder / name).is_file()
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    model = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
-    try:
-        hf_hub_download(model, name, revision=folder.name, cache_dir=folder.parents[2])
-        snapshot_download(model, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=_SETTINGS)
-    except RemoteEntryNotFoundError:
-        return False
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise UserError(f"The hub could not be asked for {name} of {model} ({type(error).__name__}).") from None
-    return True
-
-
 def _absence_mark(folder: Path, name: str) -> Path:
     """How the hub's cache remembers that a model has no such file."""
-    return folder.parent.parent / ".no_exist" / folder.name / name
-
-
-def commit_of(folder: Path) -> str | None:
-    """A hub snapshot is named by its commit."""
-    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.name if is_snapshot else None
+    return folder.parents[1] / ".no_exist" / folder.name / name

@@ -4,134 +4,188 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import transformers
 from safetensors import SafetensorError
 
-from cdplugin.core.errors import UserError, first_line, listing, unknown
-from cdplugin.models.base import Classifier, ModelSpec
-from cdplugin.models.embeddings import encoder_of, pooled_network
-from cdplugin.models.heads import match_head
-from cdplugin.models.huggingface_images import image_classifier, pixels_of
+from cdplugin.core.errors import UserError, first_line, unknown
+from cdplugin.models.base import Classifier
+from cdplugin.models.checkpoints import Checkpoint
+from cdplugin.models.family import Family, Settings, match_head, refuse_random_weights
+from cdplugin.models.huggingface_images import ImageClassifier, OwnProcessor, with_processors_pixels
 from cdplugin.models.huggingface_text import text_classifier
 from cdplugin.models.lora import merge_adapter
-from cdplugin.models.pixels import Pixels
-from cdplugin.models.sentence_embedding import SentenceModel
-from cdplugin.models.sources import Checkpoint
+from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.sentence_embedding import SentenceModel, is_sentence_model
+from cdplugin.models.spec import DEFAULT_LENGTH, ModelSpec
 
+# By model type, the class that gives an image's embedding. The first also read texts, and have a classifier.
+_IMAGE_TOWERS = {
+    "clip": "CLIPVisionModelWithProjection",
+    "metaclip_2": "MetaClip2VisionModelWithProjection",
+    "siglip": "SiglipVisionModel",
+    "siglip2": "Siglip2VisionModel",
+}
+_IMAGE_ENCODERS = {
+    "clip_vision_model": "CLIPVisionModel",
+    "siglip_vision_model": "SiglipVisionModel",
+    "siglip2_vision_model": "Siglip2VisionModel",
+    "dinov3_vit": "DINOv3ViTModel",
+    "dinov3_convnext": "DINOv3ConvNextModel",
+}
+_TEXT_ENCODERS = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _WRAPPERS = r"^(_orig_mod\.|module\.)+"  # what torch.compile and DistributedDataParallel put before every name
+
+
+class HuggingFace(Family[Checkpoint]):
+    """A plain model is a classifier of transformers. Any other is a linear layer on an encoder's embedding."""
+
+    @staticmethod
+    def accepts(source: Checkpoint | str) -> bool:
+        return isinstance(source, Checkpoint)
+
+    def published(self, spec: ModelSpec, settings: Settings) -> ModelSpec:
+        stated = self.source.config
+        kind, saved_as = stated.get("model_type"), (stated.get("architectures") or [""])[0]
+        if spec.modality == "image":
+            has_embedding = kind in _IMAGE_ENCODERS or (spec.is_frozen and kind in _IMAGE_TOWERS)
+            is_classifier = saved_as.endswith("ForImageClassification")  # which was trained on what its head reads
+            spec = spec.filled(pooling="image_embedding" if has_embedding and not is_classifier else "plain")
+            if spec.image_size is not None:
+                return spec
+            with _reading(spec):
+                config = self._config(spec, settings)
+                return with_processors_pixels(
+                    spec, config, self._processor(), lambda: self._network(spec, config, pretrained=False)[0]
+                )
+        if spec.is_frozen and spec.pooling in (None, "sentence_embedding") and is_sentence_model(self.source):
+            model = SentenceModel(self.source)
+            return spec.filled(pooling="sentence_embedding", prompt=model.prompt, longest_text=model.longest_text)
+        pooling = "encoder_mean" if saved_as in _TEXT_ENCODERS.values() else "plain"
+        return spec.filled(pooling=pooling, prompt="", longest_text=DEFAULT_LENGTH)
+
+    def build(self, spec: ModelSpec, settings: Settings, pretrained: bool, packed: bool) -> Classifier:
+        with _reading(spec):
+            config = self._config(spec, settings)
+            their_classes = [str(name) for _, name in sorted(config.id2label.items())]
+            config.num_labels = spec.n_classes
+            network, absent = self._network(spec, config, pretrained)
+            model = self._classifier(spec, config, network, packed)
+        head = model.find_head()
+        if pretrained and spec.pooling == "plain" and head is not None and f"{head}.weight" not in absent:
+            if self.source.base and len(their_classes) != spec.n_classes:  # an adapter's head has no names
+                their_classes = [f"LABEL_{number}" for number in range(spec.n_classes)]
+            match_head(network.get_submodule(head), their_classes, spec)
+        return model
+
+    def as_it_is(self, spec: ModelSpec) -> Classifier | None:
+        spec = self.published(spec, {})
+        with _reading(spec):
+            config = self._config(spec, {})
+            network, absent = self._network(spec, config, pretrained=True)
+            if spec.pooling != "plain" or absent:
+                return None
+            if spec.modality == "image":
+                return ImageClassifier(network, OwnProcessor(self._processor()))
+            return self._classifier(spec, config, network, packed=True)
+
+    def _config(self, spec: ModelSpec, settings: Settings) -> Any:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(self.source.holder_of("config.json"), trust_remote_code=False)
+        for name, value in settings.items():
+            if not hasattr(config, name):
+                raise unknown(f"{spec.name} option", name, ["pretrained", "packed", "revision", *config.to_dict()])
+            setattr(config, name, value)
+        config.dtype = "float32"
+        return config
+
+    def _processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
+        folder = self.source.holder_of("*processor_config.json")
+        return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def _network(self, spec: ModelSpec, config: Any, pretrained: bool) -> tuple[Any, set[str]]:
+        """With the names of the weights that its files lack."""
+        from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification
+
+        from cdplugin.models.pooled import PooledClassifier
+
+        kind = AutoModelForImageClassification if spec.modality == "image" else AutoModelForSequenceClassification
+        if spec.pooling != "plain":
+            kind, config = encoder_class(config)
+        if pretrained:
+            network, absent = self._loaded(spec, kind, config)
+        else:
+            network, absent = getattr(kind, "from_config", kind)(config), set()
+        if spec.pooling == "sentence_embedding":
+            network = SentenceModel(self.source).around(network, spec.n_classes)
+        elif spec.pooling != "plain":
+            network = PooledClassifier.around(network, spec.n_classes)
+        return network, absent
+
+    def _loaded(self, spec: ModelSpec, kind: Any, config: Any) -> tuple[Any, set[str]]:
+        """Only the layers on top of the encoder may start at random."""
+        lenient = {"ignore_mismatched_sizes": True, "output_loading_info": True, "key_mapping": {_WRAPPERS: ""}}
+        network, report = kind.from_pretrained(self.source.weights, config=config, dtype="float32", **lenient)
+        absent, reshaped = set(report["missing_keys"]), {key for key, *_ in report["mismatched_keys"]}
+        if self.source.base:
+            absent, reshaped = (absent | reshaped) - merge_adapter(network, self.source.folder), set()
+        body, _ = max(network.named_children(), key=lambda child: sum(1 for _ in child[1].parameters()))
+        prefix = f"{body}." if spec.pooling == "plain" else ""
+        spared = {"pooler", "decoder"} if spec.is_frozen and "t5" in config.model_type else {"pooler"}
+        random = (key for key in absent | reshaped if key.startswith(prefix) and spared.isdisjoint(key.split(".")))
+        refuse_random_weights(spec, sorted(random))
+        return network, absent
+
+    def _classifier(self, spec: ModelSpec, config: Any, network: Any, packed: bool) -> Classifier:
+        from transformers import AutoTokenizer
+
+        if spec.modality == "image":
+            return ImageClassifier(network, ImagePreprocess(spec), bool(spec.blue_first))
+        folder = self.source.holder_of("tokenizer*")
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        if spec.pooling == "sentence_embedding":
+            SentenceModel(self.source).adjust(tokenizer, network, spec)
+        return text_classifier(spec, network, tokenizer, packed)
+
+
+def encoder_class(config: Any) -> tuple[Any, Any]:
+    """The class that gives the embedding, or a text's hidden states, and its part of the configuration."""
+    import transformers
+
+    kind = config.model_type
+    name = (_IMAGE_TOWERS | _IMAGE_ENCODERS | _TEXT_ENCODERS).get(kind)
+    if (config.architectures or [""])[0].endswith("VisionModelWithProjection"):
+        name = config.architectures[0]
+    if kind in _IMAGE_TOWERS:
+        if hasattr(config, "projection_dim"):  # the tower's own is often left at its default
+            config.vision_config.projection_dim = config.projection_dim
+        config = config.vision_config
+    return getattr(transformers, name) if name else transformers.MODEL_MAPPING[type(config)], config
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """What transformers would warn of while it loads a model is checked here."""
-    verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    from transformers import logging
+
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
         if has_bars:
-            transformers.logging.enable_progress_bar()
+            logging.enable_progress_bar()
 
 
 @contextmanager
 def _reading(spec: ModelSpec) -> Iterator[None]:
     try:
-        yield
+        with quietly():
+            yield
     except UserError:
         raise
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise UserError(f"The model {spec.name} cannot classify {spec.modality}: {first_line(error)}") from None
-
-
-def _config(spec: ModelSpec, checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
-    """`settings` override the model's own, such as dropout=0."""
-    config = transformers.AutoConfig.from_pretrained(checkpoint.holder_of("config.json"), trust_remote_code=False)
-    for name, value in settings.items():
-        if not hasattr(config, name):
-            raise unknown(f"{spec.name} option", name, ["pretrained", "packed", "revision", *config.to_dict()])
-        setattr(config, name, value)
-    config.dtype = "float32"
-    return config
-
-
-def _network_class(spec: ModelSpec, config: Any) -> tuple[Any, Any]:
-    """With its configuration. Unless the model is plain, it is the encoder alone."""
-    if spec.pooling != "plain":
-        return encoder_of(config)
-    is_image = spec.modality == "image"
-    auto = transformers.AutoModelForImageClassification if is_image else transformers.AutoModelForSequenceClassification
-    return auto, config
-
-
-def _random_network(kind: Any, config: Any) -> Any:
-    return kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
-
-
-@quietly()
-def published_pixels(spec: ModelSpec, checkpoint: Checkpoint, settings: dict[str, Any]) -> Pixels:
-    def build() -> Any:
-        network = _random_network(*_network_class(spec, config))
-        return network if spec.pooling == "plain" else pooled_network(spec, network, None)
-
-    with _reading(spec):
-        config, folder = _config(spec, checkpoint, settings), checkpoint.holder_of("*processor_config.json")
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        return pixels_of(spec, config, processor, build)
-
-
-@quietly()
-def load(
-    spec: ModelSpec, checkpoint: Checkpoint, pretrained: bool, packed: bool, settings: dict[str, Any]
-) -> Classifier:
-    with _reading(spec):
-        config = _config(spec, checkpoint, settings)
-        their_classes = [str(name) for _, name in sorted(config.id2label.items())]
-        config.num_labels = spec.n_classes
-        kind, config = _network_class(spec, config)
-        network, absent = (
-            _loaded(spec, checkpoint, kind, config) if pretrained else (_random_network(kind, config), set())
-        )
-        sentences = SentenceModel(checkpoint) if spec.pooling == "sentence_embedding" else None
-        if spec.pooling != "plain":
-            network = pooled_network(spec, network, sentences)
-        if spec.modality == "image":
-            model: Classifier = image_classifier(spec, network)
-        else:
-            folder = checkpoint.holder_of("tokenizer*")
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-            model = text_classifier(spec, network, tokenizer, packed, sentences)
-    head = model.find_head()
-    if pretrained and spec.pooling == "plain" and head is not None and f"{head}.weight" not in absent:
-        if checkpoint.base and len(their_classes) != spec.n_classes:  # an adapter's head has no names
-            their_classes = [f"LABEL_{number}" for number in range(spec.n_classes)]
-        match_head(network.get_submodule(head), their_classes, spec)
-    return model
-
-
-def _loaded(spec: ModelSpec, checkpoint: Checkpoint, kind: Any, config: Any) -> tuple[Any, set[str]]:
-    """The network, and the names of the weights that its files lack."""
-    lenient = {"ignore_mismatched_sizes": True, "output_loading_info": True, "key_mapping": {_WRAPPERS: ""}}
-    network, report = kind.from_pretrained(checkpoint.weights, config=config, dtype="float32", **lenient)
-    absent, reshaped = set(report["missing_keys"]), {key for key, *_ in report["mismatched_keys"]}
-    if checkpoint.base:
-        absent, reshaped = (absent | reshaped) - merge_adapter(network, checkpoint.folder), set()
-    if not spec.has_own_weights:
-        _check_body(spec, network, absent | reshaped)
-    return network, absent
-
-
-def _check_body(spec: ModelSpec, network: Any, not_loaded: set[str]) -> None:
-    """Only the layers on top of the encoder may start at random."""
-    body, _ = max(network.named_children(), key=lambda child: sum(1 for _ in child[1].parameters()))
-    prefix, spared = f"{body}." if spec.pooling == "plain" else "", ["pooler"]
-    if spec.is_frozen and "t5" in network.config.model_type:
-        spared.append("decoder")
-    random = sorted(key for key in not_loaded if key.startswith(prefix) and not set(key.split(".")) & set(spared))
-    if random:
-        raise UserError(
-            f"{len(random)} weights of {spec.name} are absent from its files or have another shape there "
-            f"({listing(random, 2)}), and would be random. Correct the checkpoint, drop the --model_kwargs that resize "
-            "it, or add pretrained=false to train from scratch."
-        )

@@ -2,29 +2,31 @@
 
 from collections.abc import Callable
 from math import isqrt
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cdplugin.models.base import Classifier, ModelSpec, Preprocess
-from cdplugin.models.pixels import ImagePreprocess, Pixels, size_refusal
-from cdplugin.models.pooled import PooledClassifier
+from cdplugin.models.base import Classifier
+from cdplugin.models.pixels import size_refusal, with_pixels
+from cdplugin.models.spec import POOLED, ModelSpec
+from cdplugin.models.tokens import Preprocess
 
 
 class ImageClassifier(Classifier):
     """Gives the network its pixels in the order of colours that it was trained on."""
 
-    reads_blue_first = False
+    def __init__(self, network: Any, preprocess: Any, reads_blue_first: bool = False) -> None:
+        super().__init__(network, preprocess)
+        config = (network.encoder if network.config.model_type == POOLED else network).config
+        self.reads_blue_first, self.is_naflex = reads_blue_first, config.model_type.startswith("siglip2")
+        self._vision_config = getattr(config, "vision_config", config)
 
     def forward(self, batch: Tensor) -> Tensor:
-        config = (self.network.encoder if isinstance(self.network, PooledClassifier) else self.network).config
-        if config.model_type.startswith("siglip2"):
-            return self.network(**_patches(batch, getattr(config, "vision_config", config).patch_size)).logits
+        if self.is_naflex:
+            return self.network(**_patches(batch, self._vision_config.patch_size)).logits
         return self.network(pixel_values=batch.flip(1) if self.reads_blue_first else batch).logits
 
 
@@ -41,8 +43,8 @@ def _patches(batch: Tensor, side: int) -> dict[str, Tensor]:
     return {"pixel_values": patches, "pixel_attention_mask": mask.int(), "spatial_shapes": shapes}
 
 
-class _OwnProcessor(Preprocess):
-    """A checkpoint's image processor, with its own resizing and cropping."""
+class OwnProcessor(Preprocess):
+    """A checkpoint's image processor, which resizes and crops as it does in a `transformers.pipeline`."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
@@ -55,26 +57,13 @@ class _OwnProcessor(Preprocess):
         return torch.cat([F.pad(prepared["spatial_shapes"], (0, pixels.shape[1] - 2)), pixels])  # NaFlex's layout first
 
 
-def use_own_processor(model: Classifier, folder: Path) -> None:
-    """Makes a model that is not trained further predict as it does in a `transformers.pipeline`."""
-    assert isinstance(model, ImageClassifier)
-    model.preprocess = _OwnProcessor(transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
-    model.reads_blue_first = False
-
-
-def image_classifier(spec: ModelSpec, network: Any) -> ImageClassifier:
-    model = ImageClassifier(network, ImagePreprocess(spec))
-    model.reads_blue_first = bool(spec.blue_first)
-    return model
-
-
-def pixels_of(spec: ModelSpec, config: Any, processor: Any, build: Callable[[], Any]) -> Pixels:
+def with_processors_pixels(spec: ModelSpec, config: Any, processor: Any, build: Callable[[], Any]) -> ModelSpec:
     """`build` gives the network, whose weights do not matter."""
     if spec.image_size_from == "config":
-        return Pixels((getattr(config, "image_size", 224),) * 2, processor.image_mean, processor.image_std)
+        return with_pixels(spec, (getattr(config, "image_size", 224),) * 2, processor.image_mean, processor.image_std)
     if hasattr(processor, "max_num_patches"):  # NaFlex, whose patches make up a square here
         side = processor.patch_size * isqrt(processor.max_num_patches)
-        return Pixels((side, side), processor.image_mean, processor.image_std)
+        return with_pixels(spec, (side, side), processor.image_mean, processor.image_std)
     stated = getattr(getattr(config, "vision_config", config), "image_size", None) or 224
     stated = (stated, stated) if isinstance(stated, int) else tuple(stated)
     # Processors state their steps in many ways, so see what this one makes of a black and a white image.
@@ -85,7 +74,8 @@ def pixels_of(spec: ModelSpec, config: Any, processor: Any, build: Callable[[], 
     std = 1 / (white - black)
     if size != stated and _needs(stated, size, build):  # saved with another model's processor
         size = stated
-    return Pixels(size, (-black * std).tolist(), std.tolist(), bool(getattr(processor, "do_flip_channel_order", False)))
+    blue_first = bool(getattr(processor, "do_flip_channel_order", False))
+    return with_pixels(spec, size, (-black * std).tolist(), std.tolist(), blue_first)
 
 
 def _needs(size: tuple[int, ...], other: tuple[int, ...], build: Callable[[], Any]) -> bool:
@@ -95,3 +85,9 @@ def _needs(size: tuple[int, ...], other: tuple[int, ...], build: Callable[[], An
     blanks = [torch.empty(3, *shape, device="meta") for shape in (other, size)]
     refusals = [size_refusal(ImageClassifier(network, lambda _, blank=blank: blank)) for blank in blanks]
     return refusals[0] is not None and refusals[1] is None
+
+
+def use_own_processor(model: Any, folder: Any) -> None:
+    from transformers import AutoImageProcessor
+
+    model.preprocess, model.reads_blue_first = OwnProcessor(AutoImageProcessor.from_pretrained(folder)), False

@@ -5,18 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tokenizers import normalizers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.base import Classifier
 from cdplugin.models.packed import can_pack, packed_logits
-from cdplugin.models.pooled import PooledClassifier
-from cdplugin.models.sentence_embedding import SentenceModel
+from cdplugin.models.spec import NO_LIMIT, POOLED, ModelSpec
 from cdplugin.models.tokens import PAD, SEGMENT, TextPreprocess, Tokens
 
-_NO_LIMIT = 10**9  # a tokenizer that knows of none states a still larger number
 # Not cuDNN's, which builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -28,7 +25,7 @@ class Tokenize(TextPreprocess):
         super().__init__(max_length)
         self.tokenizer, self.has_segments, self.prompt = tokenizer, has_segments, prompt
         markers = "|".join(re.escape(token) for token in tokenizer.all_special_tokens if len(token) > 1)
-        self._markers = re.compile(markers) if hides_markers and markers else None
+        self.hidden_markers = markers if hides_markers else ""  # a regular expression
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
         first, *second = [texts] if isinstance(texts[0], str) else zip(*texts, strict=True)
@@ -47,7 +44,9 @@ class Tokenize(TextPreprocess):
 
     def _without_markers(self, text: str) -> str:
         """split_special_tokens is not enough: T5 has them among its word pieces too."""
-        return self._markers.sub(lambda found: f"{found[0][:-1]} {found[0][-1]}", text) if self._markers else text
+        if not self.hidden_markers:
+            return text
+        return re.sub(self.hidden_markers, lambda found: f"{found[0][:-1]} {found[0][-1]}", text)
 
 
 class TextClassifier(Classifier):
@@ -59,10 +58,10 @@ class TextClassifier(Classifier):
         super().__init__(network, preprocess)
         self.packed = packed and can_pack(network)
 
+    @sdpa_kernel(_ATTENTION_KERNELS)
     def forward(self, batch: Tokens | Tensor) -> Tensor:
         tokens = Tokens.of(batch)
-        with sdpa_kernel(_ATTENTION_KERNELS):
-            return packed_logits(self.network, tokens) if self.packed else self.network(**self._padded(tokens)).logits
+        return packed_logits(self.network, tokens) if self.packed else self.network(**self._padded(tokens)).logits
 
     def with_features(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """A decoder applies its head to every position and then picks one, so the head passes its input on too."""
@@ -71,16 +70,15 @@ class TextClassifier(Classifier):
             both = forward()
         return both[:, : head.out_features], both[:, head.out_features :]
 
+    @sdpa_kernel(_ATTENTION_KERNELS)
     def pretrained_features(self, batch: Tokens) -> Tensor:
         """The model's own embedding, or the mean hidden state, which suits a linear head better than the first."""
-        if isinstance(self.network, PooledClassifier):
-            with sdpa_kernel(_ATTENTION_KERNELS):
-                return self.network.embed(**self._padded(batch))
         inputs, body, config = self._padded(batch), self.network.base_model, self.network.config
+        if config.model_type == POOLED:
+            return self.network.embed(**inputs)
         if config.is_encoder_decoder and "t5" in config.model_type:  # BART makes its decoder's input by itself
             body = body.encoder
-        with sdpa_kernel(_ATTENTION_KERNELS):
-            hidden, mask = body(**inputs)[0], inputs["attention_mask"][..., None]
+        hidden, mask = body(**inputs)[0], inputs["attention_mask"][..., None]
         return (hidden * mask).sum(dim=1) / mask.sum(dim=1)
 
     def _padded(self, tokens: Tokens) -> dict[str, Tensor]:
@@ -93,9 +91,7 @@ class TextClassifier(Classifier):
         return inputs if segments is None else {**inputs, "token_type_ids": segments}
 
 
-def text_classifier(
-    spec: ModelSpec, network: Any, tokenizer: Any, packed: bool, sentences: SentenceModel | None
-) -> TextClassifier:
+def text_classifier(spec: ModelSpec, network: Any, tokenizer: Any, packed: bool) -> TextClassifier:
     # Without its files a tokenizer still loads, knowing hardly more than its markers.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2 and not spec.has_own_weights:
         raise UserError(
@@ -106,13 +102,11 @@ def text_classifier(
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(network.config, "pad_token_id", None) is None:
         network.config.pad_token_id = tokenizer.pad_token_id
-    if sentences:
-        _follow(sentences, spec, network, tokenizer)
-    body = network.encoder if isinstance(network, PooledClassifier) else network
+    body = network.encoder if network.config.model_type == POOLED else network
     longest = _length_limit(body, tokenizer)
     if (spec.max_token_length or 0) > longest:
         raise UserError(f"--max_token_length is {spec.max_token_length}, but {spec.name} reads at most {longest}.")
-    length = spec.max_token_length or min(longest, tokenizer.model_max_length, spec.longest_text or _NO_LIMIT)
+    length = spec.max_token_length or min(longest, tokenizer.model_max_length, spec.longest_text or NO_LIMIT)
     # T5 and BART find the end of a text by its </s>, so one that was typed must not pass for it.
     hides_markers = network.config.is_encoder_decoder and spec.hides_end_marker
     knows_segments = getattr(body.config, "type_vocab_size", 0) > 1 or body.config.model_type == "xlnet"
@@ -122,22 +116,12 @@ def text_classifier(
     return TextClassifier(network, Tokenize(tokenizer, length, hides_markers, has_segments, spec.prompt or ""), packed)
 
 
-def _follow(sentences: SentenceModel, spec: ModelSpec, network: Any, tokenizer: Any) -> None:
-    tokenizer.model_max_length = max(tokenizer.model_max_length, spec.max_token_length or spec.longest_text or 0)
-    if sentences.lowercases:
-        backend = tokenizer.backend_tokenizer
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    if spec.prompt and not sentences.pools_prompt:
-        ids = tokenizer(spec.prompt)["input_ids"]
-        network.config.n_skipped = len(ids) - (ids[-1] in tokenizer.all_special_ids)
-
-
 def _length_limit(network: Any, tokenizer: Any) -> int:
     """Only a table of positions sets one. XLNet, T5 and DeBERTa-v3 know distances alone."""
     config = network.config
     n_positions = getattr(config, "max_position_embeddings", None) or -1
     if n_positions < 0 or not getattr(config, "position_biased_input", True):
-        return _NO_LIMIT
+        return NO_LIMIT
     table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa and its kin count from there
         n_positions -= padding + 1

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.models.sources import ADAPTER, read_settings, read_tensors
+from cdplugin.models.checkpoints import ADAPTER, no_plain_lora, read_settings, read_tensors
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
 _OTHER_KINDS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters", "use_qalora")
@@ -37,15 +37,8 @@ def _names_in(network: Any, tensors: dict[str, Tensor]) -> dict[str, str]:
     copies = {name: torch.full_like(tensors[name], mark) for mark, name in marked.items()}
     config = copy.deepcopy(network.config)
     twin = type(network).from_pretrained(None, config=config, state_dict=copies, ignore_mismatched_sizes=True)
-    names = {}
-    for ours, tensor in twin.state_dict().items():
-        if (
-            tensor.numel()
-            and (theirs := marked.get(tensor.flatten()[0].item()))
-            and tensors[theirs].shape == tensor.shape
-        ):
-            names[theirs] = ours
-    return names
+    found = {ours: (marked.get(x.flatten()[0].item()), x.shape) for ours, x in twin.state_dict().items() if x.numel()}
+    return {theirs: ours for ours, (theirs, shape) in found.items() if theirs and tensors[theirs].shape == shape}
 
 
 def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -68,8 +61,5 @@ def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     if (start := settings.get("init_lora_weights")) not in _KEEP_THE_BASE:
         other.append(f"init_lora_weights={start}")
     if other:
-        raise UserError(
-            f"The adapter in {folder} is no plain LoRA: it has {other[0]}. Merge it into its base with peft's "
-            "merge_and_unload, and save the result."
-        )
+        raise no_plain_lora(folder, other[0])
     return updates, {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}

@@ -2,33 +2,40 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision import transforms
 
 from cdplugin.core.errors import UserError, first_line
-from cdplugin.models.base import Classifier, ModelSpec, Preprocess
+from cdplugin.models.base import Classifier
+from cdplugin.models.spec import ModelSpec
+from cdplugin.models.tokens import Preprocess
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Scale = Sequence[float] | None  # for each colour
 
 
-class Pixels(NamedTuple):
-    """How an encoder takes its images. These are fields of a `ModelSpec`."""
+def with_pixels(spec: ModelSpec, size: Sequence[int], mean: Scale, std: Scale, blue_first: bool = False) -> ModelSpec:
+    """`spec`, with how an encoder takes its images wherever it leaves that open."""
+    mean, std = mean or IMAGENET_MEAN, std or IMAGENET_STD
+    return spec.filled(pooling="plain", image_size=size, mean=mean, std=std, blue_first=blue_first)
 
-    image_size: Sequence[int]
-    mean: Sequence[float] = IMAGENET_MEAN
-    std: Sequence[float] = IMAGENET_STD
-    blue_first: bool = False
+
+class ConvolutionalClassifier(Classifier):
+    """Runs in the channels-last layout, in which convolutions need no reordering."""
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.network(batch.contiguous(memory_format=torch.channels_last))
 
 
 class ImagePreprocess(Preprocess):
     """Resizes, crops and normalises. For training it may also flip and crop at random."""
 
     def __init__(self, spec: ModelSpec, default_resolution: Sequence[int] = ()) -> None:
+        from torchvision import transforms  # slow to import, and no text model needs it
+
         spec.require("image")
         self.resolution = tuple(spec.target_resolution or spec.image_size or default_resolution)
         self.mean, self.std = mean, std = spec.mean or IMAGENET_MEAN, spec.std or IMAGENET_STD

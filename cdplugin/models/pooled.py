@@ -62,6 +62,20 @@ class PooledClassifier(transformers.PreTrainedModel):
         if encoder is not None:  # only now, so that its weights stay
             self.encoder = encoder
 
+    @classmethod
+    def around(cls, encoder: Any, n_classes: int, **steps: Any) -> "PooledClassifier":
+        """Without `steps`, which are for a `PooledConfig`, it reads an image's embedding or a text's mean state."""
+        config, name = encoder.config, type(encoder).__name__
+        if name.endswith("WithProjection"):
+            width = config.projection_dim
+        else:
+            width = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+        settings = {key: value for key, value in config.to_dict().items() if not key.startswith("_")}
+        steps = steps or {"modes": ["mean"], "width": width}
+        pooled = PooledConfig(encoder_class=name, encoder_settings=settings, num_labels=n_classes, **steps)
+        pooled.pad_token_id = getattr(config, "pad_token_id", None)
+        return cls(pooled, encoder)
+
     def forward(
         self,
         input_ids: Tensor | None = None,

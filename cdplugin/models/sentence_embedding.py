@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from cdplugin.core.errors import UserError
+from cdplugin.models.checkpoints import Checkpoint, read_settings, read_tensors
 from cdplugin.models.hub import MODULES, has_file
-from cdplugin.models.sources import Checkpoint, read_settings, read_tensors
+from cdplugin.models.spec import NO_LIMIT, ModelSpec
 
 _MODES = {  # by their keys in older files, in the order in which they are joined
     "pooling_mode_cls_token": "cls",
@@ -18,7 +19,6 @@ _MODES = {  # by their keys in older files, in the order in which they are joine
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU")
-_NO_LIMIT = 10**9
 log = logging.getLogger(__name__)
 
 
@@ -49,13 +49,32 @@ class SentenceModel:
         if "message" in self._encoder.get("modality_config", ()) or self._encoder.get("processing_kwargs"):
             self._refuse("a chat template or processing_kwargs")
         self.prompt: str = (self._whole.get("prompts") or {}).get(self._whole.get("default_prompt_name")) or ""
-        self.lowercases = bool(self._encoder.get("do_lower_case"))
-        self.pools_prompt = self._pooling.get("include_prompt", True)
         stated = self._encoder.get("max_seq_length") or self._settings("tokenizer_config.json").get("model_max_length")
-        self.longest_text = int(min(stated or _NO_LIMIT, _NO_LIMIT))
+        self.longest_text = int(min(stated or NO_LIMIT, NO_LIMIT))
 
-    def steps(self, n_hidden: int) -> dict[str, Any]:
-        """For a `PooledConfig`."""
+    def around(self, encoder: Any, n_classes: int) -> Any:
+        """A classifier on the embedding, from the model's first module."""
+        from cdplugin.models.pooled import PooledClassifier
+
+        network = PooledClassifier.around(encoder, n_classes, **self._steps(encoder.config.hidden_size))
+        for layer, module in zip(network.layers, self._later, strict=True):
+            if layer.kind != "Normalize":
+                layer.load_state_dict(self._tensors(module["path"]))
+        return network
+
+    def adjust(self, tokenizer: Any, network: Any, spec: ModelSpec) -> None:
+        """Gives the tokenizer the model's length and letter case, and tells the network how long the prompt is."""
+        from tokenizers import normalizers
+
+        tokenizer.model_max_length = max(tokenizer.model_max_length, spec.max_token_length or spec.longest_text or 0)
+        if self._encoder.get("do_lower_case"):
+            backend = tokenizer.backend_tokenizer
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        if spec.prompt and not self._pooling.get("include_prompt", True):
+            ids = tokenizer(spec.prompt)["input_ids"]
+            network.config.n_skipped = len(ids) - (ids[-1] in tokenizer.all_special_ids)
+
+    def _steps(self, n_hidden: int) -> dict[str, Any]:
         modes = self._pooling.get("pooling_mode") or [mode for key, mode in _MODES.items() if self._pooling.get(key)]
         modes = [modes] if isinstance(modes, str) else modes or ["mean"]
         if not set(modes) <= set(_MODES.values()):
@@ -73,21 +92,11 @@ class SentenceModel:
             layers.append(layer)
         return {"modes": modes, "layers": layers, "width": min(width, self._whole.get("truncate_dim") or width)}
 
-    def weights(self) -> dict[str, Tensor]:
-        """Those of the layers after the pooling."""
-        found: dict[str, Tensor] = {}
-        for number, module in enumerate(self._later):
-            if _kind(module) != "Normalize":
-                found |= {f"{number}.{name}": tensor for name, tensor in self._tensors(module["path"]).items()}
-        return found
-
     def _tensors(self, part: str) -> dict[str, Tensor]:
-        whole, pickled = f"{part}/model.safetensors", f"{part}/pytorch_model.bin"
-        is_at_hand = (self._folder / pickled).is_file() and not (self._folder / whole).is_file()
-        if not is_at_hand and has_file(self._folder, whole):
-            return read_tensors(self._folder / whole)
-        if has_file(self._folder, pickled):
-            return read_tensors(self._folder / pickled)
+        names = [f"{part}/model.safetensors", f"{part}/pytorch_model.bin"]
+        for name in sorted(names, key=lambda name: not (self._folder / name).is_file()):  # one that is at hand first
+            if has_file(self._folder, name):
+                return read_tensors(self._folder / name)
         raise UserError(f"{self._folder / part} has no weights. Save or fetch the model again.")
 
     def _settings(self, name: str, is_needed: bool = False) -> dict[str, Any]:

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Probability
 from cdplugin.data.words import BAG_PATTERN
-from cdplugin.models.base import Classifier, ModelSpec, Preprocess
-from cdplugin.models.tokens import PAD, TextPreprocess, Tokens
+from cdplugin.models.base import Classifier
+from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.spec import ModelSpec
+from cdplugin.models.tokens import PAD, Preprocess, TextPreprocess, Tokens
 
 _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
+_OF_NUMBERS = {**_RECIPE, "optimizer": "AdamW", "weight_decay": 0.01}
 
 
 class HashedWords(TextPreprocess):
@@ -27,10 +30,10 @@ class HashedWords(TextPreprocess):
         super().__init__(max_length)
         self.n_buckets = n_buckets
         try:
-            self.WORD = regex.compile(word_pattern)
+            self.word = regex.compile(word_pattern)
         except regex.error as error:
             raise UserError(f"word_pattern is not a regular expression ({error}). Correct it, or drop it.") from None
-        if self.WORD.groups > 1:
+        if self.word.groups > 1:
             raise UserError("word_pattern has several groups, so a match is no single word. Write them as (?:...).")
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
@@ -38,8 +41,8 @@ class HashedWords(TextPreprocess):
 
     def _words(self, x: str | tuple[str, str]) -> list[str]:
         if isinstance(x, str):
-            return self.WORD.findall(x.lower())[: self.max_length]
-        first, second = (self.WORD.findall(text.lower())[: self.max_length // 2] for text in x)
+            return self.word.findall(x.lower())[: self.max_length]
+        first, second = (self.word.findall(text.lower())[: self.max_length // 2] for text in x)
         return [*first, *(self.SECOND + word for word in second)]
 
 
@@ -70,21 +73,12 @@ def bag_of_words(
 
 def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:
     """Two convolutions and two linear layers, for images of up to 32 pixels a side."""
-    from cdplugin.models.pixels import ImagePreprocess
-
     side = min(32, *(spec.original_resolution or [32]))
     preprocess = ImagePreprocess(spec, (side, side))
     convolutions = nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 2 * width, 3, 2, padding=1), nn.ReLU()
     pool = nn.Identity() if preprocess.resolution == (8, 8) else nn.AdaptiveAvgPool2d(4)
     body = nn.Sequential(*convolutions, pool, nn.Flatten(), nn.Linear(32 * width, 4 * width), nn.ReLU())
     return Classifier(nn.Sequential(OrderedDict(body=body, head=nn.Linear(4 * width, spec.n_classes))), preprocess)
-
-
-vars(bag_of_words)["defaults"] = {**_RECIPE, "lr": 0.01, "n_epochs": 5}
-vars(small_cnn)["defaults"] = {**_RECIPE, "lr": 0.003, "n_epochs": 30}
-
-
-_OF_NUMBERS = {"optimizer": "AdamW", "weight_decay": 0.01, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
 
 
 class Vectors(Preprocess):
@@ -116,5 +110,7 @@ def _width(spec: ModelSpec) -> int:
     return spec.n_features
 
 
+vars(bag_of_words)["defaults"] = {**_RECIPE, "lr": 0.01, "n_epochs": 5}
+vars(small_cnn)["defaults"] = {**_RECIPE, "lr": 0.003, "n_epochs": 30}
 vars(linear)["defaults"] = {**_OF_NUMBERS, "lr": 0.003, "n_epochs": 30}
 vars(mlp)["defaults"] = {**_OF_NUMBERS, "lr": 0.001, "n_epochs": 30}

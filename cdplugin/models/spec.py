@@ -1,13 +1,15 @@
 """What a run asks of its model, and stores of it. Reports read it too, so it needs no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Modality
 
-DEFAULT_LENGTH = 512
+DEFAULT_LENGTH = 512  # in tokens
+NO_LIMIT = 10**9  # a tokenizer that knows of none states a still larger number
+POOLED = "pooled_encoder"  # the model type of a Hugging Face network that is not plain
 # What the head reads: the embedding that the model's makers define, or the mean hidden state of a T5 with no decoder.
 # A plain model is its library's own classifier. Frozen, it gives a text's mean hidden state, or its head's input.
 Pooling = Literal["plain", "sentence_embedding", "image_embedding", "encoder_mean"]
@@ -60,6 +62,10 @@ class ModelSpec:
     augments_on_imagenet_scale: bool = False  # in a checkout's own random transforms, whatever `mean` and `std` say
 
     has_own_weights: ClassVar[bool] = False
+
+    def filled(self, **facts: Any) -> Self:
+        """With those of `facts` that it leaves open."""
+        return replace(self, **{name: value for name, value in facts.items() if getattr(self, name) is None})
 
     def require(self, *modalities: Modality) -> None:
         if self.modality not in modalities:

@@ -1,6 +1,6 @@
-"""Texts as token ids, tokenised once and batched by length."""
+"""From inputs to batches. Texts become token ids once, and are batched by length."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,44 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from cdplugin.core.devices import sent
-from cdplugin.models.base import Preprocess
 
 PAD = -1
 SEGMENT = 2**24  # a token's code is its id plus this times its segment, so that one tensor holds both
 _MOST_REMEMBERED = 2_000_000  # an editor may invent new texts for ever
+
+
+class Preprocess:
+    """Turns one raw input into a tensor, and tensors into a batch."""
+
+    varies_in_length = False  # if so, inputs are hashable, and evaluation sorts the distinct ones by length
+    n_gpu_workers = 4  # the loader workers that keep a GPU busy
+    runs_in_workers = True
+
+    def __call__(self, x: Any) -> Tensor:
+        raise NotImplementedError
+
+    def for_training(self, x: Any) -> Tensor:
+        return self(x)
+
+    def collate(self, items: list[Tensor]) -> Any:
+        return torch.stack(items)
+
+    def prime(self, inputs: Iterable[Any]) -> None:
+        """A chance to do the work for many inputs at once."""
+
+    def once(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """For inputs that will not come again, so that nothing is kept of them."""
+        return [self(x) for x in inputs]
+
+    def padded(self, x: Any) -> Tensor:
+        """At one shape for all inputs, for loaders that can only stack."""
+        return self(x)
+
+    def in_batches(self, items: Sequence[Tensor], budget: int, compute: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """A row of `compute` for each item. A batch's first dimensions add up to `budget` at most."""
+        batches = batches_by_length([len(item) for item in items], budget)
+        parts = [compute(self.collate([items[i] for i in positions])) for positions in batches]
+        return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
 
 class Tokens(NamedTuple):

@@ -166,8 +166,8 @@ def test_refusals_leave_nothing_behind(shared_run, refused, monkeypatch):
     refused("cdplugin export nowhere --to onnx --out out", "no finished run", "no such folder")
     with pytest.raises(UserError, match="Choices: huggingface, onnx"):
         load_run("logs").export("out", to="tflite")
-    check = plain.Plain.check
-    monkeypatch.setattr(plain.Plain, "check", lambda self, logits: check(self, logits * 1.01))
+    check = plain.PlainModel.check
+    monkeypatch.setattr(plain.PlainModel, "check", lambda self, logits: check(self, logits * 1.01))
     refused("cdplugin export logs --to onnx --out out", "other logits than the run")
     assert sorted(Path().iterdir()) == before
 

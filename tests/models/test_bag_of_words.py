@@ -13,8 +13,8 @@ import cdplugin
 from cdplugin.core.errors import UserError
 from cdplugin.data.kinds import TEXT
 from cdplugin.data.words import BAG_PATTERN, PROBE_PATTERN, length_of, words_of
-from cdplugin.models.base import ModelSpec
 from cdplugin.models.small import bag_of_words
+from cdplugin.models.spec import ModelSpec
 
 FAMILY = "👨\u200d👩\u200d👧"
 # The two texts of a pair differ only in what a careless split loses.

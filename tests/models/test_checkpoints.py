@@ -1,16 +1,19 @@
 """A model gets the input and the weights that it was made for."""
 
+import hashlib
 import io
 import json
 import os
 import shutil
-from fnmatch import fnmatch
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -269,41 +272,62 @@ def test_a_plugin_names_its_head():
         Classifier(network, torch.tensor, head="outt")
 
 
-class FakeHub:
-    """Serves folders as the commits of lab/tiny, into a cache laid out as the hub's client does."""
+class Hub(BaseHTTPRequestHandler):
+    """Serves folders as the commits of lab/tiny, to the hub's own client."""
 
-    def __init__(self, monkeypatch):
-        self.commits, self.requests, self.root = {}, [], Path("cache/models--lab--tiny").resolve()
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(self.root.parent))
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", self.file)
-        monkeypatch.setattr("huggingface_hub.snapshot_download", self.snapshot)
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        route, _, rest = self.path.partition("?")[0].partition("lab/tiny")[2].strip("/").partition("/")
+        revision, _, name = rest.partition("/")
+        commit = self.server.main if revision in ("", "main") else revision
+        if (folder := self.server.commits.get(commit)) is None:
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*.*")}
+        digests = {path: hashlib.sha1(body).hexdigest() for path, body in files.items()}
+        if route == "tree":
+            listed = [{"type": "file", "path": path, "size": len(files[path]), "oid": digests[path]} for path in files]
+            return self.answer(200, json.dumps(listed).encode(), {})
+        if route != "resolve":
+            about = {"id": "lab/tiny", "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            return self.answer(200, json.dumps(about).encode(), {})
+        if name not in files:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'})
 
-    def publish(self, folder, commit):
-        self.commits |= {commit: Path(folder)}
-        self.main = commit
+    def do_HEAD(self):
+        self.do_GET()
 
-    def file(self, name, filename, revision=None, force_download=False, cache_dir=None):
-        self.requests.append(filename)
-        commit = revision or self.main
-        target = self.root / "snapshots" / commit / filename
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if force_download or not target.exists():
-            shutil.copy(self.commits[commit] / filename, target)
-        if revision is None:
-            (self.root / "refs").mkdir(exist_ok=True)
-            (self.root / "refs/main").write_text(commit)
-        return str(target)
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
 
-    def snapshot(self, name, revision, allow_patterns, cache_dir=None):
-        for file in self.commits[revision].rglob("*.*"):
-            if any(fnmatch(file.relative_to(self.commits[revision]), pattern) for pattern in allow_patterns):
-                self.file(name, str(file.relative_to(self.commits[revision])), revision)
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    def publish(folder, commit):
+        httpd.commits[commit], httpd.main = Path(folder), commit
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as httpd:
+        httpd.commits, httpd.requests, httpd.publish, url = {}, [], publish, f"http://127.0.0.1:{httpd.server_port}"
+        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}"}
+        for name, value in {**settings, "HF_HUB_CACHE": os.path.abspath("cache"), "HF_HUB_OFFLINE": False}.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield httpd
+        httpd.shutdown()
 
 
 @pytest.mark.parametrize(
     "fault", ["shard", "cut shard", "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"]
 )
-def test_a_partial_hub_cache_is_repaired_and_a_whole_one_causes_no_request(fault, monkeypatch):
+def test_a_partial_hub_cache_is_repaired_and_a_whole_one_causes_no_request(fault, server):
     if fault.startswith("preprocessor"):
         save_image_model("vit")
     else:
@@ -311,35 +335,33 @@ def test_a_partial_hub_cache_is_repaired_and_a_whole_one_causes_no_request(fault
             "model", max_shard_size="20KB"
         )
         Path("model/model.safetensors").unlink(missing_ok=True)
-    server = FakeHub(monkeypatch)
     server.publish("model", "a" * 40)
     folder = hub.model_folder("lab/tiny")
     victim = sorted(folder.glob("model-*.safetensors"))[-1] if "shard" in fault else folder / fault
-    victim.write_bytes(victim.read_bytes()[:-9]) if fault == "cut shard" else victim.unlink()
+    victim.write_bytes(victim.read_bytes()[:-9]) if fault == "cut shard" else victim.resolve().unlink()
     assert hub.model_folder("lab/tiny") == folder and victim.read_bytes() == Path("model", victim.name).read_bytes()
     server.requests.clear()
     assert hub.model_folder("lab/tiny") == folder and not server.requests
 
 
 @pytest.mark.parametrize("is_sentence_model", [True, False])
-def test_a_frozen_hub_model_has_all_its_modules_and_then_causes_no_request(is_sentence_model, monkeypatch):
+def test_a_frozen_hub_model_has_all_its_modules_and_then_causes_no_request(is_sentence_model, server):
     def features(name):
         return FrozenFeatures(ModelSpec(name, 2, "text"), {}, torch.device("cpu"), None)(TEXTS[1])
 
     save_sentence_model("model", {}) if is_sentence_model else save_tiny_encoder("model")
-    server = FakeHub(monkeypatch)
     server.publish("model", "a" * 40)
     if is_sentence_model:  # what transformers alone leaves
         for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-            server.file("lab/tiny", name)
+            hf_hub_download("lab/tiny", name)
     assert torch.equal(features("lab/tiny"), features("model"))
     server.requests.clear()
     assert torch.equal(features("lab/tiny"), features("model")) and not server.requests
 
 
-def test_a_revision_is_recorded_kept_and_can_be_pinned(monkeypatch, tiny_bert, refused):
+def test_a_revision_is_recorded_kept_and_can_be_pinned(server, tiny_bert, refused):
     write_csv(review_rows())
-    server, flags = FakeHub(monkeypatch), f"{TABLE} --model lab/tiny --algorithm ERM --freeze_featurizer --n_epochs 1"
+    flags = f"{TABLE} --model lab/tiny --algorithm ERM --freeze_featurizer --n_epochs 1"
     server.publish(tiny_bert, "a" * 40)
     first, expected = train(flags), load_run("logs").predict_proba(TEXTS)
     shutil.copytree(tiny_bert, "newer")
@@ -347,7 +369,7 @@ def test_a_revision_is_recorded_kept_and_can_be_pinned(monkeypatch, tiny_bert, r
         {name: -tensor for name, tensor in load_file("newer/model.safetensors").items()}, "newer/model.safetensors"
     )
     server.publish("newer", "b" * 40)
-    server.file("lab/tiny", "config.json")  # as another program would
+    hf_hub_download("lab/tiny", "config.json")  # as another program would
     assert first["model"]["revision"] == "a" * 40 and train(flags, "latest")["model"]["revision"] == "b" * 40
     assert np.array_equal(load_run("logs").predict_proba(TEXTS), expected)
     assert train(f"{flags} --eval_only")["splits"] == first["splits"]

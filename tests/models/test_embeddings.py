@@ -12,9 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from cdplugin import ModelSpec, UserError, get_dataset, load_run
-from cdplugin.models.building import build_model
+from cdplugin.models.building import build_model, published_classifier
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.huggingface_images import use_own_processor
 from tests.models.encoders import save_adapter, save_image_encoder, save_sentence_model, write
 from tests.support import TABLE, review_rows, save_tiny_encoder, train, write_csv
 
@@ -82,10 +81,18 @@ def test_an_audited_naflex_classifier_keeps_an_images_shape():
     encoder, processor = save_image_encoder("model", "naflex")
     network = transformers.Siglip2ForImageClassification(encoder.config).eval()
     network.save_pretrained("model")
-    model, images = build_model(ModelSpec("model", 2, "image"), {}).eval(), [IMAGES[0].resize((40, 12)), IMAGES[1]]
-    use_own_processor(model, Path("model"))
+    model, images = published_classifier(ModelSpec("model", 2, "image")), [IMAGES[0].resize((40, 12)), IMAGES[1]]
     expected = network(**processor(images=images, return_tensors="pt")).logits
     torch.testing.assert_close(model(torch.stack(model.preprocess.once(images))), expected)
+
+
+def test_a_published_classifier_must_have_all_its_weights():
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(save_tiny_encoder("model")).eval()
+    assert published_classifier(ModelSpec("model", 2, "text")) is None
+    network.save_pretrained("model")
+    expected = torch.stack([hidden_states(network, "model", text) for text in TEXTS])
+    model = published_classifier(ModelSpec("model", 2, "text"))
+    assert model.logits_of(iter(TEXTS)) == pytest.approx(expected.numpy(), abs=1e-5)
 
 
 def save_t5_encoder():

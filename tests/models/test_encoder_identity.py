@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from cdplugin import UserError, load_run
-from cdplugin.models import sources
+from cdplugin.data import images
+from cdplugin.models import checkpoints
 from cdplugin.models.building import encoder_identity
 from tests.models.encoders import replace_weights, save_adapter, save_sentence_model
 from tests.support import TABLE, review_rows, save_tiny_encoder, train, write_csv
@@ -97,10 +98,10 @@ def test_a_bare_name_is_known_by_the_weights_that_it_stands_for():
 
 
 def test_a_large_file_is_read_once_until_it_changes(monkeypatch):
-    read, digest, weights = [], sources.file_digest, Path("enc/model.safetensors")
+    read, digest, weights = [], images.file_digest, Path("enc/model.safetensors")
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", "assets")
-    monkeypatch.setattr(sources, "_WORTH_REMEMBERING", weights.stat().st_size)
-    monkeypatch.setattr(sources, "file_digest", lambda file: read.append(file) or digest(file))
+    monkeypatch.setattr(checkpoints, "_WORTH_REMEMBERING", weights.stat().st_size)
+    monkeypatch.setattr(images, "file_digest", lambda file: read.append(file) or digest(file))
     os.utime(weights, (long_ago := (time.time() - 60,) * 2))
     before = encoder_identity("enc", {})
     assert encoder_identity("enc", {}) == before and read.count(weights) == 1

@@ -16,10 +16,10 @@ from PIL import Image
 from cdplugin import get_dataset, load_run
 from cdplugin.data.images import FileMemory, stamp_of
 from cdplugin.data.kinds import IMAGE, TEXT
-from cdplugin.models.base import ModelSpec
 from cdplugin.models.building import build_model, pinned
 from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
 from cdplugin.models.frozen import FrozenFeatures
+from cdplugin.models.spec import ModelSpec
 from tests.support import assert_same_run, shell, start, train, write_amazon, write_distinct_waterbirds
 
 
@@ -147,10 +147,10 @@ def test_texts_that_another_run_held_are_computed_afterwards(tiny_bert, monkeypa
     with ExitStack() as other_run:
         other_run.enter_context(FeatureCache(Path("cache", cache_name(spec, {}))).claim(0, wait=True))
         monkeypatch.setattr(FeatureCache, "add", lambda *a: (compute(*a), order.extend(a[1]), other_run.close()))
-        keys = features.keys_of_inputs(texts)
+        found = features.of_rows(np.arange(4), texts.__getitem__, None)
     alone = FrozenFeatures(spec, {}, torch.device("cpu"), None)
-    assert order == keys[2:] + keys[:2]
-    torch.testing.assert_close(features._cache.matrix(keys), torch.stack([alone(text) for text in texts]))
+    assert order == [TEXT.key(text) for text in texts[2:] + texts[:2]]
+    torch.testing.assert_close(found, torch.stack([alone(text) for text in texts]))
 
 
 @pytest.mark.parametrize("can_export", [True, False])
