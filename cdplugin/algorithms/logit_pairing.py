@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from cdplugin.algorithms.base import Batch, Outputs, TrainingSummary
-from cdplugin.algorithms.counterfactuals import Counterfactuals
+from cdplugin.algorithms.cda import Counterfactuals
 from cdplugin.causal.contexts import most_likely
 from cdplugin.core.options import ContextSource, NonNegative
 from cdplugin.editors.base import Example, draw
@@ -28,11 +28,8 @@ class LogitPairing(Counterfactuals):
         contexts: Literal["full", "guess"] = "full",
         context_model: ContextSource = "auto",
     ) -> None:
-        self.penalty, self._guesses = penalty, contexts == "guess"
-        super().__init__(train, context_model, condition_on_label=contexts == "full")
-
-    def assume(self, posterior: np.ndarray) -> np.ndarray:
-        return most_likely(posterior) if self._guesses else posterior
+        super().__init__(train, context_model, contexts == "full", most_likely if contexts == "guess" else None)
+        self.penalty = penalty
 
     def views(self, example: Example, rng: np.random.Generator) -> list[Example]:
         assumed = draw(self.assumptions[example.id].tolist(), rng)

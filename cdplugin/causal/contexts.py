@@ -1,7 +1,7 @@
-"""Context models other than a structural model's: revealed, given in columns, and learned."""
+"""How likely each context is for a row: by an exact model, by columns of votes, or by a learned probe."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -12,16 +12,6 @@ from cdplugin.core.options import ContextSource
 from cdplugin.core.rows import Rows
 from cdplugin.data.kinds import kind_of
 from cdplugin.editors.base import ContextModel, Editor, Example
-
-
-class RevealedContexts:
-    """For an editor that can read the context off the input. Where it cannot, any context will do."""
-
-    def __init__(self, context_of: Callable[[Any], int | None], n_contexts: int) -> None:
-        self._context_of, self._one_hot = context_of, np.eye(n_contexts)
-
-    def __call__(self, example: Example) -> np.ndarray:
-        return self._one_hot[self._context_of(example.x) or 0]
 
 
 class ColumnContexts:
@@ -64,14 +54,14 @@ def posteriors(
     condition_on_label: bool,
 ) -> tuple[str, np.ndarray]:
     """The source used, and P(Z | x) or P(Z | x, y) for each training row. `own` is the dataset's model."""
-    n_contexts = len(rows.z.values)
+    one_hot = np.eye(n_contexts := len(rows.z.values))
     if source == "recorded":
-        return source, np.eye(n_contexts)[rows.z.codes]
+        return source, one_hot[rows.z.codes]
     available: dict[str, ContextModel] = {}
     if own is not None:
         available["columns" if isinstance(own, ColumnContexts) else "exact"] = own
-    if editor is not None and editor.reveals_context:
-        available.setdefault("exact", RevealedContexts(editor.context_of, n_contexts))
+    if editor is not None and editor.reveals_context:  # where an input gives nothing away, any context will do
+        available.setdefault("exact", lambda example: one_hot[editor.context_of(example.x) or 0])
     name = next(iter(available), "learned") if source == "auto" else source
     if name == "learned":
         return name, learned_posteriors((example.x for example in examples), rows, condition_on_label)

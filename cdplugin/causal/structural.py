@@ -11,7 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from cdplugin.core.errors import UserError
-from cdplugin.editors.base import Editor, Example, draw
+from cdplugin.editors.base import ContextModel, Editor, Example, draw
 
 Distribution = Mapping[Any, float]
 World = dict[str, Any]
@@ -42,17 +42,15 @@ class StructuralModel:
         worlds = self._enumerate(variables)
         self.contexts: list[Any] = list(dict.fromkeys(self._context(world) for world, _ in worlds))
         # Each world is kept with its input under every intervention: abduction is then a lookup.
-        self._given_x: dict[Hashable, list[tuple[World, float, list[Hashable]]]] = defaultdict(list)
+        self._given_x: dict[Hashable, list[tuple[World, float, list[Hashable]]]] = {}
         for world, probability in worlds:
             inputs = [self._intervene(variables, world, target) for target in self.contexts]
-            self._given_x[world["x"]].append((world, probability, inputs))
-        self._given_x = dict(self._given_x)
+            self._given_x.setdefault(world["x"], []).append((world, probability, inputs))
 
     def posterior(self, x: Hashable, y: Hashable | None = None) -> dict[Any, float]:
         """P(Z | X=x), or P(Z | X=x, Y=y)."""
-        worlds = self._abduct(x, y=y)
-        found = _normalised((self._context(world), p) for world, p, _ in worlds)
-        return {context: found.get(context, 0.0) for context in self.contexts} if found else _impossible(x)
+        found = _normalised((self._context(world), p) for world, p, _ in self._abduct(x, y=y)) or _impossible(x)
+        return {context: found.get(context, 0.0) for context in self.contexts}
 
     def most_likely_context(self, x: Hashable, y: Hashable | None = None) -> Any:
         """Definition 2. A tie goes to the context listed first."""
@@ -81,13 +79,16 @@ class StructuralModel:
                 classes.merge(x, counterfactual)
         return classes.subsets()
 
-    def editor(self) -> "ExactEditor":
+    def editor(self) -> Editor:
         """The exact editor, for a dataset whose z indexes `contexts`."""
-        return ExactEditor(self)
+        return _ExactEditor(self)
 
-    def context_model(self) -> "ExactContexts":
+    def context_model(self) -> ContextModel:
         """The exact context model, for a dataset whose labels are the values of `y`."""
-        return ExactContexts(self)
+        return self._posterior_of
+
+    def _posterior_of(self, example: Example) -> np.ndarray:
+        return np.array(list(self.posterior(example.x, example.y).values()))
 
     def _context(self, world: World) -> Any:
         values = tuple(world[name] for name in self._context_names)
@@ -132,7 +133,7 @@ class StructuralModel:
         return changed["x"]
 
 
-class ExactEditor(Editor):
+class _ExactEditor(Editor):
     """Draws from a structural model's counterfactuals, which are worked out once."""
 
     follows_attribute = True
@@ -150,16 +151,6 @@ class ExactEditor(Editor):
 
     def outcomes(self, x: Any, *, assumed: int, target: int) -> list[Any]:
         return list(self._table.get((x, assumed, target), ()))
-
-
-class ExactContexts:
-    """A structural model's posterior, as a context model."""
-
-    def __init__(self, model: StructuralModel) -> None:
-        self._model = model
-
-    def __call__(self, example: Example) -> np.ndarray:
-        return np.array(list(self._model.posterior(example.x, example.y).values()))
 
 
 def _checked(name: str, distribution: Distribution) -> Distribution:

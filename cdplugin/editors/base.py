@@ -45,6 +45,7 @@ class Editor:
     reveals_context = False  # it defines `context_of`
     edits_own_context = False  # it leaves traces, such as seams, so edits are compared with one into the own context
     reads_attribute_labels = False  # those of other rows
+    may_change_label = False  # the true one, so that a flip need not be a fault
 
     @classmethod
     def build(cls, argument: str, z: Column | None) -> "Editor":

@@ -9,10 +9,10 @@ import regex
 
 from cdplugin.core.rows import Column
 from cdplugin.editors import english as en
-from cdplugin.editors import surroundings as around
+from cdplugin.editors import swap as around
 from cdplugin.editors import term_lists
 from cdplugin.editors.base import Editor, digest_of
-from cdplugin.editors.surroundings import Changes, Swap
+from cdplugin.editors.swap import Changes, Swap
 
 Member = list[list[str]]  # its forms, each with its spellings
 _ADJECTIVE, _ONE_PERSON, _SEVERAL_PEOPLE = range(3)
@@ -40,6 +40,7 @@ class TermSwap(Swap):
     """
 
     has_variants = True
+    may_change_label = True
     _LISTS: list[str]
     _FIXED: str
 

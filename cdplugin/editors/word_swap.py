@@ -11,11 +11,10 @@ from cdplugin.data.records import Records
 from cdplugin.data.tables import Table
 from cdplugin.data.words import finder_of
 from cdplugin.editors import english as en
-from cdplugin.editors import surroundings as around
+from cdplugin.editors import swap as around
 from cdplugin.editors import term_lists
 from cdplugin.editors.base import Editor, digest_of
-from cdplugin.editors.pronouns import owns
-from cdplugin.editors.surroundings import Changes, Swap
+from cdplugin.editors.swap import Changes, Swap
 
 _BY_PLACE = {"her": ("him", "his"), "his": ("hers", "her")}  # what each becomes alone, and before what it owns
 _PRONOUNS = frozenset(["he", "him", "his", "himself", "she", "her", "hers", "herself"])
@@ -60,7 +59,7 @@ class WordSwap(Swap):
                 continue
             new = self._swap(match, swaps[old])
             if new is not None and new.lower() in _BY_PLACE.get(old, ()):
-                is_owner = owns(match)
+                is_owner = en.owns(match, around.word_before(match).lower())
                 new = None if is_owner is None else _BY_PLACE[old][is_owner]
             if new is None:
                 return []
@@ -104,6 +103,7 @@ class WordList(WordSwap):
 class GenderSwap(WordSwap):
     """English gendered words."""
 
+    may_change_label = True
     _TITLES = frozenset(["mr", "mrs", "ms", "miss"])
     _ALSO_NAMES = frozenset(["king", "queen", "kings", "queens", "prince", "guy", "gal", "duke", "nana"])
     _CRIES = frozenset(["man", "boy", "brother", "dude"])

@@ -8,7 +8,7 @@ from cdplugin.core.rows import Column
 from cdplugin.data.words import spans_of
 from cdplugin.editors.base import Editor
 from cdplugin.editors.simple import WordToggle
-from cdplugin.editors.surroundings import Changes, Swap, in_case_of
+from cdplugin.editors.swap import Changes, Swap, in_case_of
 from cdplugin.editors.term_lists import AFTER_A_PHRASE
 from cdplugin.editors.term_swap import IdentitySwap, NameSwap, TermSwap
 from cdplugin.editors.word_swap import WordList
