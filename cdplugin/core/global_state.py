@@ -3,11 +3,13 @@
 import atexit
 import csv
 import gc
+import logging
 import os
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,6 +39,16 @@ def restored_import_path() -> Iterator[None]:
         yield
     finally:
         sys.path[:] = before
+
+
+@contextmanager
+def recorded_logs() -> Iterator[list[logging.LogRecord]]:
+    logger, listener = logging.getLogger("cdplugin"), BufferingHandler(sys.maxsize)
+    logger.addHandler(listener)
+    try:
+        yield listener.buffer
+    finally:
+        logger.removeHandler(listener)
 
 
 @contextmanager

@@ -50,25 +50,23 @@ def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def checked_options(
-    target: Callable[..., Any], given: Mapping[str, Any], owner: str, also: Sequence[str] = ()
+    target: Callable[..., Any], given: Mapping[str, object], owner: str, also: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`given`, converted to the annotated types. Values that equal their default are left out."""
-    options = options_of(target)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
+    options, parameters = options_of(target), inspect.signature(target).parameters
     checked = {}
     for name, value in given.items():
         if name in options:
             try:
-                checked[name] = convert(value, options[name].annotation)
+                value = convert(value, options[name].annotation)
             except ValueError as error:
                 raise UserError(f"Option {name} of {owner} {error}.") from None
-            is_a_table = hasattr(checked[name], "shape")  # which would compare cell by cell
-            if not is_a_table and checked[name] == options[name].default:
-                del checked[name]
-        elif takes_any:
+            if hasattr(value, "shape") or value != options[name].default:  # a table would compare cell by cell
+                checked[name] = value
+        elif any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             checked[name] = literal(value)
         else:
-            is_positional = name in inspect.signature(target).parameters and not options
+            is_positional = name in parameters and not options
             hint = f"To make {name} an option, put * before it among the parameters." if is_positional else ""
             raise unknown(f"{owner} option", name, [*options, *also], hint)
     for name, option in options.items():
@@ -80,12 +78,9 @@ def checked_options(
 def with_defaults(target: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, and each other one whose default is a word, a truth value or a number. A run stores these."""
     defaults = {name: option.default for name, option in options_of(target).items()}
-    plain = {
-        name: value
-        for name, value in defaults.items()
-        if type(value) in (str, bool, int) or (type(value) is float and math.isfinite(value))
-    }
-    return plain | dict(options)
+    storable = {name: value for name, value in defaults.items() if type(value) in (str, bool, int, float)}
+    finite = {name: value for name, value in storable.items() if isinstance(value, str) or math.isfinite(value)}
+    return finite | dict(options)
 
 
 def checked_with_common(
@@ -169,15 +164,10 @@ def literal(value: Any) -> Any:
     if value.lower() in words:
         return words[value.lower()]
     for parse in (int, float):
-        try:
+        with suppress(ValueError):
             return parse(value)
-        except ValueError:
-            continue
-    if value.startswith(("[", "(")):
-        try:
-            return json.loads(f"[{value[1:-1]}]")
-        except ValueError:
-            pass
+    with suppress(ValueError):
+        return json.loads(f"[{value[1:-1]}]") if value.startswith(("[", "(")) else value
     return value
 
 

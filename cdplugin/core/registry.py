@@ -15,10 +15,15 @@ _EXPECTED = {
     "model": "a function from a ModelSpec to a cdplugin.Classifier",
     "metric": "a function of cdplugin.Predictions",
 }
-
-
-# A package may have registered one of these before we did. It keeps it, since its stored runs mean its own part.
-_LATER_NAMES = ("multinli", "linear", "mlp", "JTT", "AFR", "SUBG", "ConditionalMMD", "LogitPairing")
+# No package may take one of these. Any other name of ours is younger than the entry points, so a package may have had
+# it first. It keeps it, since its stored runs mean its own part. This list therefore never grows.
+_RESERVED = {
+    *("ERM", "PriorCorrectedERM", "GuessCDA", "FullCDA", "Reweighted", "groupDRO", "DFR"),
+    *("colored_digits", "suffix_amazon", "amazon_books", "review_tone", "cebab", "table"),
+    *("waterbirds", "celebA", "civilcomments", "amazon", "bag_of_words", "small_cnn"),
+    *("acc_avg", "acc_wg", "corr_within_y", "corr_within_y_logit", "corr_within_y_label", "flip_rate"),
+    *("ece", "log_loss", "ece_corrected", "log_loss_corrected"),
+}
 
 
 class Registry:
@@ -32,7 +37,7 @@ class Registry:
     def targets(self) -> dict[str, str]:
         targets = dict(self.own)
         for point in entry_points(group=f"cdplugin.{self.kind}s"):
-            if point.name in _LATER_NAMES and point.name in self.own:
+            if point.name in self.own and point.name not in _RESERVED:
                 del self.own[point.name]
             elif point.name in targets:
                 raise UserError(
@@ -125,19 +130,14 @@ models = Registry(
 )
 metrics = Registry(
     "metric",
-    **{
-        name: f"evaluation.metrics:{name}"
-        for name in (
-            "acc_avg",
-            "acc_wg",
-            "corr_within_y",
-            "corr_within_y_logit",
-            "corr_within_y_label",
-            "flip_rate",
-            "ece",
-            "log_loss",
-            "ece_corrected",
-            "log_loss_corrected",
-        )
-    },
+    acc_avg="evaluation.metrics:acc_avg",
+    acc_wg="evaluation.metrics:acc_wg",
+    corr_within_y="evaluation.metrics:corr_within_y",
+    corr_within_y_logit="evaluation.metrics:corr_within_y_logit",
+    corr_within_y_label="evaluation.metrics:corr_within_y_label",
+    flip_rate="evaluation.metrics:flip_rate",
+    ece="evaluation.metrics:ece",
+    log_loss="evaluation.metrics:log_loss",
+    ece_corrected="evaluation.metrics:ece_corrected",
+    log_loss_corrected="evaluation.metrics:log_loss_corrected",
 )

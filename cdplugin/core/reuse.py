@@ -4,27 +4,16 @@ import logging
 import random
 import sys
 from collections.abc import Callable
-from logging.handlers import BufferingHandler
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
+from cdplugin.core.global_state import recorded_logs
 
 Loaded = TypeVar("Loaded")
-
-
-class _Kept(NamedTuple):
-    """A loaded thing, with what was logged while it loaded."""
-
-    key: object
-    value: Any
-    records: list[logging.LogRecord]
-
-
-_kept: dict[str, _Kept] | None = None
+_kept: dict[str, tuple[object, Any, list[logging.LogRecord]]] | None = None  # by kind: a key, its value and its logs
 
 
 def start_reusing() -> None:
+    """For a sweep's worker. In any other process nothing is kept from one run for the next."""
     global _kept
     _kept = {}
 
@@ -33,23 +22,23 @@ def reused(kind: str, key: object, load: Callable[[], Loaded]) -> Loaded:
     """`load()`, or the latest of this kind if its key is the same. Either way the run logs and draws the same."""
     if _kept is None:
         return load()
-    logger = logging.getLogger("cdplugin")
-    if kind in _kept and _kept[kind].key == key:
-        for record in _kept[kind].records:
-            logger.handle(record)
-        return _kept[kind].value
+    if kind in _kept and _kept[kind][0] == key:
+        _, value, records = _kept[kind]
+        for record in records:
+            logging.getLogger("cdplugin").handle(record)
+        return value
     _kept.pop(kind, None)  # first, so that two are never in memory together
-    listener, before = BufferingHandler(sys.maxsize), _shared_state()
-    logger.addHandler(listener)
-    try:
+    before = _shared_state()
+    with recorded_logs() as records:
         value = load()
-    finally:
-        logger.removeHandler(listener)
     if _shared_state() == before:  # or else it depends on the run's seed, or on a path that ends with the run
-        _kept[kind] = _Kept(key, value, listener.buffer)
+        _kept[kind] = key, value, records
     return value
 
 
 def _shared_state() -> tuple[object, ...]:
+    import numpy as np
+    import torch
+
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position, torch.get_rng_state().tolist(), [*sys.path]

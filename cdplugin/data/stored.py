@@ -27,15 +27,8 @@ FEATURE_CACHE = "feature_cache"  # a folder in --root_dir
 MANIFEST = "sweep.json"
 HARNESS_RECORD = "cdplugin"  # among the hparams of a run of our algorithm in DomainBed or SubpopBench
 SET_ASIDE = ".damaged"  # in a sweep's folder, what is left of runs that had to be made again
-# The keys that follow "format" in each, and tell it from another program's file of that name.
-_FIRST_KEYS = {
-    RESULTS: ("dataset", "algorithm", "seed", "best_epoch"),
-    SETTINGS: ("config", "fingerprint"),
-    SCHEMA: ("classes", "attributes"),
-    FLIPPED_PAIRS: ("pairs",),
-    MISTAKES: ("group", "mistakes"),
-    MANIFEST: ("title", "runs"),
-}
+# With "format", these keys tell a record of ours from another program's file of that name.
+_KEYS = {RESULTS: {"config", "best_epoch"}, SETTINGS: {"config", "fingerprint"}, MANIFEST: {"title", "runs"}}
 
 
 def check_format(owner: object, version: object, newest: int = FORMAT) -> None:
@@ -65,12 +58,9 @@ def start_of(path: Path) -> bytes:
 
 
 def is_our_json(path: Path) -> bool:
-    """Whether cdplugin wrote this file, even if it has since been cut short or laid out anew."""
-    keys = _FIRST_KEYS[path.name]
-    if re.match(rb'\{\n "format": \d+,\n "%s": ' % keys[0].encode(), start_of(path)):
-        return True
+    """Whether this run.json, results.json or sweep.json is a whole record of cdplugin's."""
     content = _parsed(path)
-    return isinstance(content, dict) and isinstance(content.get("format"), int) and all(k in content for k in keys)
+    return isinstance(content, dict) and content.keys() >= {"format", *_KEYS[path.name]}
 
 
 def is_damaged_json(path: Path) -> bool:
@@ -84,7 +74,6 @@ def _parsed(path: Path) -> Any:
         return None
 
 
-_IN_PLACE_OF_COLON = "-"
 _NAME = re.compile(
     r"(?P<dataset>.+?)_(?:split[:-](?P<split>\w+?)_)?(?P<unit>seed|fold)[:-](?P<replicate>\w+?)"
     r"_epoch[:-](?P<epoch>best|last|\d+)_(?P<ending>model\.pth|pred\.csv|pred\.pth)"
@@ -117,7 +106,7 @@ def epoch_files(folder: Path) -> list[EpochFile]:
 
 
 def without_colons(name: str) -> str:
-    return name.replace(":", _IN_PLACE_OF_COLON)
+    return name.replace(":", "-")
 
 
 def allows_colons(folder: Path) -> bool:

@@ -74,20 +74,13 @@ def claim_outputs(
     inputs: Iterable[Path | str | None] = (),
     flag: str = "--out",
     overwrite: bool | None = None,
-    vouched: bool = False,
 ) -> None:
     """Refuses outputs that would destroy something. A command calls this before its slow work.
 
-    An output may be new or empty, or a file that `write_output` wrote and nobody has changed since. Any other file
-    is refused, so one that is written by plain `write_text` or `atomic` is never replaced unasked.
-
-    paths: all the files that the command will write. None stands for an output that was not asked for.
-    inputs: the files, folders and patterns that it reads. An input is refused as an output whatever else is given,
-        under any link or spelling. So is a file in an input folder, except for a page, which no reader takes for
-        data. None, and names of things that are not on disk, are passed over.
-    flag: the flag that names the outputs, for the message.
-    overwrite: the value of the command's --overwrite, or None if it has no such flag.
-    vouched: the caller has its own record that the files are cdplugin's, and that nobody's work is in them.
+    An output may be new, empty, or a file that `write_output` wrote and nobody has changed since. Any other needs
+    `overwrite`, which is None for a command without that flag. One of the `inputs` (files, folders and patterns) is
+    refused whatever is given, under any link or spelling, and so is a file in an input folder, except for a page.
+    None, and inputs that are not on disk, are passed over. `flag` names the outputs in a message.
     """
     names = [os.path.expanduser(source) for source in inputs if source is not None]
     sources = [Path(found) for name in names for found in _on_disk(name)]
@@ -103,7 +96,7 @@ def claim_outputs(
         is_free = not path.exists() or not path.stat().st_size or _is_recorded(path)
         for source in sources:
             _check_apart(path, source, is_free and path.suffix.lower() in _PAGE_SUFFIXES, flag)
-        if not (is_free or overwrite or vouched):
+        if not (is_free or overwrite):
             remedy = "move it" if overwrite is None else "add --overwrite"
             raise UserError(f"{path} exists, and may hold your work. Choose another {flag}, or {remedy}.")
 

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from cdplugin.core import registry
-from cdplugin.core.errors import UserError
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.user_code import code_digest, loose_file
 from cdplugin.data.text_files import file_digest
 from cdplugin.data.writing import strict_json
@@ -16,6 +18,10 @@ from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 
 PATH_OPTIONS = ("path", "val_path", "test_path", "split_path", "attribute_path")
 _HOW_A_FILE_IS_OPENED = (*PATH_OPTIONS, "encoding")  # what comes out of it counts instead
+_SHAPE_AN_EVALUATION = [
+    *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
+    *("attribute_labels", "infer_attribute", "max_token_length", "transform", "target_resolution", "resize_scale"),
+]
 _REGISTRIES = {
     "algorithm": registry.algorithms,
     "dataset": registry.datasets,
@@ -130,10 +136,34 @@ def with_defaults_of(stored: RunConfig, config: RunConfig) -> RunConfig:
     return replace(config, **kept)
 
 
-def changes(name: str, before: Any, now: Any) -> Iterator[str]:
+def check_same_run(stored: RunConfig, config: RunConfig) -> None:
+    """Refuses a command that would continue or evaluate the stored run as another one."""
+    folder, (before, now) = Path(config.log_dir), settings_beside(stored, config)
+    names, why = list(before), ""
+    if config.eval_only:
+        names = _SHAPE_AN_EVALUATION
+    elif edited := edited_parts(stored, config):
+        raise UserError(
+            f"The file of {listing(edited)} has changed since the run in {folder} began, or a module that it "
+            "imports has. Restore it, or start again with --overwrite or in another --log_dir."
+        )
+    elif stored.solver != config.solver:
+        names = ["solver"]  # many others follow from it
+    elif config.n_epochs > stored.n_epochs and stored.scheduler in (*PER_STEP_SCHEDULES, "FixMatchLR"):
+        why = f"Its schedule, {stored.scheduler}, spans the old number of epochs. "
+    elif config.n_epochs > stored.n_epochs:  # more epochs continue the same run
+        names.remove("n_epochs")
+    if changes := [change for name in names for change in _changes(f"--{name}", before[name], now.get(name))]:
+        raise UserError(
+            f"The run in {folder} has other settings: {'; '.join(changes)}. "
+            f"{why}Restore them, or use another --log_dir."
+        )
+
+
+def _changes(name: str, before: object, now: object) -> Iterator[str]:
     """How a flag differs, in words. A flag of options is compared option by option."""
     if isinstance(before, dict) and isinstance(now, dict):
         for key in before | now:
-            yield from changes(f"{name} {key}", before.get(key, "the default"), now.get(key, "the default"))
+            yield from _changes(f"{name} {key}", before.get(key, "the default"), now.get(key, "the default"))
     elif before != now:
         yield f"{name} was {before}, now {now}"

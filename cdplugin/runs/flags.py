@@ -1,11 +1,14 @@
-"""Reading the flags of run_expt.py. This module imports nothing heavy, so --help answers at once."""
+"""The fields of `RunConfig` as flags: their checks, and the words that a checkout's own script needs.
+
+This module imports nothing heavy, so --help answers at once.
+"""
 
 import argparse
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, fields
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
@@ -17,9 +20,10 @@ from cdplugin.runs.config import Options, RunConfig
 
 
 class Flag(NamedTuple):
-    """A field of `RunConfig`, as a command line sees it."""
+    """A field of `RunConfig` that a user may set."""
 
-    kind: Any  # the type of one typed word; dict for KEY=VALUE pairs
+    name: str
+    kind: Any  # the type of one value; dict for options
     is_list: bool
     default: Any
     section: str
@@ -28,13 +32,10 @@ class Flag(NamedTuple):
 
     @classmethod
     def of(cls, field: Field[Any]) -> "Flag":
-        kind: Any = field.type
-        if NoneType in get_args(kind):
+        kind: Any = get_args(field.type)[0] if NoneType in get_args(field.type) else field.type
+        if is_list := get_origin(kind) is tuple:
             kind = get_args(kind)[0]
-        is_list = get_origin(kind) is tuple
-        if is_list:
-            kind = get_args(kind)[0]
-        return cls(dict if kind is Options else kind, is_list, field.default, **field.metadata)
+        return cls(field.name, dict if kind is Options else kind, is_list, field.default, **field.metadata)
 
     def checked(self, value: object) -> Any:
         """Options are checked later, by whatever they belong to."""
@@ -42,11 +43,18 @@ class Flag(NamedTuple):
             if not isinstance(value, Mapping):
                 raise ValueError(f"must be a table of options, not {value!r}")
             return {option: plain(item) for option, item in value.items()}
-        if isinstance(value, list | tuple):
-            if not (value and self.is_list):
-                raise ValueError(f"takes one value{' or more' if self.is_list else ''}, not {value!r}")
-            return [convert(item, self.kind) for item in value]
-        return [convert(value, self.kind)] if self.is_list else convert(value, self.kind)
+        if not isinstance(value, list | tuple):
+            return [self.converted(value)] if self.is_list else self.converted(value)
+        if not (value and self.is_list):
+            raise ValueError(f"takes one value{' or more' if self.is_list else ''}, not {value!r}")
+        return list(map(self.converted, value))
+
+    def converted(self, value: object) -> Any:
+        try:
+            return convert(value, self.kind)
+        except ValueError as error:
+            has_more = get_origin(self.kind) is Literal and self.name not in OUR_FLAGS
+            raise ValueError(f"{error}. WILDS's other choices need --wilds_dir" if has_more else error) from None
 
 
 FLAGS = {field.name: Flag.of(field) for field in fields(RunConfig) if field.metadata}
@@ -64,17 +72,10 @@ CHECKOUT_FLAGS = {
     "self_training_lambda self_training_threshold process_pseudolabels_function",
 }
 CHECKOUT_ONLY = {name: algorithm for algorithm, names in CHECKOUT_FLAGS.items() for name in names.split()}
+# A checkout's script does not know these.
 OUR_FLAGS = (
-    "algorithm_kwargs",
-    "wilds_dir",
-    "overwrite",
-    "checkpoint_every",
-    "freeze_featurizer",
-    "precision",
-    "preset",
-    "infer_attribute",
-    "solver",
-    "attribute_labels",
+    *("wilds_dir", "algorithm_kwargs", "preset", "freeze_featurizer", "solver", "precision"),
+    *("attribute_labels", "infer_attribute", "overwrite", "checkpoint_every"),
 )
 # These mean nothing to --solver exact.
 SGD_FLAGS = (
@@ -94,8 +95,7 @@ def checked_flags(values: Mapping[str, object]) -> dict[str, Any]:
             if value is not None:
                 checked[name] = FLAGS[name].checked(value)
         except ValueError as error:
-            hint = " WILDS's other choices need --wilds_dir." if "must be one of" in str(error) else ""
-            raise UserError(f"--{name} {error}.{hint}") from None
+            raise UserError(f"--{name} {error}.") from None
     return checked
 
 
@@ -121,10 +121,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**{"allow_abbrev": False, **options})
 
     def error(self, message: str) -> NoReturn:
-        points_to_wilds = "must be one of" in message and self.prog == "run_expt.py"
-        raise UserError(
-            f"{message}. " + ("WILDS's other choices need --wilds_dir." if points_to_wilds else "See --help.")
-        )
+        raise UserError(f"{message}. See --help.")
 
 
 class KeyValues(argparse.Action):
@@ -141,19 +138,21 @@ class KeyValues(argparse.Action):
 
 
 def typed_as(kind: Any) -> Callable[[str], Any]:
-    def typed(text: str) -> Any:
-        try:
-            return convert(text, kind)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return typed
+    """For argparse's `type`."""
+    return partial(_parsed, partial(convert, annotation=kind))
 
 
-def add_flag(parser: Any, name: str, help: str | None = None) -> None:
+def _parsed(converted: Callable[[str], Any], word: str) -> Any:
+    try:
+        return converted(word)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_flag(parser: Any, name: str, help: str = "") -> None:
     """Flags that were not typed are absent from the namespace."""
     flag = FLAGS[name]
-    options: dict[str, Any] = {"type": typed_as(flag.kind), "metavar": name.split("_")[-1].upper()}
+    options: dict[str, Any] = {"type": partial(_parsed, flag.converted), "metavar": name.split("_")[-1].upper()}
     if flag.kind is dict:
         options = {"nargs": "*", "action": KeyValues, "metavar": "KEY=VALUE"}
     elif flag.kind is bool:
@@ -164,11 +163,10 @@ def add_flag(parser: Any, name: str, help: str | None = None) -> None:
         options["metavar"] = "N"
     if flag.is_list:
         options["nargs"] = "+"
-    text = help or flag.help
     if flag.default is not None and flag.default is not False:
-        text += f" (default: {flag.default})"
+        help += f" (default: {flag.default})"
     spellings = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]
-    parser.add_argument(*spellings, default=argparse.SUPPRESS, help=text, **options)
+    parser.add_argument(*spellings, default=argparse.SUPPRESS, help=help, **options)
 
 
 @cache
@@ -203,12 +201,12 @@ def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, Any], list[st
     """The named flags, and the arguments without them."""
     parser = Parser(add_help=False)
     for name in dict.fromkeys(names):
-        add_flag(parser, name, " ")
+        add_flag(parser, name)
     given, rest = parser.parse_known_args(arguments)
     return vars(given), rest
 
 
-def arguments_of(flags: Mapping[str, Any]) -> list[str]:
+def arguments_of(flags: Mapping[str, object]) -> list[str]:
     """Flags with Python values, as they would be typed."""
     arguments = []
     for name, value in flags.items():

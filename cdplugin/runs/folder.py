@@ -4,31 +4,17 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from cdplugin.core.errors import RunStopped, UserError, listing
-from cdplugin.core.options import PER_STEP_SCHEDULES
-from cdplugin.data.stored import (
-    ATTRIBUTES,
-    CHECKPOINT,
-    FAILURE,
-    FLIPPED_PAIRS,
-    FORMAT,
-    LOG,
-    MISTAKES,
-    PREDICTIONS,
-    RESULTS,
-    SCHEMA,
-    SETTINGS,
-    EpochFile,
-    allows_colons,
-    epoch_files,
-    without_colons,
-)
+from cdplugin.data import stored
 from cdplugin.data.tables import DATA_HAS_CHANGED
 from cdplugin.data.writing import PARTIAL_SUFFIX, exclusive, write_json, write_text
 from cdplugin.datasets.flipped import unflipped
@@ -36,20 +22,15 @@ from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.inferred import as_given
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.models.base import ModelSpec
-from cdplugin.runs.comparing import PATH_OPTIONS, changes, edited_parts, settings_beside, with_defaults_of
+from cdplugin.models.spec import ModelSpec
+from cdplugin.runs.comparing import PATH_OPTIONS, check_same_run, with_defaults_of
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.ownership import delete_stages, files_of_run, is_in_a_sweep
+from cdplugin.runs.ownership import is_saved, own_epoch_files, run_files, stage_folders, wilds_files
 from cdplugin.runs.record import RunStart
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import with_batches_for
-from cdplugin.runs.upgrade import preparation_from, read_record
+from cdplugin.runs.upgrade import preparation_from
 
-_SHAPE_AN_EVALUATION = [
-    *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
-    *("attribute_labels", "infer_attribute", "max_token_length", "transform", "target_resolution", "resize_scale"),
-]
-_SCHEDULES_OVER_ALL_EPOCHS = (*PER_STEP_SCHEDULES, "FixMatchLR")
 log = logging.getLogger(__name__)
 
 
@@ -59,11 +40,14 @@ class RunFolder:
     def __init__(self, config: RunConfig) -> None:
         self.config, self.path = config, Path(config.log_dir)
         self.allows_colons = True
-        self.recorded: dict[str, Any] = {}  # run.json, for a command that continues or evaluates a run
         self.start: RunStart | None = None  # for a command that continues or evaluates a run
         self.preparation = Preparation()
         self.infers_attributes = False  # known once the data is loaded
-        self.wandb_id = uuid.uuid4().hex[:12]
+        self._wandb_id = uuid.uuid4().hex[:12] if config.use_wandb else None
+
+    @property
+    def recorded(self) -> dict[str, Any]:  # until its callers have moved
+        return self.start.as_stored() if self.start else {}
 
     def model_file(self, epoch: int | str) -> Path:
         return self.file_named(f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth")
@@ -73,128 +57,126 @@ class RunFolder:
 
     def file_named(self, wilds_name: str) -> Path:
         """A folder may have been copied from another disk, so a file that exists keeps its spelling."""
-        plain = self.path / without_colons(wilds_name)
+        plain = self.path / stored.without_colons(wilds_name)
         return plain if not self.allows_colons or os.path.exists(plain) else self.path / wilds_name
 
-    def write_pred(self, logits: Mapping[str, Any], epoch: int | str) -> None:
-        if not self.config.save_pred:
-            return
-        for split, values in logits.items():
-            write_text(self.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
-
-    def run_files(self) -> list[Path]:
-        return files_of_run(self.path, self.config.dataset, self.config.seed)
+    def write_pred(self, logits: Mapping[str, np.ndarray | torch.Tensor], epoch: int | str) -> None:
+        if self.config.save_pred:
+            for split, values in logits.items():
+                write_text(self.pred_file(split, epoch), "".join(f"{label}\n" for label in values.argmax(1).tolist()))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Locks the folder, and refuses what would damage a run that is already in it."""
-        if self.config.eval_only and not self.path.is_dir():
+        config = self.config
+        if config.eval_only and not self.path.is_dir():
             raise UserError(f"--eval_only needs a run in --log_dir, and {self.path} does not exist.")
         with exclusive(self.path, "run", "--log_dir"):
-            if self.run_files() and not (self.config.resume or self.config.overwrite or self.config.eval_only):
+            if not (config.resume or config.overwrite or config.eval_only) and run_files(self.path):
                 raise UserError(
                     f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
                     "or choose another --log_dir."
                 )
-            self.allows_colons = allows_colons(self.path)
+            self.allows_colons = stored.allows_colons(self.path)
             if not self.allows_colons:
-                log.info(
-                    "File names in %s cannot hold colons, so they are like %s.", self.path, self.model_file("best").name
-                )
+                example = self.model_file("best").name
+                log.info("File names in %s cannot hold colons, so they are like %s.", self.path, example)
             yield
 
     def follow_record(self) -> RunConfig:
         """A stored run goes on with the defaults that it began with. Refuses a command that asks for another run."""
-        if self.config.overwrite or self.path / SETTINGS not in self.run_files():
-            return self.config
-        self.recorded = read_record(self.path / SETTINGS, self.config.algorithm)
-        self.start = RunStart.read(self.path, self.config.algorithm)
-        self.wandb_id = self.recorded.get("wandb_id") or self.wandb_id
-        self.preparation = preparation_from(self.start.preparation)
-        before = RunConfig.from_stored(self.recorded["config"])
-        self.config = with_defaults_of(before, self.config)
-        self._check_same_settings(before)
+        file = self.path / stored.SETTINGS
+        if not self.config.overwrite and (stored.is_our_json(file) or stored.is_damaged_json(file)):
+            self.start = RunStart.read(self.path, self.config.algorithm)
+            self._wandb_id = self.start.wandb_id or self._wandb_id
+            self.preparation = preparation_from(self.start.preparation)
+            self.config = with_defaults_of(self.start.config, self.config)
+            check_same_run(self.start.config, self.config)
         return self.config
-
-    def _check_same_settings(self, stored: RunConfig) -> None:
-        before, now = settings_beside(stored, self.config)
-        if (edited := edited_parts(stored, self.config)) and not self.config.eval_only:
-            raise UserError(
-                f"The file of {listing(edited)} has changed since the run in {self.path} began, or a module that it "
-                "imports has. Restore it, or start again with --overwrite or in another --log_dir."
-            )
-        # More epochs continue the same run, unless the schedule was laid out over the old number.
-        is_longer = before["solver"] == now["solver"] == "sgd" and now["n_epochs"] > before["n_epochs"]
-        if is_longer and before["scheduler"] not in _SCHEDULES_OVER_ALL_EPOCHS:
-            before["n_epochs"], is_longer = now["n_epochs"], False
-        keys = _SHAPE_AN_EVALUATION if self.config.eval_only else list(before)
-        if before["solver"] != now["solver"] and not self.config.eval_only:
-            keys = ["solver"]  # many others follow from it
-        if changed := [change for key in keys for change in changes(f"--{key}", before[key], now.get(key))]:
-            why = ""
-            if is_longer and not self.config.eval_only:
-                why = f"Its schedule, {before['scheduler']}, spans the old number of epochs. "
-            raise UserError(
-                f"The run in {self.path} has other settings: {'; '.join(changed)}. "
-                f"{why}Restore them, or use another --log_dir."
-            )
 
     def adopt(self, dataset: Dataset) -> DataIdentity:
         """Notes how the data was prepared, and settles what depends on its size. Refuses data that has changed."""
         data = DataIdentity.of(dataset)
-        if self.recorded and not data.matches(self.recorded):
+        if not self.start:
+            self.config = with_batches_for(len(split_rows(dataset, "train")), self.config)
+        elif not self.start.has_data(*data):
             raise UserError(DATA_HAS_CHANGED)
         self.preparation = getattr(unflipped(as_given(dataset)), "preparation", self.preparation)
-        if not self.recorded:
-            self.config = with_batches_for(len(split_rows(dataset, "train")), self.config)
         return data
 
-    def check_room(self, splits: Iterable[str]) -> None:
+    def check_room(self, splits: Collection[str]) -> None:
         """Refuses a run that would replace a file that no run wrote, or delete its own input."""
-        own = self.run_files()
-        if in_the_way := [path for path in self._targets(list(splits)) if os.path.lexists(path) and path not in own]:
+        config, own = self.config, run_files(self.path)
+        goes_on = (config.resume or config.eval_only) and not config.is_stage
+        if goes_on and not own and (epochs := own_epoch_files(self.path, config)):
+            own = wilds_files(self.path, epochs)  # WILDS alone made this run, and --overwrite would not delete it
+        if in_the_way := [path for path in self._targets(splits) if os.path.lexists(path) and path not in own]:
             raise UserError(
                 f"This run would replace {listing([path.relative_to(self.path) for path in in_the_way], 5)} in "
-                f"{self.path}, and no run of this folder wrote that. Move it away, or choose another --log_dir."
+                f"{self.path}, which no record there shows to be a run's. Move it away, or choose another --log_dir."
             )
-        inputs = [self.config.dataset_kwargs.get(option) for option in PATH_OPTIONS]
-        for name in (*inputs, self.config.checkout_flags.get("pretrained_model_path")):
-            if name and Path(name).expanduser().resolve() in [path.resolve() for path in own]:
+        inputs = [config.dataset_kwargs.get(option) for option in PATH_OPTIONS]
+        for name in (*inputs, config.checkout_flags.get("pretrained_model_path")):
+            if name and Path(name).expanduser().resolve() in map(Path.resolve, own):
                 raise UserError(f"This run would replace its own input, {name}. Choose another --log_dir.")
+
+    def _targets(self, splits: Collection[str]) -> Iterator[Path]:
+        """All that this command may write or delete."""
+        config, names = self.config, [stored.RESULTS]
+        if not config.eval_only:
+            names += [stored.SETTINGS, stored.CHECKPOINT, stored.LOG]
+            if self.infers_attributes:
+                names.append(stored.ATTRIBUTES)
+            if not stored.is_our_json(self.path.resolve().parent / stored.MANIFEST):
+                names.append(stored.FAILURE)  # where a sweep notes why a run never began
+        if not config.eval_only or config.wilds_dir:
+            names += [f"{split}_{kind}.csv" for split in splits for kind in ("eval", "algo")]
+        yield from (self.path / name for name in names)
+        for file in own_epoch_files(self.path, config):
+            if file.split if config.eval_only else is_saved(file, config):
+                yield file.path
+        predictions = self.path / stored.PREDICTIONS
+        if not predictions.is_dir():
+            yield predictions
+        yield from (predictions / name for name in (stored.SCHEMA, stored.MISTAKES))
+        yield from (predictions / f"{split}.csv" for split in splits if split != "train")
+        if "test_flipped" in splits:
+            yield predictions / stored.FLIPPED_PAIRS
 
     def begin(self, data: DataIdentity, spec: ModelSpec | None, run_log: RunLog) -> None:
         """The first write. Everything that can refuse the command has run by now."""
-        if not self.recorded and not self.config.eval_only:  # what is left of an earlier run's stages is not ours
-            delete_stages(self.path)
-        if self.config.overwrite:
-            for file in self.run_files():
-                file.unlink()
-        for folder in (self.path, self.path / PREDICTIONS):
-            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
-                if re.fullmatch(rf"\..+\.(csv|json|pt|pth|txt)\.\d+{PARTIAL_SUFFIX}", partial.name):
-                    partial.unlink()
         if not self.config.eval_only:
-            (self.path / FAILURE).unlink(missing_ok=True)
-            record = {
-                "format": FORMAT,
-                "config": self.config.as_stored(),
+            for file in self._leftovers():
+                file.unlink(missing_ok=True)
+            start = RunStart(
+                config=self.config,
                 **data._asdict(),
-                "model": spec and asdict(spec),
-            }
-            record["preparation"] = self.preparation.facts
-            if self.infers_attributes:
-                record["infers_attributes"] = True
-            if self.config.use_wandb or "wandb_id" in self.recorded:
-                record["wandb_id"] = self.wandb_id
-            write_json(self.path / SETTINGS, record)
-        run_log.path = self.path / LOG
+                model=asdict(spec) if spec else None,
+                preparation=self.preparation.facts,
+                infers_attributes=self.infers_attributes,
+                wandb_id=self._wandb_id,
+            )
+            write_json(self.path / stored.SETTINGS, start.as_stored())
+        run_log.path = self.path / stored.LOG
         run_log.add_to_file("")
 
-    def wandb_options(self) -> dict[str, Any]:
+    def _leftovers(self) -> Iterator[Path]:
+        """What must go before training: the run that is replaced, and what a failure or a kill left."""
+        if not self.start:  # an earlier run's stages are not this one's
+            for stage in stage_folders(self.path):
+                yield from (stage / stored.STAGE_OUTPUTS, *run_files(stage))
+        if self.config.overwrite:
+            yield from run_files(self.path)
+        yield self.path / stored.FAILURE
+        for file in (*self.path.glob(".*"), *self.path.glob(f"{stored.PREDICTIONS}/.*")):
+            if re.fullmatch(rf"\..+\.(csv|json|pt|pth|txt)\.\d+{PARTIAL_SUFFIX}", file.name):
+                yield file
+
+    def wandb_options(self) -> dict[str, object]:
         """For wandb.init, so that a resumed run continues its curves. What the user typed comes first."""
         if self.config.eval_only:
             return dict(self.config.wandb_kwargs)
-        return {"id": self.wandb_id, "resume": "allow", "allow_val_change": True, **self.config.wandb_kwargs}
+        return {"id": self._wandb_id, "resume": "allow", "allow_val_change": True, **self.config.wandb_kwargs}
 
     @contextmanager
     def noting_failures(self, is_writer: bool = True) -> Iterator[None]:
@@ -209,38 +191,5 @@ class RunFolder:
         except RunStopped as error:
             if is_writer and error.exit_status == 1 and not self.config.eval_only:
                 with suppress(OSError):
-                    write_text(self.path / FAILURE, f"{error}\n")
+                    write_text(self.path / stored.FAILURE, f"{error}\n")
             raise
-
-    def _targets(self, splits: list[str]) -> list[Path]:
-        """All that this command may write or delete."""
-        config, held_out = self.config, [split for split in splits if split != "train"]
-        targets = [self.path / RESULTS]
-        if not config.eval_only:
-            targets += [self.path / name for name in (SETTINGS, CHECKPOINT, LOG)]
-            if self.infers_attributes:
-                targets.append(self.path / ATTRIBUTES)
-            if not is_in_a_sweep(self.path):  # which notes there why a run never began
-                targets.append(self.path / FAILURE)
-        if not config.eval_only or config.wilds_dir:
-            targets += [self.path / f"{split}_{kind}.csv" for split in splits for kind in ("eval", "algo")]
-        targets += [file.path for file in epoch_files(self.path) if self._may_write(file)]
-        if not (self.path / PREDICTIONS).is_dir():
-            return [*targets, self.path / PREDICTIONS]
-        names = [SCHEMA, *(f"{split}.csv" for split in held_out)]
-        if "test" in splits:
-            names.append(MISTAKES)
-        if "test_flipped" in splits:
-            names.append(FLIPPED_PAIRS)
-        return targets + [self.path / PREDICTIONS / name for name in names]
-
-    def _may_write(self, file: EpochFile) -> bool:
-        config = self.config
-        if not file.is_of(config.dataset, config.seed):
-            return False
-        if config.eval_only:
-            return file.split is not None
-        if not file.epoch.isdigit():
-            return True
-        step, epoch = config.save_step, int(file.epoch)
-        return step is not None and epoch < config.n_epochs and (epoch + 1) % step == 0

@@ -1,125 +1,82 @@
-"""Which files in a folder a run wrote. A name alone never says so, since people name their own files alike."""
+"""Which files in a folder are a run's: those that follow from its record. Without a record, none is."""
 
+import glob
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from cdplugin.core.errors import UserError
-from cdplugin.data.stored import (
-    ATTRIBUTES,
-    CHECKPOINT,
-    FAILURE,
-    FLIPPED_PAIRS,
-    LOG,
-    MANIFEST,
-    MISTAKES,
-    PREDICTIONS,
-    RESULTS,
-    SCHEMA,
-    SETTINGS,
-    STAGE_OUTPUTS,
-    STAGES,
-    EpochFile,
-    epoch_files,
-    is_our_json,
-    read_versioned_json,
-    start_of,
-)
+from cdplugin.data import stored
+from cdplugin.data.stored import EpochFile, epoch_files, is_our_json, start_of
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.record import RunRecord, RunStart
 
 _SPLIT = r"((id|ood)_)?(train|val|test)(_flipped)?"
-_TABLE_HEADER, _PREDICTIONS_HEADER = b"epoch,", b"id,y,z,group,pred,logit_0,"
-_JSON_HEADER = b'{\n "format": '
-_WILDS_LOG = b"Dataset: "
+# People use some of these names too, so one that does not begin as a run would have begun it is left to them.
+_BEGINNINGS = {
+    r"log\.txt|.+_(model|pred)\.pth": rb"",
+    rf"{_SPLIT}_(eval|algo)\.csv": rb"epoch,",
+    r".+_pred\.csv": rb"[\s\d.,eE+-]*$",
+    rf"predictions/{_SPLIT}\.csv": rb"id,y,z,group,pred,",
+    r"predictions/(schema|mistakes|flipped_pairs)\.json|results\.json": rb'\{\s*"format"',
+}
 
 
-def files_of_run(folder: Path, dataset: str, seed: int) -> list[Path]:
-    """The files of the run in `folder`, with run.json last, since it vouches for the others.
-
-    `dataset` and `seed` say whose models are meant where the folder has no record, as when WILDS alone ran in it.
-    """
-    config: dict[str, Any] = {}
-    for record in (folder / RESULTS, folder / SETTINGS):
-        if is_our_json(record):
-            with suppress(UserError):
-                config = read_versioned_json(record).get("config", config)
-    named = (
-        file for file in epoch_files(folder) if file.is_of(config.get("dataset", dataset), config.get("seed", seed))
-    )
-    files = [file.path for file in named if _could_be_from(config, file)]
-    has_results = is_our_json(folder / RESULTS)
-    has_settings = is_our_json(folder / SETTINGS) or (
-        bool(files or has_results) and _begins_as(folder / SETTINGS, _JSON_HEADER)
-    )
-    has_wilds_log = start_of(folder / LOG).startswith(_WILDS_LOG)
-    if not (files or has_results or has_settings or has_wilds_log):
+def run_files(folder: Path) -> list[Path]:
+    """run.json comes last, since it vouches for the others. If WILDS alone trained the run, results.json does."""
+    start = RunStart.read(folder) if is_our_json(folder / stored.SETTINGS) else None
+    if not start and not is_our_json(folder / stored.RESULTS):
         return []
-
-    for path in sorted(folder.glob("*.csv")):
-        if re.fullmatch(rf"{_SPLIT}_(eval|algo)", path.stem) and _begins_as(path, _TABLE_HEADER):
-            files.append(path)
-    for path in sorted((folder / PREDICTIONS).glob("*.csv")):
-        if re.fullmatch(_SPLIT, path.stem) and _begins_as(path, _PREDICTIONS_HEADER):
-            files.append(path)
-    for path in (*(folder / PREDICTIONS / name for name in (SCHEMA, FLIPPED_PAIRS, MISTAKES)), folder / RESULTS):
-        if is_our_json(path) or (has_settings and _begins_as(path, _JSON_HEADER)):
-            files.append(path)
-    if has_settings or has_results or has_wilds_log:
-        files.append(folder / LOG)
-    if has_settings and infers_attributes(folder):
-        files.append(folder / ATTRIBUTES)
-    if has_settings:
-        files += [folder / CHECKPOINT, folder / FAILURE, folder / SETTINGS]
+    config = (start or RunRecord.read(folder)).config
+    epochs = [file for file in own_epoch_files(folder, config) if file.split or is_saved(file, config)]
+    files = wilds_files(folder, epochs) + _as_written(folder, f"{stored.PREDICTIONS}/*", stored.RESULTS)
+    if start:
+        files += [folder / stored.ATTRIBUTES] if start.infers_attributes else []
+        files += [folder / name for name in (stored.CHECKPOINT, stored.FAILURE, stored.SETTINGS)]
     return [path for path in files if path.is_file()]
 
 
-def infers_attributes(folder: Path) -> bool:
-    with suppress(UserError):
-        return bool(read_versioned_json(folder / SETTINGS).get("infers_attributes"))
-    return False
+def files_of_run(folder: Path, dataset: str = "", seed: int = 0) -> list[Path]:  # until its callers have moved
+    return run_files(folder)
+
+
+files_of_stage = files_of_run
+
+
+def wilds_files(folder: Path, epochs: list[EpochFile]) -> list[Path]:
+    """Those of a run that WILDS's own script writes too."""
+    names = [glob.escape(file.path.name) for file in epochs]
+    return _as_written(folder, *names, "*_eval.csv", "*_algo.csv", stored.LOG)
+
+
+def own_epoch_files(folder: Path, config: RunConfig) -> list[EpochFile]:
+    return [file for file in epoch_files(folder) if file.is_of(config.dataset, config.seed)]
+
+
+def is_saved(file: EpochFile, config: RunConfig) -> bool:
+    """People keep a model by copying it to the name of an epoch, which the run may never save."""
+    if not file.epoch.isdigit():
+        return True
+    epoch, step = int(file.epoch), config.save_step
+    return step is not None and epoch < config.n_epochs and (epoch + 1) % step == 0
+
+
+def _as_written(folder: Path, *patterns: str) -> list[Path]:
+    def is_as_written(path: Path) -> bool:
+        name, start = path.relative_to(folder).as_posix(), start_of(path).rstrip(b"\0")  # a crash may leave only zeros
+        return any(re.fullmatch(own, name) and (not start or re.match(how, start)) for own, how in _BEGINNINGS.items())
+
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if is_as_written(path)]
 
 
 def is_stage(folder: Path) -> bool:
     """Whether the folder holds an earlier stage of the run two folders up, and not a run of the user's."""
-    if folder.parent.name != STAGES or not is_our_json(folder / SETTINGS):
-        return False
     with suppress(UserError):
-        return bool(read_versioned_json(folder / SETTINGS)["config"].get("is_stage"))
+        return folder.parent.name == stored.STAGES and RunStart.read(folder).config.is_stage
     return False
 
 
 def stage_folders(folder: Path) -> list[Path]:
     """A run's stages, each after any stages of its own."""
-    stages = filter(is_stage, sorted((folder / STAGES).glob("*")))
+    stages = filter(is_stage, sorted((folder / stored.STAGES).glob("*")))
     return [found for stage in stages for found in (*stage_folders(stage), stage)]
-
-
-def files_of_stage(stage: Path) -> list[Path]:
-    return files_of_run(stage, dataset="", seed=0)  # its own record says whose models are meant
-
-
-def delete_stages(folder: Path) -> None:
-    for stage in stage_folders(folder):
-        (stage / STAGE_OUTPUTS).unlink(missing_ok=True)
-        for file in files_of_stage(stage):
-            file.unlink()
-
-
-def is_in_a_sweep(folder: Path) -> bool:
-    return is_our_json(folder.resolve().parent / MANIFEST)
-
-
-def _could_be_from(config: dict[str, Any], file: EpochFile) -> bool:
-    """People keep a model by copying it to the name of an epoch, which the run may never have saved."""
-    if file.ending == "pred.csv" and not re.fullmatch(rb"[\0\s\d.,eE+-]*", start_of(file.path)):
-        return False
-    if not config or not file.epoch.isdigit():
-        return True
-    epoch, step = int(file.epoch), config.get("save_step")
-    is_saved = bool(step and (epoch + 1) % step == 0)
-    return epoch < config["n_epochs"] and (is_saved or file.split is not None)  # --eval_only numbers predictions too
-
-
-def _begins_as(path: Path, header: bytes) -> bool:
-    """Also true of a file that a crash left cut short or zeroed."""
-    return path.is_file() and header.startswith(start_of(path)[: len(header)].rstrip(b"\0"))

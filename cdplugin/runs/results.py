@@ -19,7 +19,6 @@ from cdplugin.data.writing import write_json
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.inferred import InferredDataset
-from cdplugin.editors.base import edits_own_context
 from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, details
@@ -109,7 +108,7 @@ class Results:
 
 def _write_predictions(folder: Path, scorer: Scorer, logits: Logits, temperature: float) -> dict[str, Summary]:
     """Returns each split's scores in full."""
-    within_flipped = edits_own_context(scorer.dataset.editor)
+    within_flipped = scorer.dataset.editor is not None and scorer.dataset.editor.edits_own_context
     write_schema(folder, scorer.tested.rows, scorer.dataset.rows, scorer.train_counts, within_flipped)
     splits = {}
     for split in logits:

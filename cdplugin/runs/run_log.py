@@ -4,12 +4,12 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from tqdm import tqdm
 
 from cdplugin.core.errors import for_terminal
+from cdplugin.core.global_state import recorded_logs
 
 
 class RunLog(logging.Handler):
@@ -62,10 +62,7 @@ class RunLog(logging.Handler):
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
     """Afterwards the list holds what was warned of meanwhile."""
-    logger, listener, warnings = logging.getLogger("cdplugin"), BufferingHandler(sys.maxsize), list[str]()
-    logger.addHandler(listener)
-    try:
+    warnings: list[str] = []
+    with recorded_logs() as records:
         yield warnings
-    finally:
-        logger.removeHandler(listener)
-    warnings += [record.getMessage() for record in listener.buffer if record.levelno >= logging.WARNING]
+    warnings += [record.getMessage() for record in records if record.levelno >= logging.WARNING]

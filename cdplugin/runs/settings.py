@@ -16,10 +16,10 @@ from cdplugin.evaluation.summary import is_on_pairs, lower_is_better
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, checked_flags
-from cdplugin.runs.solvers import has_linear_head, obstacle_to_exact
+from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, checked_flags
+from cdplugin.runs.solvers import solver_flags
 
-Layer = Mapping[str, Any]
+Layer = Mapping[str, Any]  # some flags, by name
 _FROZEN_RECIPE = {
     "optimizer": "AdamW",
     "lr": 1e-3,
@@ -30,13 +30,13 @@ _FROZEN_RECIPE = {
     "n_epochs": 10,
 }
 _LAST_RESORT = {"val_metric": "acc_wg", "groupby_fields": ["group"]}
+_SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_batch": 4}
+_DECLARED: Layer = {name: {} if flag.kind is dict else flag.default for name, flag in FLAGS.items()}
 _IN_A_CHECKOUT = {"checkpoint_every": None, "solver": "sgd", "freeze_featurizer": False, "precision": "fp32"}
 _SMALL_BATCHES, _FEWEST_BATCHES = (8, 16, 32), 24
-_SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_batch": 4}
 
 
-def config_from(**flags: Any) -> RunConfig:
-    """From Python values, which are checked as the same flags on a command line would be."""
+def config_from(**flags: Any) -> RunConfig:  # until its callers have moved
     return resolve(flags)
 
 
@@ -44,36 +44,38 @@ def config_from(**flags: Any) -> RunConfig:
 def resolve(values: Mapping[str, object]) -> RunConfig:
     """The settings of a run in the built-in runner, from Python's values or typed words by the names of their flags."""
     typed = checked_flags(values)
-    given = {"dataset": FLAGS["dataset"].default, **typed}
-    if "algorithm" not in given:
-        raise UserError(f"Name an algorithm with --algorithm: {', '.join(registry.algorithms.targets)}.")
-    name = given["algorithm"]
-    if name in CHECKOUT_FLAGS and name not in registry.algorithms:
-        raise UserError(f"{name} is WILDS's own algorithm. Add --wilds_dir PATH_TO_A_WILDS_CHECKOUT.")
-    algorithm = registry.algorithms.load(name)
-    check_algorithm_flags(name, given)
-    options = dict(given.get("algorithm_kwargs", {}))
-    if "group_dro_step_size" in given:
-        options["step_size"] = given.pop("group_dro_step_size")
-    given["algorithm_kwargs"] = checked_options(algorithm, options, name)
-    given["dataset_kwargs"] = checked_dataset_options(given["dataset"], given.get("dataset_kwargs", {}))
-    fallbacks: Layer = {key: {} if flag.kind is dict else flag.default for key, flag in FLAGS.items()}
-    settings = _merged([implied_flags(given, algorithm.defaults), _SAMPLER, fallbacks])
+    algorithm = _algorithm_of(typed)
+    given = _with_checked_options(typed, algorithm)
+    settings = _merged([implied_flags(given, algorithm.defaults), _SAMPLER, _DECLARED])
     own, common = checked_model_options(settings["model"], settings["model_kwargs"])
     settings["model_kwargs"] = own | common
-    for key in ("loader_kwargs", "optimizer_kwargs", "scheduler_kwargs", "wandb_kwargs"):
-        settings[key] = {option: literal(value) for option, value in settings[key].items()}
+    for name in ("loader_kwargs", "optimizer_kwargs", "scheduler_kwargs", "wandb_kwargs"):
+        settings[name] = {option: literal(value) for option, value in settings[name].items()}
     if settings["uniform_over_groups"] is None:
         settings["uniform_over_groups"] = settings["train_loader"] == "group"
-    if settings["solver"] is None:
-        settings["solver"] = "sgd" if typed.keys() & SGD_FLAGS or obstacle_to_exact(algorithm, settings) else "exact"
-    if settings["solver"] == "exact":
-        _check_exact(algorithm, settings, typed)
-        settings |= {"n_epochs": 1, "weight_decay": typed.get("weight_decay")}  # None: each strength of the path
-    config = RunConfig.from_stored(settings | selection_flags(settings), typed)
+    settings |= solver_flags(algorithm, settings, typed) | selection_flags(settings)
+    config = RunConfig.from_stored(settings, typed)
     check_folder_flags(config)
     _check_combinations(config)
     return with_its_code(with_every_option(config))
+
+
+def _algorithm_of(typed: Layer) -> type[Algorithm]:
+    if (name := typed.get("algorithm")) is None:
+        raise UserError(f"Name an algorithm with --algorithm: {', '.join(registry.algorithms.targets)}.")
+    if name in CHECKOUT_FLAGS and name not in registry.algorithms:
+        raise UserError(f"{name} is WILDS's own algorithm. Add --wilds_dir PATH_TO_A_WILDS_CHECKOUT.")
+    return registry.algorithms.load(name)
+
+
+def _with_checked_options(typed: Layer, algorithm: type[Algorithm]) -> Layer:
+    given = _merged([typed, {name: _DECLARED[name] for name in ("dataset", "dataset_kwargs", "algorithm_kwargs")}])
+    check_algorithm_flags(given["algorithm"], given)
+    if "group_dro_step_size" in given:
+        given["algorithm_kwargs"]["step_size"] = given.pop("group_dro_step_size")
+    given["algorithm_kwargs"] = checked_options(algorithm, given["algorithm_kwargs"], given["algorithm"])
+    given["dataset_kwargs"] = checked_dataset_options(given["dataset"], given["dataset_kwargs"])
+    return given
 
 
 def with_every_option(config: RunConfig, has_our_algorithm: bool = True) -> RunConfig:
@@ -183,16 +185,6 @@ def check_folder_flags(config: RunConfig) -> None:
         raise UserError("--eval_epoch applies only with --eval_only.")
 
 
-def _check_exact(algorithm: type[Algorithm], settings: Layer, typed: Layer) -> None:
-    if not has_linear_head(settings):
-        raise UserError("--solver exact fits a linear head. Add --freeze_featurizer, or for features --model linear.")
-    if obstacle := obstacle_to_exact(algorithm, settings):
-        raise UserError(f"--solver exact cannot fit {settings['algorithm']}: {obstacle}. Use --solver sgd.")
-    for name in SGD_FLAGS:
-        if name in typed:
-            raise UserError(f"--{name} does nothing with --solver exact, which takes no steps. Drop one of the two.")
-
-
 def _check_combinations(config: RunConfig) -> None:
     for name in ("n_groups_per_batch", "distinct_groups"):
         if name in config.typed and config.train_loader == "standard":
@@ -213,21 +205,18 @@ def _check_combinations(config: RunConfig) -> None:
 def check_idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool, has_begun: bool = False) -> None:
     """A run that has begun goes on with the settings that it stored, whatever they do."""
     for flag, reason in _idle_flags(config, kind, has_gpu):
-        if not (has_begun and FLAGS[flag].shapes_result):
+        if flag in config.typed and not (has_begun and FLAGS[flag].shapes_result):
             raise UserError(f"--{flag} does nothing here: {reason}. Drop it.")
 
 
 def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Iterator[tuple[str, str]]:
-    typed = config.typed
     if kind is not None:
         for other in KINDS.values():
-            for flag in other.own_flags:
-                if flag in typed and flag not in kind.own_flags:
-                    yield flag, f"it is for {other.name} inputs, and {config.dataset} holds {kind.name}"
-        is_resized = str(config.transform).startswith("image_resize")
-        if "resize_scale" in typed and "resize_scale" in kind.own_flags and not is_resized:
+            reason = f"it is for {other.name} inputs, and {config.dataset} holds {kind.name}"
+            yield from ((flag, reason) for flag in other.own_flags if flag not in kind.own_flags)
+        if not str(config.transform).startswith("image_resize"):
             yield "resize_scale", "it is for --transform image_resize and image_resize_and_center_crop"
-    if typed.get("device", ["cpu"]) != ["cpu"] and not has_gpu:
+    if config.typed.get("device") != ["cpu"] and not has_gpu:
         yield "device", "it chooses a GPU, and torch finds none"
-    if "scheduler_metric_split" in typed and config.scheduler != "ReduceLROnPlateau" and not config.wilds_dir:
+    if config.scheduler != "ReduceLROnPlateau" and not config.wilds_dir:
         yield "scheduler_metric_split", "it is for --scheduler ReduceLROnPlateau"

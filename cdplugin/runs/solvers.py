@@ -1,4 +1,4 @@
-"""Which runs --solver exact can fit."""
+"""The choice of a run's solver."""
 
 import os
 from collections.abc import Mapping
@@ -6,6 +6,8 @@ from typing import Any
 
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
+from cdplugin.core.errors import UserError
+from cdplugin.runs.flags import SGD_FLAGS
 
 _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _HOOKS_OF_SGD = {
@@ -16,6 +18,18 @@ _HOOKS_OF_SGD = {
 }
 
 
+def solver_flags(algorithm: type[Algorithm], settings: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """The solver, which is exact wherever it can be unless another is asked for, and what follows from it."""
+    obstacle, for_sgd = obstacle_to_exact(algorithm, settings), [name for name in SGD_FLAGS if name in typed]
+    if settings["solver"] == "sgd" or (settings["solver"] is None and (obstacle or for_sgd)):
+        return {"solver": "sgd"}
+    if obstacle:
+        raise UserError(f"--solver exact cannot fit {settings['algorithm']}: {obstacle}. Use --solver sgd.")
+    if for_sgd:
+        raise UserError(f"--{for_sgd[0]} does nothing with --solver exact, which takes no steps. Drop one of the two.")
+    return {"solver": "exact", "n_epochs": 1, "weight_decay": typed.get("weight_decay")}  # None tries the whole path
+
+
 def is_launched() -> bool:
     """Whether this is one of several processes that train together."""
     return any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES)
@@ -23,13 +37,9 @@ def is_launched() -> bool:
 
 def has_linear_head(flags: Mapping[str, Any]) -> bool:
     """Whether a linear layer is all that the run trains."""
-    return bool(flags.get("freeze_featurizer")) or _is_our_linear_model(flags)
-
-
-def _is_our_linear_model(flags: Mapping[str, Any]) -> bool:
     has_features = flags.get("dataset") == "table" and flags.get("dataset_kwargs", {}).get("features")
     is_linear = flags["model"] == "linear" if flags.get("model") else bool(has_features)
-    return is_linear and registry.models.is_ours("linear")
+    return bool(flags.get("freeze_featurizer")) or (is_linear and registry.models.is_ours("linear"))
 
 
 def obstacle_to_exact(algorithm: type[Algorithm], flags: Mapping[str, Any]) -> str | None:

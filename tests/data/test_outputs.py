@@ -30,7 +30,6 @@ def test_a_file_is_not_ours_for_what_it_says_or_once_it_is_edited(tmp_path):
         with pytest.raises(UserError, match="add --overwrite"):
             claim_outputs([path], overwrite=False)
         claim_outputs([path], overwrite=True)
-        claim_outputs([path], vouched=True)
 
 
 def test_an_input_is_never_an_output(tmp_path):
@@ -44,7 +43,7 @@ def test_an_input_is_never_an_output(tmp_path):
     for name in ("data.csv", "soft.csv", "hard.csv", "shards/../data.csv"):
         for source in (data, shards):
             with pytest.raises(UserError, match="is an input"):
-                claim_outputs([tmp_path / name], inputs=[None, "org/model", source], overwrite=True, vouched=True)
+                claim_outputs([tmp_path / name], inputs=[None, "org/model", source], overwrite=True)
     with pytest.raises(UserError, match="lies in the input"):
         claim_outputs([tmp_path / "door" / "new" / "more.csv"], inputs=[shards], overwrite=True)
     claim_outputs([shards / "page.html"], inputs=[shards])

@@ -1,6 +1,5 @@
 import json
 import logging
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +17,7 @@ WORDS = {"text": "body", "label": "rating", "attribute": "topic", "model": "bag_
 
 
 @pytest.fixture
-def reviews(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temporary")))
+def reviews():
     return pd.DataFrame(support.review_rows())
 
 
@@ -68,7 +66,7 @@ def test_a_notebook_shows_a_table_in_which_names_stay_text(reviews):
 def test_a_mistake_raises_and_leaves_nothing(change, phrase, reviews):
     with pytest.raises(UserError, match=phrase):
         fit(reviews, **{**WORDS, **change})
-    assert not list(Path(tempfile.tempdir).iterdir())
+    assert not list(Path.cwd().iterdir())
 
 
 class Smoothed(Algorithm):
@@ -90,7 +88,7 @@ def test_options_that_only_python_can_give(reviews):
 
 
 @pytest.mark.parametrize("shape", [np.asarray, sparse.csr_matrix, pd.DataFrame, np.ndarray.tolist])
-def test_scikit_learns_x(shape, reviews):
+def test_scikit_learns_x(shape):
     frame = support.feature_frame(200).dropna()
     X = np.column_stack([frame.height, np.stack(frame.shade)])
     run = fit(shape(X), label=frame.kind, attribute=frame.site.to_numpy()[:, None], weight_decay=0.01)
@@ -100,7 +98,7 @@ def test_scikit_learns_x(shape, reviews):
 
 
 @pytest.mark.parametrize("form", [Image.open, lambda file: np.asarray(Image.open(file)), Path])
-def test_images_in_memory(form, reviews):
+def test_images_in_memory(form):
     images = support.write_images(48, (8, 8))
     flags = {"label": images["shape"], "attribute": images.place, "model": "small_cnn", "n_epochs": 1}
     inputs = list(map(form, images.file))
@@ -110,7 +108,7 @@ def test_images_in_memory(form, reviews):
     np.testing.assert_allclose(run.predict_proba([inputs[row] for row in rows]), saved, atol=1e-5)
 
 
-def test_waterbirds_from_the_command_from_fit_and_from_the_estimator(real_data, reviews):
+def test_waterbirds_from_the_command_from_fit_and_from_the_estimator(real_data):
     file = real_data / "waterbirds_dinov2_small.parquet"
     frame, columns = pd.read_parquet(file), "features=embedding label=bird attribute=background split=split"
     command = train(f"-d table --algorithm PriorCorrectedERM --dataset_kwargs path={file} {columns}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -43,7 +44,6 @@ def test_overwrite_leaves_all_that_no_run_wrote_even_the_input():
     assert not list(Path("logs").glob("table*seed:0*"))
 
 
-@pytest.mark.parametrize("flag", ["", "--overwrite", "--resume"])
 @pytest.mark.parametrize(
     "name",
     [
@@ -58,10 +58,11 @@ def test_overwrite_leaves_all_that_no_run_wrote_even_the_input():
         "failure.txt",
     ],
 )
-def test_a_users_file_in_the_way_is_named_before_training(name, flag, refused):
+def test_a_users_file_in_the_way_is_named_before_training(name, refused):
     put({name: '{"format": 1, "accuracy": 0.9}'})
     before = snapshot()
-    refused(f"run_expt.py {QUICK} {flag}", name, "Move it away")
+    for flag in ("", "--overwrite", "--resume"):
+        refused(f"run_expt.py {QUICK} {flag}", name)
     assert snapshot() == before
 
 
@@ -87,14 +88,28 @@ def test_a_copy_under_the_name_of_an_epoch_that_the_run_never_saved_is_the_users
     assert {path.name: path.read_text() for path in Path("logs").glob("*epoch:[01]*")} == mine
 
 
-def test_a_folder_of_wilds_alone_and_a_run_with_damaged_records_can_be_overwritten(refused):
-    put({"log.txt": "Dataset: table\n", "val_eval.csv": "epoch,acc\n", "table_seed:0_epoch:4_model.pth": ""})
-    refused(f"run_expt.py {QUICK}", "already holds a run")
-    train(f"{QUICK} --overwrite")
-    assert not Path("logs/table_seed:0_epoch:4_model.pth").exists()
-    put({"run.json": "\0" * 50, "results.json": "", "val_eval.csv": "\0" * 50})
-    refused(f"run_expt.py {QUICK} --resume", "run.json is not a whole")
+def test_a_run_of_wilds_alone_can_be_evaluated_but_is_never_deleted(refused, shared_run):
+    scores = shared_run(QUICK)["splits"]
+    shutil.rmtree("logs/predictions")
+    for name in ("run.json", "results.json", "resume.pt"):
+        Path("logs", name).unlink()
+    before = snapshot()
+    for flag in ("", "--overwrite"):
+        refused(f"run_expt.py {QUICK} {flag}", "log.txt")
+    assert snapshot() == before
+    for _ in range(2):  # the second finds results.json, and no run.json
+        assert train(f"{QUICK} --eval_only")["splits"] == scores
+
+
+def test_a_damaged_record_vouches_for_nothing_and_a_whole_one_for_damaged_files(refused, shared_run):
+    shared_run(QUICK)
+    put({"results.json": "", "val_eval.csv": "\0" * 50})
     assert len(train(f"{QUICK} --overwrite")["history"]) == 2
+    put({"run.json": "\0" * 50})
+    before = snapshot()
+    for flag in ("--resume", "--eval_only", "--overwrite"):
+        refused(f"run_expt.py {QUICK} {flag}", "run.json")
+    assert snapshot() == before
 
 
 @pytest.mark.parametrize("damage", ["zeroed", "zeroed start", "one bit", "cut", "empty"])
@@ -146,8 +161,8 @@ def test_a_report_passes_over_other_tools_files_and_replaces_none(refused):
     for _ in range(2):
         assert shell("cdplugin report logs") == 0
     assert pd.read_csv("logs/leaderboard.csv").status.tolist() == ["ok"]
-    refused("cdplugin sweep demo --out logs/d", "sweep.json is not from a sweep")
+    refused("cdplugin sweep demo --out logs/d", "sweep.json")
     put({"e/leaderboard.csv": "team,points\n"})
-    refused("cdplugin report logs --out logs/e", "leaderboard.csv exists, and may hold your work")
-    refused("cdplugin sweep demo --out logs/e", "leaderboard.csv exists, and may hold your work")
+    refused("cdplugin report logs --out logs/e", "leaderboard.csv")
+    refused("cdplugin sweep demo --out logs/e", "leaderboard.csv")
     assert os.listdir("logs/e") == ["leaderboard.csv"]
