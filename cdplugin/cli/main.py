@@ -8,8 +8,7 @@ from typing import Any
 
 import cdplugin
 from cdplugin.cli import audit, export, harness, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
-from cdplugin.cli.command import exit_status
-from cdplugin.core.errors import UserError, for_terminal
+from cdplugin.core.errors import UserError, exit_status, for_terminal
 from cdplugin.runs.flags import Parser
 
 

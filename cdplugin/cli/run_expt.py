@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from cdplugin.cli.command import exit_status
+from cdplugin.core.errors import exit_status
 from cdplugin.core.global_state import spare_the_collector
 from cdplugin.runs.flags import parse_flags, peek
 

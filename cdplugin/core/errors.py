@@ -1,8 +1,12 @@
-"""Errors that are shown as one message, without a traceback."""
+"""Errors that are shown as one message, without a traceback, and the exit status that they end in."""
 
+import io
 import re
+import signal
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -23,6 +27,39 @@ class RunStopped(RuntimeError):
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM ends a command as Ctrl-C does, through every `finally` that removes a temporary file."""
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot encode every name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with _unwinding_on_sigterm():
+            return command() or 0
+    except (UserError, RunStopped) as error:
+        return print_failure(error)
+    except KeyboardInterrupt as error:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def terminate(number: int, frame: object) -> None:
+        if not isinstance(sys.exception(), _Terminated):  # `timeout` sends it twice, which must not cut tidying short
+            raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def print_failure(error: UserError | RunStopped) -> int:

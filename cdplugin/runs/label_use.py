@@ -5,9 +5,8 @@ from typing import Any
 
 from cdplugin.runs.config import RunConfig
 
-WORST_CLASS = "acc_wc"
 # Any other metric is taken to read the attribute.
-_WITHOUT_ATTRIBUTE = ("acc_avg", WORST_CLASS, "ece", "log_loss", "auroc", "F1-macro_all", "recall-macro_all")
+_WITHOUT_ATTRIBUTE = ("acc_avg", "acc_wc", "ece", "log_loss", "auroc", "F1-macro_all", "recall-macro_all")
 # Each requirement of an algorithm, with what it costs a user. Features cost nothing; `Step` checks the model for them.
 COSTS = {
     "features": (),

@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
 
 from cdplugin.core.errors import UserError
+from cdplugin.core.labels import ClassType
 from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.evaluation.summary import Summary
 from cdplugin.models.spec import ModelSpec
@@ -137,7 +138,7 @@ class RunRecord(_Stored):
     fits_on_validation: bool = False
     is_validation_held_out: bool = True
     classes: Sequence[str] = ()
-    class_type: str = "text"
+    class_type: ClassType = "text"
     model: ModelSpec | None = None
     data: DataFacts
     temperature: float = 1.0

@@ -12,7 +12,7 @@ from cdplugin.core.options import checked_options, literal, with_defaults
 from cdplugin.data.kinds import KINDS, InputKind, kind_for_transform
 from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.loading import checked_dataset_options
-from cdplugin.evaluation.summary import is_on_pairs, lower_is_better
+from cdplugin.evaluation.metrics import marks_of
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
@@ -151,11 +151,11 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
 
 def selection_flags(settings: Layer) -> dict[str, Any]:
     """What follows from --val_metric and --eval_splits: the metric's direction, and a flipped validation split."""
-    metric = settings["val_metric"].partition(":")[0]
+    marks = marks_of(settings["val_metric"].partition(":")[0])
     implied: dict[str, Any] = {}
     if settings["val_metric_decreasing"] is None:
-        implied["val_metric_decreasing"] = lower_is_better(metric)
-    if is_on_pairs(metric) or "val_flipped" in (settings["eval_splits"] or []):
+        implied["val_metric_decreasing"] = marks.lower_is_better
+    if marks.on_pairs or "val_flipped" in (settings["eval_splits"] or []):
         implied["dataset_kwargs"] = {**settings["dataset_kwargs"], "val_flipped": True}
     return implied
 
