@@ -16,9 +16,10 @@ from safetensors.torch import load_file
 from cdplugin.core.errors import UserError
 from cdplugin.data.images import FileMemory
 from cdplugin.data.text_files import file_digest
-from cdplugin.models.hub import MODULES, commit_of, model_folder
+from cdplugin.models.hub import commit_of, model_folder
 
 ADAPTER = "adapter_config.json"
+MODULES = "modules.json"  # of a sentence-transformers model
 # Not every file, since people keep notes and training logs beside a model.
 _VOCABULARY = ("vocab*", "merges.txt", "*.model", "*.codes", "special_tokens_map.json", "added_tokens.json")
 _SETUP = ("config.json", "*processor_config.json", "tokenizer*", *_VOCABULARY)
@@ -100,7 +101,9 @@ def read_settings(file: Path) -> Any:
         raise UserError(f"The model's file {file} cannot be read ({error}). Save or fetch the model again.") from None
 
 
-def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+def read_tensors(folder: Path, stem: str) -> dict[str, torch.Tensor]:
+    if not (file := next(iter([*folder.glob(f"{stem}.safetensors"), *folder.glob(f"{stem}.bin")]), None)):
+        raise UserError(f"{folder} has no {stem}.safetensors. Save or fetch the model again.")
     try:
         return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError):

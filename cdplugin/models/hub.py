@@ -1,6 +1,7 @@
 """Where a model's files are. A model that is whole on disk never causes a network request."""
 
-import json
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -8,9 +9,10 @@ from safetensors import SafetensorError, safe_open
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 
-MODULES = "modules.json"  # of a sentence-transformers model
-_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # whole, in shards
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "[1-9]_*/*"]  # the last are sentence-transformers' modules
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
+_left_incomplete: set[Path] = set()  # asked about once, since the client waits long for a hub that is out of reach
+log = logging.getLogger(__name__)
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
@@ -20,20 +22,22 @@ def model_folder(name: str, revision: str | None = None) -> Path:
         return local
     from huggingface_hub import try_to_load_from_cache
 
-    cached = None
+    cached, cause = None, "it has no config.json with PyTorch weights"
     try:
         if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
             cached = Path(config).parent
-            if _has_weights(cached) and _has_preprocessing(cached):
-                return cached
-        is_damaged = cached is not None and not all(map(_is_whole, cached.glob("*.safetensors")))
-        if folder := _download(name, revision, is_damaged):
-            return folder
-        cause = "it has no whole PyTorch weights"
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        if cached and _has_weights(cached):  # offline, and loading will name whatever it cannot do without
+        if cached and cached in _left_incomplete:
             return cached
+        for weights in _WEIGHTS:
+            folder = _snapshot(name, revision, [*_SMALL_FILES, weights], bool(cached and _is_damaged(cached)))
+            if _is_usable(folder):
+                return folder
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         cause = type(error).__name__
+    if cached and _is_usable(cached):  # loading will name whatever it cannot do without
+        log.info("The hub could not complete the copy of %s (%s), so it is used as it is.", name, cause)
+        _left_incomplete.add(cached)
+        return cached
     if cached or revision:
         what = f"The copy of {name} in {cached} is incomplete, and" if cached else f"The revision {revision} of {name}"
         raise UserError(f"{what} could not be fetched ({cause}).")
@@ -41,78 +45,33 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     raise unknown("model", name, registry.models.targets, hint)
 
 
-def has_file(folder: Path, name: str) -> bool:
-    """A snapshot that another program began fetches the file if the model has one, with all its settings."""
-    if (folder / name).is_file() or not commit_of(folder) or _absence_mark(folder, name).exists():
-        return (folder / name).is_file()
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    model = folder.parents[1].name.removeprefix("models--").replace("--", "/")
-    try:  # snapshot_download alone would not tell an absent file from an absent network
-        hf_hub_download(model, name, revision=folder.name, cache_dir=folder.parents[2])
-        snapshot_download(model, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=_SETTINGS)
-    except RemoteEntryNotFoundError:
-        return False
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise UserError(f"The hub could not be asked for {name} of {model} ({type(error).__name__}).") from None
-    return True
-
-
 def commit_of(folder: Path) -> str | None:
-    """A snapshot is named by its commit."""
+    """A hub snapshot is named by its commit."""
     is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.name if is_snapshot else None
 
 
-def _download(name: str, revision: str | None, is_damaged: bool) -> Path | None:
-    from huggingface_hub import snapshot_download
+def _snapshot(name: str, revision: str | None, wanted: list[str], is_damaged: bool) -> Path:
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
-    for weights in _WEIGHTS.values():
-        wanted = [*_SETTINGS, weights]
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, force_download=is_damaged))
-        if _has_weights(folder):
-            for optional in ("tokenizer_config.json", MODULES):
-                has_file(folder, optional)  # so that the cache knows which the model lacks
-            return folder
-    return None
-
-
-def _has_weights(folder: Path) -> bool:
-    for single in _WEIGHTS:
-        index = folder / f"{single}.index.json"
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {single}
-        if all(_is_whole(folder / name) for name in names):
-            return True
-    return False
+    if not is_damaged:
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+            get_cached_repo_tree(name, revision=revision)  # without this list of its files, any copy passes for whole
+            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=True))
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, force_download=is_damaged))
+    get_cached_repo_tree(name, revision=revision)  # still unknown if the hub was out of reach
+    return folder
 
 
-def _is_whole(weights: Path) -> bool:
-    if weights.suffix != ".safetensors":
-        return weights.is_file()
+def _is_usable(folder: Path) -> bool:
+    has_weights = any(any(folder.glob(weights)) for weights in _WEIGHTS)
+    return has_weights and (folder / "config.json").is_file() and not _is_damaged(folder)
+
+
+def _is_damaged(folder: Path) -> bool:
     try:
-        with safe_open(weights, "numpy"):  # compares the file's size with its header
-            return True
+        for file in folder.glob(_WEIGHTS[0]):
+            safe_open(file, "numpy")  # compares the file's size with its header
     except (SafetensorError, OSError):
-        return False
-
-
-def _has_preprocessing(folder: Path) -> bool:
-    """Whether an earlier download, ours or another program's, also left the tokenizer or the image processor."""
-
-    def has(*patterns: str) -> bool:
-        return all(any(file.is_file() for file in folder.glob(pattern)) for pattern in patterns)
-
-    config = json.loads((folder / "config.json").read_bytes())
-    if "architecture" in config:  # timm's, which says all in this file
         return True
-    if "vocab_size" not in config:
-        return has("*processor_config.json")
-    has_vocabulary = has("tokenizer.json") or has("vocab.txt") or has("vocab.json", "merges.txt") or has("*.model")
-    # It says whether to keep letter case, among other things, but old models have none.
-    return has_vocabulary and (has("tokenizer_config.json") or _absence_mark(folder, "tokenizer_config.json").exists())
-
-
-def _absence_mark(folder: Path, name: str) -> Path:
-    """How the hub's cache remembers that a model has no such file."""
-    return folder.parents[1] / ".no_exist" / folder.name / name
+    return False

@@ -44,10 +44,8 @@ def _names_in(network: Any, tensors: dict[str, Tensor]) -> dict[str, str]:
 def _read(folder: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """What is added to weights, and what replaces them."""
     settings = read_settings(folder / ADAPTER)
-    file = next(iter(sorted(folder.glob("adapter_model.*"), reverse=True)), None)
-    if file is None:
-        raise UserError(f"{folder} has no adapter_model.safetensors. Save the adapter again.")
-    tensors = {name.removeprefix("base_model.model."): t.float() for name, t in read_tensors(file).items()}
+    saved = read_tensors(folder, "adapter_model")
+    tensors = {name.removeprefix("base_model.model."): tensor.float() for name, tensor in saved.items()}
     updates = {}
     for found in filter(None, map(_FACTOR.fullmatch, list(tensors))):
         layer, down, up = found[1], tensors.pop(found[0]), tensors.pop(re.sub(r"A(?=(\.weight)?$)", "B", found[0]))

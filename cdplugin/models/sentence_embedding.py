@@ -1,13 +1,9 @@
 """The embedding of a sentence-transformers model, read from its configuration files."""
 
-import logging
 from typing import Any, NoReturn
 
-from torch import Tensor
-
 from cdplugin.core.errors import UserError
-from cdplugin.models.checkpoints import Checkpoint, read_settings, read_tensors
-from cdplugin.models.hub import MODULES, has_file
+from cdplugin.models.checkpoints import MODULES, Checkpoint, read_settings, read_tensors
 from cdplugin.models.spec import NO_LIMIT, ModelSpec
 
 _MODES = {  # by their keys in older files, in the order in which they are joined
@@ -19,18 +15,12 @@ _MODES = {  # by their keys in older files, in the order in which they are joine
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU")
-log = logging.getLogger(__name__)
 
 
 def is_sentence_model(checkpoint: Checkpoint) -> bool:
     """A cross-encoder may list its modules too, but has none that pools."""
-    folder = checkpoint.holder_of(MODULES)
-    try:
-        is_listed = has_file(folder, MODULES)
-    except UserError as error:  # offline, with a copy that another program fetched
-        log.info("%s The model is taken for a plain encoder.", error)
-        return False
-    return is_listed and any(_kind(module) == "Pooling" for module in read_settings(folder / MODULES))
+    file = checkpoint.holder_of(MODULES) / MODULES
+    return file.is_file() and any(_kind(module) == "Pooling" for module in read_settings(file))
 
 
 class SentenceModel:
@@ -59,7 +49,7 @@ class SentenceModel:
         network = PooledClassifier.around(encoder, n_classes, **self._steps(encoder.config.hidden_size))
         for layer, module in zip(network.layers, self._later, strict=True):
             if layer.kind != "Normalize":
-                layer.load_state_dict(self._tensors(module["path"]))
+                layer.load_state_dict(read_tensors(self._folder / module["path"], "*model"))
         return network
 
     def adjust(self, tokenizer: Any, network: Any, spec: ModelSpec) -> None:
@@ -91,13 +81,6 @@ class SentenceModel:
                 layer |= {"n_out": width, "bias": dense.get("bias", True), "activation": activation}
             layers.append(layer)
         return {"modes": modes, "layers": layers, "width": min(width, self._whole.get("truncate_dim") or width)}
-
-    def _tensors(self, part: str) -> dict[str, Tensor]:
-        names = [f"{part}/model.safetensors", f"{part}/pytorch_model.bin"]
-        for name in sorted(names, key=lambda name: not (self._folder / name).is_file()):  # one that is at hand first
-            if has_file(self._folder, name):
-                return read_tensors(self._folder / name)
-        raise UserError(f"{self._folder / part} has no weights. Save or fetch the model again.")
 
     def _settings(self, name: str, is_needed: bool = False) -> dict[str, Any]:
         return read_settings(self._folder / name) if is_needed or (self._folder / name).is_file() else {}

@@ -35,9 +35,14 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("pair", PAIRS)
-def test_a_bag_tells_texts_apart_in_any_script(pair):
-    endings = [chr(ord("一") + i) for i in range(240)]  # so that no text repeats
+def test_a_bag_tells_texts_apart_in_any_script():
+    for pair in PAIRS:
+        one, other = bag_of_words(ModelSpec("bag_of_words", 2, "text")).preprocess.once(pair)
+        assert sorted(one.tolist()) != sorted(other.tolist()), pair
+
+
+def test_a_run_learns_what_only_a_vowel_sign_tells():
+    pair, endings = PAIRS[0], [chr(ord("一") + i) for i in range(240)]  # so that no text repeats
     frame = pd.DataFrame({"body": [pair[i % 2] + ending for i, ending in enumerate(endings)], "y": ["a", "b"] * 120})
     frame["shop"] = ["x", "x", "y", "y"] * 60
     run = cdplugin.fit(frame, text="body", label="y", attribute="shop", algorithm="ERM", model="bag_of_words")

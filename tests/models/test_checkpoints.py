@@ -359,6 +359,17 @@ def test_a_frozen_hub_model_has_all_its_modules_and_then_causes_no_request(is_se
     assert torch.equal(features("lab/tiny"), features("model")) and not server.requests
 
 
+def test_another_programs_copy_serves_while_the_hub_is_out_of_reach(server, tiny_bert, monkeypatch):
+    server.publish(tiny_bert, "a" * 40)
+    folder = Path(hf_hub_download("lab/tiny", "config.json")).parent
+    with monkeypatch.context() as offline, pytest.raises(UserError, match="incomplete"):
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        hub.model_folder("lab/tiny")
+    hf_hub_download("lab/tiny", "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert hub.model_folder("lab/tiny") == folder
+
+
 def test_a_revision_is_recorded_kept_and_can_be_pinned(server, tiny_bert, refused):
     write_csv(review_rows())
     flags = f"{TABLE} --model lab/tiny --algorithm ERM --freeze_featurizer --n_epochs 1"

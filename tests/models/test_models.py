@@ -6,10 +6,13 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from cdplugin import ModelSpec, UserError
+from cdplugin import Classifier, ModelSpec, UserError, fit
+from cdplugin.models import building
 from cdplugin.models.building import build_model
+from cdplugin.models.family import Family
 from cdplugin.models.packed import dropped
-from tests.support import FILLER, save_tiny_encoder
+from cdplugin.models.pixels import ImagePreprocess, with_pixels
+from tests.support import FILLER, save_tiny_encoder, write_images
 
 LENGTHS = [3, 120, 40, 1, 41, 77, 3, 119]
 
@@ -93,3 +96,28 @@ def test_wrong_models(tiny_bert, monkeypatch):
     ]:
         with pytest.raises(UserError, match=phrase):
             build_model(spec, options)
+
+
+def test_a_new_family_needs_one_entry_to_train_predict_and_export(monkeypatch):
+    class Grey(Family):
+        @staticmethod
+        def accepts(source):
+            return source == "grey"
+
+        def identity(self):
+            return "grey-1"
+
+        def published(self, spec, settings):
+            return with_pixels(spec, (4, 4), None, None)
+
+        def build(self, spec, settings, pretrained, packed):
+            layers = torch.nn.Flatten(), torch.nn.Linear(48, spec.n_classes)
+            return Classifier(torch.nn.Sequential(*layers), ImagePreprocess(spec))
+
+    monkeypatch.setattr(building, "FAMILIES", [Grey, *building.FAMILIES])
+    files = write_images().file.tolist()
+    for how in ({"n_epochs": 1}, {"freeze_featurizer": True}):
+        run = fit("images.csv", image="file", label="shape", attribute="place", model="grey", **how)
+        assert run.results["model"]["identity"] == "grey-1" and run.predict_proba(files).shape == (len(files), 2)
+    run.export("out", to="onnx")
+    assert Path("out/model.onnx").is_file()
