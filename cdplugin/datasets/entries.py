@@ -6,7 +6,7 @@ from typing import Any
 
 from cdplugin.core import registry
 
-Flags = Mapping[str, Any]
+Flags = Mapping[str, object]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def with_counterfactuals(
     return FlippedTest(dataset, editor, val_flipped, _tries_all=preparation.tries_every_edit)
 
 
-def checked_dataset_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def checked_dataset_options(name: str, options: Mapping[str, object]) -> dict[str, object]:
     own, common = checked_with_common(DatasetEntry.named(name).build, with_counterfactuals, options, name)
     return own | common
 
@@ -61,7 +61,7 @@ def get_dataset(
 
 def load_dataset(
     name: str,
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     root_dir: str = "data",
     download: bool = False,
     version: str | None = None,
@@ -71,7 +71,7 @@ def load_dataset(
     """With a stored run's `preparation`, the dataset is as that run had it."""
     preparation = preparation or Preparation()
     options = checked_dataset_options(name, options)
-    common = {key: options.pop(key) for key in options_of(with_counterfactuals) if key in options}
+    common: dict[str, Any] = {key: options.pop(key) for key in options_of(with_counterfactuals) if key in options}
     builder = DatasetEntry.named(name).build
     parameters = inspect.signature(builder).parameters
     offered = {"root_dir": root_dir, "download": download, "preparation": preparation}

@@ -23,7 +23,7 @@ from cdplugin.models.torchvision_models import Torchvision
 
 FAMILIES: list[type[Family[Any]]] = [Torchvision, Timm, HuggingFace]  # the first that accepts a model has it
 
-ModelOptions = Mapping[str, Any]  # --model_kwargs
+ModelOptions = Mapping[str, object]  # --model_kwargs
 _FIELDS = [field.name for field in fields(ModelSpec)]
 _KEPT = ["revision", *_FIELDS[_FIELDS.index("folder") :]]
 
@@ -74,7 +74,7 @@ def library_settings(name: str, options: ModelOptions) -> Settings:
     return {key: value for key, value in own.items() if key not in options_of(pretrained_model)}
 
 
-def pinned(spec: ModelSpec, options: ModelOptions, stored: Mapping[str, Any] | None = None) -> ModelSpec:
+def pinned(spec: ModelSpec, options: ModelOptions, stored: Mapping[str, object] | None = None) -> ModelSpec:
     """`spec` as a run stores it. A run that has begun gives the `model` of its record, and gets that model again."""
     spec = as_begun(spec, stored)
     if spec.name in registry.models:
@@ -86,24 +86,26 @@ def pinned(spec: ModelSpec, options: ModelOptions, stored: Mapping[str, Any] | N
     return encoder.published(spec, library_settings(spec.name, options))
 
 
-def as_begun(spec: ModelSpec, stored: Mapping[str, Any] | None) -> ModelSpec:
+def as_begun(spec: ModelSpec, stored: Mapping[str, object] | None) -> ModelSpec:
     """A command that names another model than its run's is refused later, with its other differences."""
     if not stored or any(stored.get(name, getattr(spec, name)) != getattr(spec, name) for name in ("name", "modality")):
         return spec
-    return replace(spec, **{name: stored[name] for name in _KEPT if name in stored})
+    kept: dict[str, Any] = {name: stored[name] for name in _KEPT if name in stored}
+    return replace(spec, **kept)
 
 
 def encoder_identity(name: str, options: ModelOptions) -> str | None:
     """The `identity` that a run would store if it began now."""
-    return None if name in registry.models else _found(name, options.get("revision"), may_be_bare=True).identity()
+    return None if name in registry.models else _found(name, _asked_revision(options), may_be_bare=True).identity()
 
 
 def located(spec: ModelSpec, options: ModelOptions, run_folder: Path | None = None) -> ModelSpec:
     """`spec` with the folder or the hub's commit of its encoder, which must be the one that it knows."""
     if spec.name in registry.models:
         return spec
-    asked, folders = options.get("revision"), _folders_of(spec, run_folder)
-    for folder in folders or [None]:
+    asked, folders = _asked_revision(options), _folders_of(spec, run_folder)
+    candidates: list[str | None] = [*folders] or [None]
+    for folder in candidates:
         encoder = _encoder_of(replace(spec, folder=folder, revision=spec.revision or asked))
         files = encoder.source
         commit = commit_of(files.weights) if isinstance(files, Checkpoint) and (files.base or not folder) else None
@@ -116,6 +118,10 @@ def located(spec: ModelSpec, options: ModelOptions, run_folder: Path | None = No
         f"{folders[0] if folders else spec.name} is not the encoder that this run began with: its {what} have changed. "
         f"Restore {'its files' if folders else spec.identity}, or train again."
     )
+
+
+def _asked_revision(options: ModelOptions) -> str | None:
+    return str(options["revision"]) if options.get("revision") else None
 
 
 def _folders_of(spec: ModelSpec, run_folder: Path | None) -> list[str]:

@@ -96,7 +96,7 @@ def _exported(network: nn.Module, trial: Tensor) -> Callable[[Tensor], np.ndarra
     return run
 
 
-def cache_name(spec: ModelSpec, options: Mapping[str, Any]) -> str:
+def cache_name(spec: ModelSpec, options: Mapping[str, object]) -> str:
     """The name of the folder for these weights and this preprocessing. `spec` is pinned."""
     settings = {**asdict(spec), "name": spec.identity or spec.name} | dict.fromkeys(_WITHOUT_EFFECT)
     own = {name: value for name, value in options.items() if name != "revision"}

@@ -78,7 +78,7 @@ class TrainedSpec(ModelSpec):
     has_own_weights = True
 
 
-def preprocessing_of(model: ModelSpec | Mapping[str, Any]) -> dict[str, Any]:
+def preprocessing_of(model: ModelSpec | Mapping[str, object]) -> dict[str, object]:
     """What sets two runs apart that have one model and the same flags."""
     model = asdict(model) if isinstance(model, ModelSpec) else model
     facts = {"pooling": model.get("pooling") != "plain" and model.get("pooling"), "prompt": model.get("prompt")}
