@@ -82,14 +82,6 @@ def single_value(summary: Summary, name: str) -> float:
     return float(worst.reduce(values, initial=np.nan))
 
 
-def lower_is_better(name: str) -> bool:
-    return metrics.marks_of(name).lower_is_better
-
-
-def is_on_pairs(name: str) -> bool:
-    return metrics.marks_of(name).on_pairs
-
-
 def flat(summary: Summary) -> dict[str, float]:
     """A row of an eval CSV, beginning with the columns that WILDS writes. Any of them can select an epoch."""
     row = {"acc_avg": summary["acc_avg"]}

@@ -15,7 +15,7 @@ from cdplugin.algorithms.jtt import JTT
 from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
 from cdplugin.core.patches import average_over_groups
-from cdplugin.runs.flags import parse_flags
+from cdplugin.cli.run_expt import parse_flags
 from cdplugin.sweeps.planning import read_sweep
 from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z

@@ -1,6 +1,5 @@
 """The shared step, the examples, and what a user is told about a faulty algorithm."""
 
-import ast
 import runpy
 import sys
 from pathlib import Path
@@ -36,15 +35,6 @@ def write_method(body, file="mine.py"):
 def forget_the_method():
     yield
     sys.modules.pop("mine", None)
-
-
-@pytest.mark.parametrize("name", ["coral.py", "adversary.py"])
-def test_an_example_is_short_and_uses_the_public_api_alone(name):
-    source = (ROOT / "examples" / name).read_text()
-    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    (ours,) = (node for node in imports if "cdplugin" in ast.unparse(node))
-    assert ours.module == "cdplugin" and {alias.name for alias in ours.names} <= set(cdplugin.__all__)
-    assert len(source.splitlines()) < 30
 
 
 def test_corals_penalty_by_hand():

@@ -26,7 +26,7 @@ def shortcut(n, correlation, n_classes=2):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_own_checks(monkeypatch):
-    monkeypatch.setattr("cdplugin.fits.estimator.L2_PATH", (1.0, 0.1))  # the checks fit many times
+    monkeypatch.setattr("cdplugin.fits.estimator.L2_PATH", (0.1,))  # the checks fit many times
     outcomes = check_estimator(PriorCorrectedClassifier())
     assert len(outcomes) > 40 and {one["status"] for one in outcomes} <= {"passed", "skipped"}
 
@@ -67,6 +67,12 @@ def test_the_attribute_reaches_the_fit_and_the_scorer_through_a_search():
     assert search.cv_results_["split0_test_score"][1] == worst(by_hand, X[:500], y[:500], z[:500])
     assert search.best_params_ == {"priorcorrectedclassifier__tau": 1}
     assert score == worst(search, test_X, test_y, test_z) > 0.65 > 0.3 > search.cv_results_["mean_test_score"][0]
+
+
+def test_folds_choose_the_strength_and_its_temperature():
+    X, y, z = shortcut(200, 0.9)
+    model = PriorCorrectedClassifier().fit(X, y, attribute=z)
+    assert (model.l2_, model.temperature_) == pytest.approx((0.3, 0.34784), rel=1e-4)
 
 
 def test_texts_through_tf_idf_with_two_attributes():

@@ -184,12 +184,13 @@ def test_a_resumed_run_keeps_the_groups_that_it_inferred(monkeypatch):
     assert train(f"{flags} --n_epochs 2 --eval_only")["splits"] == results("unbroken")["splits"]
 
 
-@pytest.mark.parametrize("budget", ["none", "60"])
 @pytest.mark.slow
-def test_augmentation_and_flip_rate_work_with_hidden_labels(budget):
-    flags = f"--n_epochs 3 --attribute_labels {budget} --algorithm"
-    full, erm = (train(f"{flags} {name}", name)["splits"]["test_flipped"] for name in ("FullCDA", "ERM"))
-    assert full["flip_rate"] < erm["flip_rate"] / 2
+def test_augmentation_and_flip_rate_work_with_hidden_labels():
+    def flip_rate(algorithm, budget):
+        found = train(f"--n_epochs 3 --attribute_labels {budget} --algorithm {algorithm}", f"{algorithm}_{budget}")
+        return found["splits"]["test_flipped"]["flip_rate"]
+
+    assert max(flip_rate("FullCDA", "none"), flip_rate("FullCDA", 60)) < flip_rate("ERM", "none") / 2
 
 
 @pytest.mark.parametrize(
