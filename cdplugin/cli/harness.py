@@ -21,7 +21,6 @@ def run_in_harness(harness: str, checkout: Path, script: str, arguments: list[st
     The checkout is not changed. cdplugin report reads the folders that the script writes.
     """
     from cdplugin.hosts.domainbed import DomainBed
-    from cdplugin.hosts.harness.script import run_script
     from cdplugin.hosts.subpopbench import SubpopBench
 
-    run_script(DomainBed(arguments) if harness == "domainbed" else SubpopBench(arguments), checkout, script)
+    (DomainBed if harness == "domainbed" else SubpopBench)(checkout, script, arguments).run()

@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import ImageFolder
 
-from cdplugin.algorithms.base import Algorithm, TrainingSummary
 from cdplugin.core.patches import patch_wilds
 from cdplugin.core.rows import Column
-from cdplugin.hosts.harness.base import Harness
-from cdplugin.hosts.harness.guest import Guest, training_split
-from cdplugin.hosts.harness.script import peek_at
+from cdplugin.hosts.harness import Harness
 
 
 class DomainBed(Harness):
@@ -35,50 +32,37 @@ class DomainBed(Harness):
     }
     balancing_hparam = "class_balanced"  # within each domain, and the domains are equal already
     folder_flag = "output_dir"
+    default_folder = "train_output"
+    input_position = 0
+
+    class TrainingStep:
+        """That of its ERM, with another loss."""
+
+        def update(self: Any, minibatches: list[tuple[Tensor, Tensor]], unlabeled: Any = None) -> dict[str, float]:
+            inputs, targets = zip(*minibatches, strict=True)
+            y, id = torch.cat(targets).T.contiguous()
+            domain = torch.cat([torch.full_like(own[:, 0], number) for number, own in enumerate(targets)])
+            loss = self.guest(torch.cat(inputs), id, y, domain)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            return {"loss": loss.item()}
 
     def repair(self) -> None:
         patch_wilds()  # its datasets import wilds
 
-    def output_folder(self) -> str:
-        return peek_at(self.arguments, "output_dir", "train_output")
+    def pooled_folders(self) -> list[Path]:
+        return [Path(self.output_folder)] if self.script == "sweep" else []
 
-    def pooled_folders(self, script: str) -> list[Path]:
-        return [Path(self.output_folder())] if script == "sweep" else []
+    def loader_dataset(self, dataset: Any) -> Any:
+        return _Numbered(dataset, first_id=sum(map(len, self.datasets)))
 
-    def loader_dataset(self, dataset: "Dataset[Any]") -> "Dataset[Any]":
-        return _Numbered(dataset, first_id=sum(len(loader.dataset) for loader in self.loaders))
-
-    def adapt(self, algorithm_class: type[Algorithm]) -> type:
-        summary = self._summary
-        erm: Any = self.module("algorithms").ERM
-
-        class Adapted(erm):
-            """DomainBed's ERM with another loss."""
-
-            def __init__(self, input_shape: Any, num_classes: int, num_domains: int, hparams: dict[str, Any]) -> None:
-                super().__init__(input_shape, num_classes, num_domains, hparams)
-                self.guest = Guest(algorithm_class, type(self).__name__, summary(num_classes, num_domains), self)
-
-            def update(self, minibatches: list[tuple[Tensor, Tensor]], unlabeled: Any = None) -> dict[str, float]:
-                inputs, targets = zip(*minibatches, strict=True)
-                y, id = torch.cat(targets).T.contiguous()
-                domain = torch.cat([torch.full_like(own[:, 0], number) for number, own in enumerate(targets)])
-                loss = self.guest.loss(torch.cat(inputs), id, y, domain)
-                self.optimizer.zero_grad()
-                loss.backward()
-                self.optimizer.step()
-                return {"loss": loss.item()}
-
-        return Adapted
-
-    def _summary(self, n_classes: int, n_domains: int) -> TrainingSummary:
+    def training_columns(self, *arguments: Any) -> tuple[Column, Column]:
         """Any further loaders hold unlabelled rows of the held-out domains, which must not enter a prior."""
-        domains = self.loaders[:n_domains]
-        labels = [_labels(domain.dataset) for domain in domains]
-        y = Column.of("y", np.concatenate(labels), range(n_classes))
-        z = Column.of("domain", np.repeat(np.arange(n_domains), [len(own) for own in labels]))
-        rows: ConcatDataset[Any] = ConcatDataset([domain.dataset for domain in domains])
-        return training_split(y, z, np.concatenate([domain.chances() for domain in domains]), lambda id: rows[id][0])
+        _, n_classes, n_domains, _ = arguments
+        labels = [_labels(domain) for domain in self.datasets[:n_domains]]
+        domains = np.repeat(np.arange(n_domains), [len(own) for own in labels])
+        return Column.of("y", np.concatenate(labels), range(n_classes)), Column.of("domain", domains)
 
 
 class _Numbered(Dataset[tuple[Tensor, Tensor]]):

@@ -1,1 +1,1 @@
-"""What the hosts share of training: the step, stages and refitted heads."""
+"""What the hosts share: the parts of a run, and its training step."""

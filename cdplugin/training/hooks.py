@@ -15,35 +15,31 @@ from cdplugin.editors.base import Example
 from cdplugin.evaluation.predictions import Predictions
 
 HOOKS = ("build", "rows_to_train_on", "prepare", "augment", "views", "loss", "objective", "refit")
+TRAIN, VAL = "train_attribute", "val_attribute"
+Record = TypeVar("Record", TrainingSummary, HeldOut, Predictions)
+
+
+def overrides(algorithm_class: type[Algorithm], hook: str) -> bool:
+    own, base = inspect.getattr_static(algorithm_class, hook), getattr(Algorithm, hook)
+    parameters = list(inspect.signature(base).parameters)
+    try:
+        inspect.signature(getattr(algorithm_class, hook)).bind(*parameters[0 if inspect.isfunction(own) else 1 :])
+    except TypeError:
+        raise UserError(
+            f"{algorithm_class.__name__}.{hook} has the name of a hook, which takes ({', '.join(parameters)}). "
+            "Give it those parameters, or another name."
+        ) from None
+    return own is not base
 
 
 def own_hook(algorithm: Algorithm, name: str) -> Callable[..., Any] | None:
-    function = own_function(type(algorithm), name)
-    return None if function is None else function.__get__(algorithm)
-
-
-def own_function(algorithm_class: type[Algorithm], name: str) -> Any:
-    """The class's version of a hook, or None if it keeps the base class's."""
-    own, base = inspect.getattr_static(algorithm_class, name), getattr(Algorithm, name)
-    if own is base:
-        return None
-    parameters = list(inspect.signature(base).parameters)
-    try:
-        inspect.signature(getattr(algorithm_class, name)).bind(*parameters[0 if inspect.isfunction(own) else 1 :])
-    except TypeError:
-        raise UserError(
-            f"{algorithm_class.__name__}.{name} has the name of a hook, which takes ({', '.join(parameters)}). "
-            "Give it those parameters, or another name."
-        ) from None
-    return own
+    """None if the algorithm keeps the base class's. One of its attributes may have the same name."""
+    own = inspect.getattr_static(type(algorithm), name)
+    return own.__get__(algorithm) if overrides(type(algorithm), name) else None
 
 
 def edits_inputs(algorithm: Algorithm) -> bool:
-    return type(algorithm).augment is not Algorithm.augment or own_hook(algorithm, "views") is not None
-
-
-Record = TypeVar("Record", TrainingSummary, HeldOut, Predictions)
-TRAIN, VAL = "train_attribute", "val_attribute"
+    return overrides(type(algorithm), "augment") or overrides(type(algorithm), "views")
 
 
 class AttributeUse:
@@ -51,9 +47,8 @@ class AttributeUse:
 
     def __init__(self, train: TrainingSummary) -> None:
         self.requires: set[str] = set()
-        n_groups_in_classes = np.unique(np.c_[train.y, train.group], axis=0)[:, 0]
-        are_classes = len(n_groups_in_classes) == len(set(n_groups_in_classes.tolist()))
-        self._telling = ("z",) if are_classes else ("z", "group")
+        are_groups_classes = len(np.unique(np.c_[train.y, train.group], axis=0)) == len(np.unique(train.y))
+        self._telling = ("z",) if are_groups_classes else ("z", "group")
 
     def record(self, given: Record, split: str = TRAIN) -> Record:
         watched = _WATCHED[type(given)](**{field.name: getattr(given, field.name) for field in fields(given)})
@@ -75,12 +70,12 @@ class AttributeUse:
         return watched
 
 
-def use_of(algorithm: object) -> AttributeUse | None:
+def use_of(algorithm: Algorithm) -> AttributeUse | None:
     """None for one of ours, which declares all that it reads."""
     return vars(algorithm).get("_attribute_use")
 
 
-def requires_of(algorithm: Any) -> set[str]:
+def requires_of(algorithm: Algorithm) -> set[str]:
     """What it declares, and what it has been seen to read."""
     use = use_of(algorithm)
     return {*algorithm.requires, *(use.requires if use else ())}

@@ -9,24 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from cdplugin.algorithms.base import Algorithm, Batch, Outputs, TrainingSummary
 from cdplugin.core.errors import UserError
 from cdplugin.editors.base import Example
 from cdplugin.models.base import Classifier, tolerate_single_rows
-from cdplugin.training.hooks import edits_inputs, own_hook, use_of
+from cdplugin.training.hooks import edits_inputs, overrides, own_hook, use_of
 
 _ROWS_WATCHED = 32
+log = logging.getLogger(__name__)
 
 
 class Visitor:
     """Gives each visit a random stream of its own, so results depend neither on loader workers nor on resuming."""
 
     def __init__(self, algorithm: Algorithm, train: TrainingSummary, seed: int) -> None:
-        self.edits_inputs = edits_inputs(algorithm)
-        self._algorithm, self._seed = _on_the_cpu(algorithm), seed
-        self._has_views = own_hook(algorithm, "views") is not None
-        self.n_views = 1
+        self.edits_inputs, self._seed = edits_inputs(algorithm), seed
+        # A twin whose buffers stay on the CPU when the algorithm moves to a GPU, which workers cannot use.
+        self._algorithm = copy.copy(algorithm)
+        self._algorithm._buffers = dict(algorithm._buffers)
+        self._has_views, self.n_views = overrides(type(algorithm), "views"), 1
         if self._has_views:
             self.n_views = len(self._views(next(train.examples()), np.random.default_rng(0)))
         if self.edits_inputs and (use := use_of(algorithm)):  # a loader's workers could not tell what they saw
@@ -44,32 +47,19 @@ class Visitor:
                 f"views must give equally many inputs for every row, but gave {self.n_views} for the first and "
                 f"{len(views)} for row {example.id}. Where a row has no edit, give the example itself."
             )
-        if not is_random:
-            return [Example(id, transform(x), y, z) for id, x, y, z in views]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        with torch.random.fork_rng(devices=[], enabled=is_random):
+            if is_random:
+                torch.default_generator.manual_seed(int(rng.integers(2**63)))
             return [Example(id, transform(x), y, z) for id, x, y, z in views]
 
     def _views(self, example: Example, rng: np.random.Generator) -> Sequence[Example]:
-        if not self._has_views:
-            augmented = self._algorithm.augment(example, rng)
-            if not isinstance(augmented, tuple):
-                raise UserError("augment must return an Example, such as example._replace(x=new_input).")
-            return [augmented]
-        views = self._algorithm.views(example, rng)
+        views = self._algorithm.views(example, rng) if self._has_views else [self._algorithm.augment(example, rng)]
         if not views or not all(isinstance(view, Example) and view.x is not None for view in views):
-            raise UserError("views must return a list of Examples that each have an input. An editor may give None.")
+            raise UserError(
+                "augment must return an Example that has an input, such as example._replace(x=new_input), and views "
+                "must return a list of Examples. An editor may give None."
+            )
         return views
-
-
-def _on_the_cpu(algorithm: Algorithm) -> Algorithm:
-    """A twin whose buffers stay on the CPU when the algorithm moves to a GPU, which workers cannot use."""
-    twin = copy.copy(algorithm)
-    twin._buffers = dict(algorithm._buffers)
-    return twin
-
-
-log = logging.getLogger(__name__)
 
 
 class Step:
@@ -81,18 +71,20 @@ class Step:
     def __init__(self, algorithm: Algorithm, model: Classifier, count_features: Callable[[], int]) -> None:
         self._algorithm, self._model = algorithm, model
         self._objective, build = own_hook(algorithm, "objective"), own_hook(algorithm, "build")
-        self._n_features = None
+        n_features = None
         if "features" in algorithm.requires or build or own_hook(algorithm, "refit"):
-            self._n_features = count_features()
+            n_features = count_features()
         elif self._objective:
             with suppress(UserError):  # it may well use the logits alone
-                self._n_features = count_features()
-        self.has_features = self._objective is not None and self._n_features is not None
-        self.own_parameters = self._built(build) if build else []
-        self._warn_of_idle_parameters()
+                n_features = count_features()
+        self.has_features = self._objective is not None and n_features is not None
+        self.own_parameters = _built(algorithm, lambda: build(n_features)) if build else []
+        own = set(self.own_parameters)
+        if idle := [name for name, p in algorithm.named_parameters() if p.requires_grad and p not in own]:
+            log.warning("The algorithm's %s is not optimised: only what its build method makes is.", idle[0])
 
     def outputs(
-        self, forward: Callable[[], Tensor], n_views: int, gather: Callable[[Tensor], Tensor] | None = None
+        self, forward: Callable[[], Tensor], n_views: int, gather: Callable[[Tensor], Tensor] = lambda share: share
     ) -> Outputs:
         """`forward` runs the model on a batch in which each row's views follow one another.
 
@@ -104,10 +96,7 @@ class Step:
             values = torch.cat([logits.float(), features.float()], dim=1)
         else:
             values = forward().float()
-        by_row = values if n_views == 1 else values.unflatten(0, (-1, n_views))
-        if gather:
-            by_row = gather(by_row)
-        by_view = [by_row] if n_views == 1 else by_row.unbind(1)
+        by_view = [gather(values)] if n_views == 1 else gather(values.unflatten(0, (-1, n_views))).unbind(1)
         parts = [view.split(widths, dim=1) if self.has_features else (view, None) for view in by_view]
         return Outputs(parts[0][0], parts[0][1], tuple(Outputs(logits, features) for logits, features in parts[1:]))
 
@@ -122,28 +111,17 @@ class Step:
             )
         return loss
 
-    def _built(self, build: Callable[[int | None], object]) -> list[nn.Parameter]:
-        before, names_before = set(self._algorithm.parameters()), set(vars(self._algorithm))
-        returned = build(self._n_features)
-        own = [parameter for parameter in self._algorithm.parameters() if parameter not in before]
-        if returned is not None and not own:
-            raise UserError("build must assign its modules to self, so that they are saved with the run.")
-        for name, value in vars(self._algorithm).items():
-            if name not in names_before and not _parameters_in(value) <= {*before, *own}:
-                raise UserError(f"build must make {name} an nn.ModuleList or nn.ModuleDict, or it would never train.")
-        tolerate_single_rows(self._algorithm)
-        return own
 
-    def _warn_of_idle_parameters(self) -> None:
-        own = set(self.own_parameters)
-        idle = [name for name, p in self._algorithm.named_parameters() if p.requires_grad and p not in own]
-        if idle:
-            log.warning("The algorithm's %s is not optimised: only what its build method makes is.", idle[0])
-
-
-def _parameters_in(value: object) -> set[nn.Parameter]:
-    """Of the modules in a plain list or dict."""
-    items = list(value.values()) if isinstance(value, dict) else value
-    if not isinstance(items, list | tuple):
-        return set()
-    return {parameter for item in items if isinstance(item, nn.Module) for parameter in item.parameters()}
+def _built(algorithm: Algorithm, build: Callable[[], object]) -> list[nn.Parameter]:
+    """The parameters that `build` adds to the algorithm."""
+    before, names_before = set(algorithm.parameters()), set(vars(algorithm))
+    returned = build()
+    own = [parameter for parameter in algorithm.parameters() if parameter not in before]
+    if returned is not None and not own:
+        raise UserError("build must assign its modules to self, so that they are saved with the run.")
+    for name in vars(algorithm).keys() - names_before:
+        modules = [leaf for leaf in tree_leaves(vars(algorithm)[name]) if isinstance(leaf, nn.Module)]
+        if not set(nn.ModuleList(modules).parameters()) <= {*before, *own}:
+            raise UserError(f"build must make {name} an nn.ModuleList or nn.ModuleDict, or it would never train.")
+    tolerate_single_rows(algorithm)
+    return own

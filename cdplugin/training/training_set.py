@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,12 @@ from cdplugin.datasets.interface import Dataset, Splits
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.hooks import own_hook
 
+# isort: split
+from wilds.common.grouper import CombinatorialGrouper as Grouper  # only now, since our datasets package patches wilds
+
+_THIN_GROUP = 20
+log = logging.getLogger(__name__)
+
 
 def groupby_fields(dataset: Dataset, fields: Sequence[str]) -> list[str]:
     """In metadata order: in any other, WILDS's grouper swaps the groups' names."""
@@ -29,29 +34,20 @@ def groupby_fields(dataset: Dataset, fields: Sequence[str]) -> list[str]:
     return [field for field in dataset.metadata_fields if field in fields]
 
 
-def training_summary(dataset: Dataset, rows: np.ndarray, grouper: Any, config: RunConfig) -> TrainingSummary:
-    group = grouper.metadata_to_group(dataset.metadata_array[rows]).numpy()
-    sizes, weight = np.bincount(group), np.ones(len(rows))
+def training_summary(dataset: Dataset, index: np.ndarray, grouper: Grouper, config: RunConfig) -> TrainingSummary:
+    group = grouper.metadata_to_group(dataset.metadata_array[index]).numpy()
+    sizes, weight = np.bincount(group), np.ones(len(index))
     if config.uniform_over_groups:
-        weight = len(rows) / np.count_nonzero(sizes) / sizes[group]
+        weight = len(index) / np.count_nonzero(sizes) / sizes[group]
     elif config.train_loader == "group" and config.distinct_groups and config.algorithm != "ERM":
         raise UserError(
             f"{config.algorithm} must know how often each group is drawn, which distinct groups drawn by size "
             "obscure. Add --uniform_over_groups, or --distinct_groups false."
         )
+    rows, n_groups = dataset.rows.take(index), grouper.n_groups
     return TrainingSummary(
-        dataset.rows.take(rows),
-        rows,
-        group,
-        grouper.n_groups,
-        weight,
-        dataset.get_input,
-        dataset.editor,
-        dataset.context_model,
+        rows, index, group, n_groups, weight, dataset.get_input, dataset.editor, dataset.context_model
     )
-
-
-log = logging.getLogger(__name__)
 
 
 class Subsample:
@@ -59,8 +55,7 @@ class Subsample:
 
     def __init__(self, algorithm: Algorithm, train: TrainingSummary, config: RunConfig) -> None:
         self._n_rows, self.kept = len(train.id), np.arange(len(train.id))
-        choose = own_hook(algorithm, "rows_to_train_on")
-        if choose is not None:
+        if choose := own_hook(algorithm, "rows_to_train_on"):
             if config.uniform_over_groups or config.train_loader == "group":
                 raise UserError(
                     f"{config.algorithm} chooses its own training rows, so they cannot also be drawn by group. "
@@ -69,9 +64,7 @@ class Subsample:
             rng = np.random.default_rng([config.seed, 2**32])  # no epoch has this stream
             ids = np.asarray(choose(rng))
             if ids.dtype.kind not in "iu" or not ids.size or not np.isin(ids, train.id).all():
-                raise UserError(
-                    "rows_to_train_on must return the ids of some training rows, such as train.id[is_kept]."
-                )
+                raise UserError("rows_to_train_on must return the ids of some training rows, as train.id[is_kept] is.")
             self.kept = rng.permutation(np.flatnonzero(np.isin(train.id, ids)))
             log.info("%s trains on %d of the %d training rows.", config.algorithm, len(self.kept), self._n_rows)
         self.left_out = np.delete(train.id, self.kept)
@@ -81,57 +74,39 @@ class Subsample:
         return self.kept[(drawn + epoch * self._n_rows) % len(self.kept)]
 
 
-THIN_GROUP = 20
-
-
 def describe(dataset: Dataset, splits: Splits) -> None:
     for split, index in splits.items():
-        if split.endswith(FLIPPED):  # its groups follow from those of its originals
-            continue
-        if not len(index):
+        if not len(index) and not split.endswith(FLIPPED):
             raise UserError(f"The {split} split is empty at this size. Raise --frac, or use more data.")
     log.info("Rows: %s", ", ".join(f"{split} {len(index):,}" for split, index in splits.items()))
     train = dataset.rows.take(splits["train"])
     if train.has_few_contexts and len(train.z.values) > 1:
-        attribute = "attribute" if train.is_known is None or train.is_known.all() else "inferred attribute"
+        attribute = "inferred attribute" if _is_inferred(train) else "attribute"
         log.info("Training rows by label and %s:\n%s", attribute, count_table(train, train.counts()))
     for split, index in splits.items():
         rows = (tested_dataset(dataset, splits) if is_test(split) else dataset).rows.take(index)
-        _warn_of_absent_labels(split, rows)
-        name = split if rows.is_known is None or rows.is_known.all() else f"{split} (inferred groups)"
-        if rows.min_group_size > 1:
-            _log_groups_left_out(name, rows)
-        else:
-            _warn_of_small_groups(name, rows)
+        if absent := [rows.classes[y] for y in np.setdiff1d(range(len(rows.classes)), rows.y)]:
+            log.warning(
+                "No row of %s has the label %s, so its scores say nothing of it. The label may be too rare, or lie in "
+                "a few large sets of duplicates or pairs, which a split keeps whole.",
+                *(split, listing(absent, 6)),
+            )
+        _describe_small_groups(f"{split} (inferred groups)" if _is_inferred(rows) else split, rows)
 
 
-def _warn_of_absent_labels(split: str, rows: Rows) -> None:
-    sizes = np.bincount(rows.y, minlength=len(rows.classes))
-    if absent := [rows.classes[y] for y in np.flatnonzero(sizes == 0)]:
-        log.warning(
-            "No row of %s has the label %s, so its scores say nothing of it. The label may be too rare, or lie in "
-            "a few large sets of duplicates or pairs, which a split keeps whole.",
-            *(split, listing(absent, 6)),
-        )
+def _is_inferred(rows: Rows) -> bool:
+    return rows.is_known is not None and not rows.is_known.all()
 
 
-def _log_groups_left_out(split: str, rows: Rows) -> None:
-    names, sizes = _quoted_groups(rows), rows.groups.sizes()
-    small = [f"{names[g]} ({sizes[g]})" for g in sorted(rows.small_groups(), key=lambda g: -sizes[g])]
-    counted = f"{(sizes >= rows.min_group_size).sum():,} groups have {rows.min_group_size} rows or more"
-    left_out = f"left out are {len(small):,} smaller: {listing(small, 4)}" if small else "none is left out"
-    log.info("%s: %s; %s.", split, counted, left_out)
-
-
-def _warn_of_small_groups(split: str, rows: Rows) -> None:
-    names, sizes = _quoted_groups(rows), rows.groups.sizes()
+def _describe_small_groups(split: str, rows: Rows) -> None:
+    words, sizes = group_words(rows), rows.groups.sizes()
+    names = [f'"{words[key]}"' for key in rows.groups.names]  # the quotation marks keep apart names that hold commas
+    if rows.min_group_size > 1:
+        small = [f"{names[g]} ({sizes[g]})" for g in sorted(rows.small_groups(), key=lambda g: -sizes[g])]
+        counted = f"{(sizes >= rows.min_group_size).sum():,} groups have {rows.min_group_size} rows or more"
+        left_out = f"left out are {len(small):,} smaller: {listing(small, 4)}" if small else "none is left out"
+        return log.info("%s: %s; %s.", split, counted, left_out)
     if empty := [names[g] for g in np.flatnonzero(sizes == 0)]:
         log.warning("Empty groups in %s, left out of its worst group: %s.", split, listing(empty, 6))
-    if thin := [f"{names[g]} ({sizes[g]})" for g in np.flatnonzero((sizes > 0) & (sizes < THIN_GROUP))]:
-        log.warning("Thin groups in %s, with under %d rows: %s.", split, THIN_GROUP, listing(thin, 6))
-
-
-def _quoted_groups(rows: Rows) -> list[str]:
-    """The quotation marks keep apart names that hold commas."""
-    words = group_words(rows)
-    return [f'"{words[key]}"' for key in rows.groups.names]
+    if thin := [f"{names[g]} ({sizes[g]})" for g in np.flatnonzero((sizes > 0) & (sizes < _THIN_GROUP))]:
+        log.warning("Thin groups in %s, with under %d rows: %s.", split, _THIN_GROUP, listing(thin, 6))

@@ -277,15 +277,15 @@ def test_another_benchmark_keeps_its_own_columns():
 def test_our_group_dro_weights_follow_wildss_on_the_same_batches():
     record = """
 import torch
-from cdplugin.hosts.wilds.scores import Scores
-capture, seen = Scores._capture, []
+from cdplugin.hosts.wilds.scores import ScoredAlgorithm
+capture, seen = ScoredAlgorithm._capture, []
 def recording(self, method, *arguments, **options):
     results = capture(self, method, *arguments, **options)
     if method.__name__ == "update":
         seen.append({key: results[key] for key in ("y_pred", "y_true", "g", "group_weight", "objective")})
         torch.save(seen, "batches.pt")
     return results
-Scores._capture = recording
+ScoredAlgorithm._capture = recording
 """
     train_in(REAL, "--algorithm groupDRO --group_dro_step_size 0.5 --n_epochs 1 --batch_size 16", prepare=record)
     summary = support.summary_of([0, 0, 1, 1], [0, 1, 0, 1])
@@ -311,13 +311,12 @@ def test_wildss_group_weights_outlive_a_resume():
     saved = torch.load("logs/resume.pt")["algorithm_by_epoch"][0]["group_weights"]
     note = """
 import torch
-from cdplugin.hosts.wilds.run import CheckoutRun
-run_epoch = CheckoutRun.run_epoch
-def noting(self, original, algorithm, *arguments, train, **options):
-    if train:
-        torch.save(algorithm.group_weights, "at_the_start.pt")
-    return run_epoch(self, original, algorithm, *arguments, train=train, **options)
-CheckoutRun.run_epoch = noting
+from cdplugin.hosts.wilds.scores import ScoredAlgorithm
+train_epoch = ScoredAlgorithm.train_epoch
+def noting(self, one_pass):
+    torch.save(self._theirs.group_weights, "at_the_start.pt")
+    return train_epoch(self, one_pass)
+ScoredAlgorithm.train_epoch = noting
 """
     train_in(REAL, f"{flags} 0.5 --n_epochs 2", prepare=note)
     assert torch.equal(torch.load("at_the_start.pt"), saved) and saved.std() > 0

@@ -17,7 +17,7 @@ from cdplugin import Algorithm, load_run
 from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.core.exact_head import L2_PATH, fit_path
-from cdplugin.hosts.builtin.exact_epoch import ExactEpoch
+from cdplugin.hosts.builtin.loop import Loop
 from cdplugin.runs.solvers import obstacle_to_exact
 from tests import support
 from tests.support import TABLE, shell, summary_of, train, whole_batch
@@ -99,9 +99,9 @@ def test_a_run_is_scikit_learns_model_at_the_strength_that_validation_prefers(fr
 @pytest.mark.slow
 def test_an_exact_run_stops_resumes_and_is_evaluated_again(frozen, monkeypatch, refused):
     flags = f"{frozen} --algorithm PriorCorrectedERM --solver exact"
-    unbroken, scores = train(flags, "unbroken"), ExactEpoch._scores
+    unbroken, validate = train(flags, "unbroken"), Loop._validate
     with monkeypatch.context() as patch:
-        patch.setattr(ExactEpoch, "_scores", lambda *a: (scores(*a), os.kill(os.getpid(), signal.SIGTERM))[0])
+        patch.setattr(Loop, "_validate", lambda *a: (validate(*a), os.kill(os.getpid(), signal.SIGTERM))[0])
         assert shell(f"run_expt.py {flags}") == 143
     assert not Path("logs/results.json").exists()
     refused(

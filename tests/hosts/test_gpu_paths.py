@@ -12,7 +12,7 @@ from cdplugin.algorithms.group_dro import GroupDRO
 from cdplugin.core import exact_head, registry
 from cdplugin.core.devices import best_device, chosen_device
 from cdplugin.hosts.builtin.learner import Learner
-from cdplugin.hosts.builtin.optimizing import Optimization
+from cdplugin.hosts.builtin.optimization import Optimization
 from cdplugin.models.building import build_model
 from cdplugin.models.tokens import to_device
 from cdplugin.runs.config import RunConfig

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from cdplugin import UserError
-from cdplugin.core.patches import read_glue_features
+from cdplugin.hosts.subpopbench import read_glue_features
 from cdplugin.runs.weights import load_tensors
 
 

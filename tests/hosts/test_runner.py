@@ -5,8 +5,14 @@ import pytest
 import torch
 import transformers
 
-from cdplugin.hosts.builtin.optimizing import Optimization
+from cdplugin.datasets.interface import splits_of
+from cdplugin.hosts.builtin.learner import Learner
+from cdplugin.hosts.builtin.optimization import Optimization
+from cdplugin.hosts.builtin.runner import dataset_of
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.settings import resolve
+from cdplugin.training.processes import Processes
+from cdplugin.training.run import TrainingRun
 from tests.support import (
     TABLE,
     assert_same_run,
@@ -164,20 +170,11 @@ def test_on_a_gpu(precision):
 
 @pytest.mark.cuda
 def test_a_step_never_waits_for_the_gpu(tiny_bert):
-    from cdplugin.datasets.interface import splits_of
-    from cdplugin.hosts.builtin.processes import Processes
-    from cdplugin.hosts.builtin.runner import assemble, dataset_of
-    from cdplugin.runs.flags import parse_flags
-    from cdplugin.runs.folder import RunFolder
-    from cdplugin.runs.settings import resolve
-
-    config = resolve(
-        parse_flags(
-            f"{QUICK} -d suffix_amazon --model {tiny_bert} --dataset_kwargs path={write_amazon()} n_per_class=50".split()
-        )
-    )
-    dataset = dataset_of(config)
-    learner = assemble(RunFolder(config), dataset, splits_of(dataset), Processes(config)).learner
+    data = {"dataset": "suffix_amazon", "dataset_kwargs": {"path": str(write_amazon()), "n_per_class": 50}}
+    config = resolve({**data, "algorithm": "PriorCorrectedERM", "model": str(tiny_bert)})
+    run = TrainingRun(config, Processes(torch.device("cuda", 0)))
+    run.adopt(dataset_of(config))
+    learner = Learner(run, splits_of(run.dataset))
     first, second, *_ = learner.batches(0)
     learner.learn(first)
     torch.cuda.set_sync_debug_mode("error")

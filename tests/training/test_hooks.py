@@ -170,12 +170,12 @@ def test_a_resume_in_a_checkout_keeps_the_stage_and_the_trained_head(checkout):
     stage, before = support.snapshot("logs/stages"), own_state()
     note = """
 import torch
-from cdplugin.hosts.wilds.our_algorithm import OurAlgorithm, head_of
-begin = OurAlgorithm.before_training_an_epoch
-def noting(self):
-    begin(self)
-    torch.save({**self.algorithm.state_dict(), "trained head": head_of(self._model)}, "at_the_start.pt")
-OurAlgorithm.before_training_an_epoch = noting
+from cdplugin.hosts.wilds.algorithm import ScoredAlgorithm, head_of
+train_epoch = ScoredAlgorithm.train_epoch
+def noting(self, one_pass):
+    torch.save({**self._run.algorithm.state_dict(), "trained head": head_of(self._model)}, "at_the_start.pt")
+    return train_epoch(self, one_pass)
+ScoredAlgorithm.train_epoch = noting
 """
     train_in(checkout, f"{EVERYTHING} --n_epochs 2 --resume", prepare=note)
     torch.testing.assert_close(torch.load("at_the_start.pt"), before, rtol=0, atol=0)

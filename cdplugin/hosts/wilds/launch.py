@@ -1,24 +1,21 @@
-"""Starts a checkout's own run_expt.py or evaluate.py, or prepares a fork's, with our parts registered."""
+"""Starts a checkout's own run_expt.py or evaluate.py, or prepares a fork's. Its files stay as they are."""
 
 import atexit
 import importlib.util
 import os
 import runpy
 import sys
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
 from cdplugin.core.errors import RunStopped, UserError, print_failure
 from cdplugin.core.global_state import write_no_bytecode
 from cdplugin.core.patches import object_strings, patch_wilds
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, examples_folder, peek
 
-if TYPE_CHECKING:  # it imports wilds, which must be the checkout's
-    from cdplugin.hosts.wilds.wrapped_functions import ScriptRuns
-
-_installed: dict[Path, "ScriptRuns"] = {}
+_installed: dict[Path, ExitStack] = {}
 
 
 def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
@@ -38,9 +35,9 @@ def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
         previous_hook(kind, error, trace)
 
     sys.excepthook = one_message
-    script_names = sys._getframe(1).f_globals
-    examples = examples_folder(wilds_dir or Path(script_names.get("__file__", "script.py")).resolve().parent)
-    atexit.register(_install(examples, script_names).close)
+    script = sys._getframe(1).f_globals
+    examples = examples_folder(wilds_dir or Path(script.get("__file__", "script.py")).resolve().parent)
+    atexit.register(_install(examples, script).close)
 
 
 def run_checkout(arguments: list[str]) -> None:
@@ -53,32 +50,9 @@ def run_checkout(arguments: list[str]) -> None:
     spec = importlib.util.spec_from_file_location("run_expt", examples / "run_expt.py")
     assert spec is not None and spec.loader is not None
     script = importlib.util.module_from_spec(spec)
-    with closing(_install(examples, vars(script))):
+    with _install(examples, vars(script)):
         spec.loader.exec_module(script)
         script.main()
-
-
-def _install(examples: Path, script_names: dict[str, Any]) -> "ScriptRuns":
-    """Only once, since a fork that registers us may also be started with --wilds_dir."""
-    if examples in _installed:
-        return _installed[examples]
-    ours, sys.argv[1:] = peek(sys.argv[1:], *OUR_FLAGS)  # WILDS builds its parser inside main(), out of reach
-    sys.path[:0] = [str(examples), str(examples.parent)]
-    if "algorithms" not in sys.modules:  # a namespace package, which any installed `algorithms` would hide
-        spec = importlib.util.spec_from_loader("algorithms", None, is_package=True)
-        assert spec is not None
-        spec.submodule_search_locations = [str(examples / "algorithms")]
-        sys.modules["algorithms"] = importlib.util.module_from_spec(spec)
-    from cdplugin.hosts.wilds.wrapped_functions import install
-
-    _installed[examples] = install(examples, {**ours, "wilds_dir": str(examples.parent)}, partial(_main, script_names))
-    return _installed[examples]
-
-
-def _main(script_names: dict[str, Any]) -> None:
-    if "main" not in script_names:
-        raise UserError("This algorithm trains in stages, for which the script needs a main(), as WILDS's has.")
-    script_names["main"]()
 
 
 def run_evaluate_script(checkout: Path, arguments: list[str]) -> None:
@@ -92,3 +66,17 @@ def run_evaluate_script(checkout: Path, arguments: list[str]) -> None:
             runpy.run_path(str(script), run_name="__main__")
     except (FileNotFoundError, ValueError) as error:
         raise UserError(f"WILDS's evaluate.py stopped: {error}") from None
+
+
+def _install(examples: Path, script: dict[str, Any]) -> ExitStack:
+    """Returns what must be closed when the script ends. A fork that registers us may also be given as --wilds_dir."""
+    if examples not in _installed:
+        ours, sys.argv[1:] = peek(sys.argv[1:], *OUR_FLAGS)  # WILDS builds its parser inside main(), out of reach
+        sys.path[:0] = [str(examples), str(examples.parent)]
+        # A namespace package, which any installed `algorithms` would hide.
+        sys.modules.setdefault("algorithms", ModuleType("algorithms")).__path__ = [str(examples / "algorithms")]
+        patch_wilds()
+        from cdplugin.hosts.wilds.wrapping import wrap_checkout  # only now, since wilds must be the checkout's
+
+        _installed[examples] = wrap_checkout(examples, script, {**ours, "wilds_dir": str(examples.parent)})
+    return _installed[examples]

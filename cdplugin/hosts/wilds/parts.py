@@ -2,30 +2,32 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import literal
-from cdplugin.core.patches import PaddedTokens, object_strings
+from cdplugin.core.patches import object_strings
 from cdplugin.data.kinds import FEATURES
 from cdplugin.datasets.benchmarks import with_attribute
 from cdplugin.datasets.interface import Dataset, find_input_kind
 from cdplugin.datasets.loading import with_counterfactuals
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.editors.base import outcomes_of
 from cdplugin.hosts.wilds.settings import config_of, is_our_model
-from cdplugin.models.base import Classifier, ModelSpec
+from cdplugin.models.base import Classifier
 from cdplugin.models.building import as_begun, build_model, pinned
 from cdplugin.models.hub import commit_of, model_folder
 from cdplugin.models.pixels import ImagePreprocess, fitted_scale
+from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 from cdplugin.training.requirements import model_spec
@@ -72,17 +74,16 @@ def _domain_fields(config: Namespace) -> str:
 class Models:
     """Builds one run's model and transforms. Each public method wraps the WILDS function of the same name."""
 
-    def __init__(self, their_models: list[str]) -> None:
-        self._their_models = their_models
+    def __init__(self, stored: Mapping[str, Any] | None) -> None:
+        self._stored = stored  # the `model` of a run that has begun
         self._unused: Classifier | None = None
-        self.stored: dict[str, Any] | None = None  # the `model` of a run that has begun
         self._spec: ModelSpec | None = None  # of a model of ours
         self._revision: str | None = None  # of WILDS's BERT
 
     def spec_of(self, dataset: Dataset, config: RunConfig) -> ModelSpec:
         """What the run stores of its model, once the transforms are built."""
         spec = replace(model_spec(dataset, config), revision=self._revision)
-        return as_begun(spec, asdict(self._spec) if self._spec else self.stored)
+        return as_begun(spec, asdict(self._spec) if self._spec else self._stored)
 
     def initialize_transform(
         self,
@@ -94,8 +95,8 @@ class Models:
         additional_transform_name: str | None = None,
     ) -> Any:
         arguments = dataset, is_training, additional_transform_name
-        if is_our_model(config, self._their_models):
-            self._spec = pinned(model_spec(dataset, config_of(config)), config.model_kwargs, self.stored)
+        if is_our_model(config):
+            self._spec = pinned(model_spec(dataset, config_of(config)), config.model_kwargs, self._stored)
             self._unused = self._unused or build_model(self._spec, config.model_kwargs)
             preprocess = self._unused.preprocess
             if not (isinstance(preprocess, ImagePreprocess) and config.additional_train_transform):
@@ -111,7 +112,7 @@ class Models:
         if transform_name == "bert":
             if "bert" not in config.model:
                 raise UserError(f"The model {config.model} does not read text, which this dataset holds.")
-            folder = model_folder(config.model, (self.stored or {}).get("revision"))
+            folder = model_folder(config.model, (self._stored or {}).get("revision"))
             self._revision = commit_of(folder)
             return _bert_transform(folder, config, dataset)
         if transform_name == "image_resize_and_center_crop" and config.target_resolution and config.resize_scale:
@@ -122,12 +123,10 @@ class Models:
     def initialize_model(
         self, original: Callable[..., Any], config: Namespace, d_out: int, is_featurizer: bool = False
     ) -> Any:
-        if not is_our_model(config, self._their_models):
+        if not is_our_model(config):
             return original(config, d_out, is_featurizer)
         if config.use_data_parallel or config.load_featurizer_only:
-            raise UserError(
-                f"Under --wilds_dir, {config.model} takes neither several --device nor --load_featurizer_only."
-            )
+            raise UserError(f"Under --wilds_dir, {config.model} takes one --device, and no --load_featurizer_only.")
         assert self._spec is not None
         model, self._unused = self._unused or build_model(self._spec, config.model_kwargs), None
         if config.pretrained_model_path:
@@ -148,13 +147,20 @@ def _set_normalisation(transform: Any, preprocess: ImagePreprocess) -> None:
         _set_normalisation(step, preprocess)
 
 
-def _bert_transform(folder: Path, config: Namespace, dataset: Any) -> PaddedTokens:
+def _bert_transform(folder: Path, config: Namespace, dataset: Any) -> Callable[[Any], Tensor]:
+    """WILDS's own is a closure, which spawned workers cannot unpickle."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     if config.max_token_length is None:  # WILDS pads every text to this, so take the least that cuts nothing
         texts = [dataset.get_input(i) for i in range(len(dataset))]
         if getattr(dataset, "editor", None) is not None:
-            texts += list(outcomes_of(dataset.editor, texts, len(dataset.rows.z.values)))
+            texts += list(dataset.editor.every_outcome(texts, len(dataset.rows.z.values)))
         config.max_token_length = max(map(len, tokenizer(list(set(texts)), truncation=True)["input_ids"]))
-    return PaddedTokens(tokenizer, config.max_token_length, with_types=config.model == "bert-base-uncased")
+    fields = ["input_ids", "attention_mask", *(["token_type_ids"] if config.model == "bert-base-uncased" else [])]
+    return partial(_padded_tokens, tokenizer, config.max_token_length, fields)
+
+
+def _padded_tokens(tokenizer: Any, length: int, fields: list[str], x: str | tuple[str, str]) -> Tensor:
+    tokens = tokenizer(*([x] if isinstance(x, str) else x), padding="max_length", truncation=True, max_length=length)
+    return torch.tensor([tokens[field] for field in fields]).T

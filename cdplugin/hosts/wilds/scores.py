@@ -2,43 +2,64 @@
 
 import copy
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from cdplugin.core.errors import RunStopped
-from cdplugin.datasets.base import (
-    FLIPPED,
-    AttributeDataset,
-    WILDSSubset,  # by way of our package, which patches wilds first
-)
+from cdplugin.datasets.base import FLIPPED, AttributeDataset, WILDSSubset
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, flat
-from cdplugin.hosts.wilds.tagging import CONTEXT, ROW
-from cdplugin.models.base import Classifier
-from cdplugin.runs.scoring import Scorer
+from cdplugin.models.base import tolerate_single_rows
+from cdplugin.training.run import TrainingRun
+
+ROW, CONTEXT = -2, -1  # the columns that the training loader adds to the metadata
+Original = Callable[..., Any]
 
 
-class Predictor:
-    """Runs WILDS's algorithm, `theirs`, with the transform and the batches of its validation loader."""
+class ScoredAlgorithm:
+    """WILDS's algorithm, `theirs`. `logits` and `summaries` are those of the held-out splits in the epoch under way."""
 
-    def __init__(self, theirs: Any, validation: DataLoader[Any]) -> None:
-        self._theirs, self._validation = theirs, validation
+    def __init__(self, run: TrainingRun, theirs: Any, datasets: dict[str, Any]) -> None:
+        self._run, self._theirs, self._scorer = run, theirs, run.scorer
+        self._loaders = {split: parts["loader"] for split, parts in datasets.items()}
+        self.logits: dict[str, np.ndarray] = {}
+        self.summaries: dict[str, Summary] = {}
+        self._captured: list[Tensor] = []
+        tolerate_single_rows(theirs)
+        theirs.update, theirs.evaluate = partial(self._capture, theirs.update), partial(self._capture, theirs.evaluate)
+        for split, parts in datasets.items():  # on a copy, since the loaders' subsets are pickled for workers
+            parts["dataset"] = copy.copy(parts["dataset"])
+            parts["dataset"].eval = partial(self._score, split, parts["dataset"].eval)
 
-    def logits(self, rows: np.ndarray) -> np.ndarray:
-        return self._outputs(rows, lambda forward: forward())
+    def train_epoch(self, one_pass: Original) -> Any:
+        self.logits, self.summaries, started = {}, {}, time.monotonic()
+        outcome = one_pass()
+        self._run.history.train_seconds += time.monotonic() - started
+        return outcome
 
-    def features(self, rows: np.ndarray, model: Classifier) -> np.ndarray:
-        return self._outputs(rows, lambda forward: model.with_features(forward)[1])
+    def state_dict(self) -> dict[str, Any]:
+        """That of groupDRO and IRM, which keep it in plain attributes."""
+        return {name: value for name, value in vars(self._theirs).items() if name in ("group_weights", "update_count")}
 
-    @torch.no_grad()
-    def _outputs(self, rows: np.ndarray, compute: Callable[[Callable[[], Tensor]], Tensor]) -> np.ndarray:
-        like: Any = self._validation
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._theirs).update(tree_map_only(Tensor, lambda tensor: tensor.to(self._run.processes.device), state))
+
+    def score_every_split(self) -> None:
+        """Without the script, and so without a row in its tables."""
+        self.logits = {split: self._through(self._loaders[split], self._logits) for split in self._scorer.evaluated}
+        self.summaries = {split: self._scorer.summary(split, self.logits) for split in self.logits}
+
+    def outputs(self, rows: np.ndarray, compute: Callable[[Any], Tensor] | None = None) -> np.ndarray:
+        """The logits of any rows, or what `compute` gives for their batches, which are made as validation's are."""
+        like = self._loaders["val"]
         loader = DataLoader(
             WILDSSubset(like.dataset.dataset, rows, like.dataset.transform, like.dataset.do_transform_y),
             like.batch_size,
@@ -46,43 +67,16 @@ class Predictor:
             num_workers=like.num_workers if len(rows) > like.batch_size else 0,
             generator=torch.Generator(),  # or starting it would shift the run's random stream
         )
+        return self._through(loader, compute or self._logits)
+
+    @torch.no_grad()
+    def _through(self, loader: Iterable[Any], compute: Callable[[Any], Tensor]) -> np.ndarray:
         if self._theirs.training:
             self._theirs.eval()
-        return torch.cat([compute(partial(self._logits, batch)).float().cpu() for batch in loader]).numpy()
+        return torch.cat([compute(batch).float().cpu() for batch in loader]).numpy()
 
     def _logits(self, batch: Any) -> Tensor:
         return self._theirs.process_batch(batch)["y_pred"]
-
-
-Original = Callable[..., Any]
-
-
-class Scores:
-    """`logits` and `summaries` are those of the held-out splits in the epoch under way."""
-
-    def __init__(self, scorer: Scorer, theirs: Any, datasets: dict[str, Any]) -> None:
-        self.scorer, self._theirs = scorer, theirs
-        self._loaders = {split: parts["loader"] for split, parts in datasets.items()}
-        self.logits: dict[str, np.ndarray] = {}
-        self.summaries: dict[str, Summary] = {}
-        self._captured: list[torch.Tensor] = []
-        for method in ("update", "evaluate"):
-            setattr(theirs, method, partial(self._capture, getattr(theirs, method)))
-        for split, parts in datasets.items():  # on a copy, since the loaders' subsets are pickled for workers
-            parts["dataset"] = copy.copy(parts["dataset"])
-            parts["dataset"].eval = partial(self._score, split, parts["dataset"].eval)
-
-    @property
-    def last_split(self) -> str:
-        """WILDS evaluates val first, and then the others in order."""
-        others = [split for split in self.scorer.evaluated if split != "val"]
-        return others[-1] if others else "val"
-
-    def score_every_split(self) -> None:
-        """Without the script, and so without a row in its tables."""
-        self._theirs.eval()
-        self.logits = {split: self._predict(split) for split in self.scorer.evaluated}
-        self.summaries = {split: self.scorer.summary(split, self.logits) for split in self.logits}
 
     def _capture(self, method: Original, *arguments: Any, **options: Any) -> Any:
         """WILDS takes the argmax before a dataset sees the outputs."""
@@ -92,29 +86,22 @@ class Scores:
         self._captured.append(results["y_pred"].float().cpu())
         return results
 
-    def _score(
-        self, split: str, original: Original, y_pred: Any, y_true: Any, metadata: torch.Tensor
-    ) -> tuple[dict[str, float], str]:
+    def _score(self, split: str, original: Original, y_pred: Tensor, y: Tensor, metadata: Tensor) -> tuple[Any, str]:
         logits, self._captured = torch.cat(self._captured).numpy(), []
         if split == "train":
             ids, z = metadata[:, [ROW, CONTEXT]].long().numpy().T
-            summary = self.scorer.train_summary(ids, y_true.numpy(), z, logits)
+            summary = self._scorer.train_summary(ids, y.numpy(), z, logits)
         else:
             self.logits[split] = logits
             if split == "val" and "val" + FLIPPED in self._loaders:  # selection comes before WILDS reaches it
-                self.logits["val" + FLIPPED] = self._predict("val" + FLIPPED)
-            summary = self.summaries[split] = self.scorer.summary(split, self.logits)
+                self.logits["val" + FLIPPED] = self._through(self._loaders["val" + FLIPPED], self._logits)
+            summary = self.summaries[split] = self._scorer.summary(split, self.logits)
         row = flat(summary)
-        if not isinstance(self.scorer.dataset, AttributeDataset):  # scripts may read WILDS's own group columns
-            if split in self.scorer.scored:
-                y_pred, y_true, metadata = (values[self.scorer.scored[split]] for values in (y_pred, y_true, metadata))
-            row |= {key: value for key, value in original(y_pred, y_true, metadata)[0].items() if key not in row}
+        if not isinstance(self._run.dataset, AttributeDataset):  # scripts may read WILDS's own group columns
+            scored = self._scorer.scored.get(split, slice(None))
+            their_row, _ = original(y_pred[scored], y[scored], metadata[scored])
+            row |= {key: value for key, value in their_row.items() if key not in row}
         return row, readable({split: summary}) + "\n"
-
-    @torch.no_grad()
-    def _predict(self, split: str) -> np.ndarray:
-        outputs = [self._theirs.process_batch(batch)["y_pred"].float().cpu() for batch in self._loaders[split]]
-        return torch.cat(outputs).numpy()
 
 
 class Steering:

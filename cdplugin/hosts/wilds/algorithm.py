@@ -1,0 +1,131 @@
+"""One of our algorithms inside WILDS's ERM, which keeps the model, the optimiser and the loop."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cdplugin.algorithms.base import Batch
+from cdplugin.core.errors import UserError
+from cdplugin.datasets.base import WILDSSubset
+from cdplugin.datasets.edited_rows import EditedMetadata
+from cdplugin.datasets.interface import find_input_kind
+from cdplugin.editors.base import Example
+from cdplugin.hosts.wilds.scores import CONTEXT, ROW, Original, ScoredAlgorithm
+from cdplugin.models.base import Classifier
+from cdplugin.training.refitting import Head, head_of, put_head, refitted_head
+from cdplugin.training.run import TrainingRun
+from cdplugin.training.step import Visitor
+from cdplugin.training.training_set import Subsample
+
+_TRAINED_HEAD = "trained head"  # its key among the algorithm's own state
+
+
+class OurAlgorithm(ScoredAlgorithm):
+    """Replaces the training step of `theirs`. It is no submodule of it, so that checkpoints load as ERM's."""
+
+    def __init__(self, run: TrainingRun, theirs: Any, datasets: dict[str, Any]) -> None:
+        super().__init__(run, theirs, datasets)
+        self._model = theirs.model if isinstance(theirs.model, Classifier) else Classifier(theirs.model, None)
+        self._step = run.step_for(self._model, lambda: self._features(run.train.id[:1]).shape[1])
+        self._trained_head: Head = {}
+        theirs.process_batch = partial(self._process_batch, theirs.process_batch)
+        theirs.objective = partial(self._objective, theirs.objective)
+        if self._step.own_parameters:
+            self._optimise_too(self._step.own_parameters)
+
+    def train_epoch(self, one_pass: Original) -> Any:
+        """A refitted head stays in the model only while WILDS scores and saves it."""
+        run, model = self._run, self._model
+        if self._trained_head:
+            put_head(model, self._trained_head)
+        outcome = super().train_epoch(one_pass)
+        if (rows := run.refit_rows) is not None:
+            self._trained_head = head_of(model)
+            put_head(model, refitted_head(run.algorithm, model, run.dataset, rows, self._features(rows)))
+        return outcome
+
+    def state_dict(self) -> dict[str, Any]:
+        head = {_TRAINED_HEAD: self._trained_head} if self._trained_head else {}
+        return {**self._run.algorithm.state_dict(), **head}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trained_head = state.get(_TRAINED_HEAD, {})
+        self._run.algorithm.load_state_dict({key: value for key, value in state.items() if key != _TRAINED_HEAD})
+
+    def _features(self, rows: np.ndarray) -> np.ndarray:
+        if isinstance(self._theirs.model, nn.DataParallel):
+            raise UserError(f"{self._run.config.algorithm} needs features, so under --wilds_dir it takes one --device.")
+        return self.outputs(rows, lambda batch: self._model.with_features(partial(self._logits, batch))[1])
+
+    def _process_batch(self, original: Original, batch: Any, *unlabelled: Any) -> dict[str, Any]:
+        if not self._theirs.training:
+            return original(batch, *unlabelled)
+        assert self._run.visitor is not None
+        (x, y, metadata), n_views, results = batch, self._run.visitor.n_views, {}
+        if self._step.has_features:
+            unlabelled = ()  # our loss never reads them, and their features would be taken for the batch's
+
+        def forward() -> Tensor:
+            results.update(original((x.flatten(0, 1) if n_views > 1 else x, y, metadata), *unlabelled))
+            return results["y_pred"]
+
+        self._outputs = self._step.outputs(forward, n_views)
+        return results | {"y_pred": self._outputs.logits}
+
+    def _objective(self, original: Original, results: dict[str, Any]) -> Tensor:
+        if not self._theirs.training:
+            return original(results)
+        tags = results["metadata"].to(results["y_pred"].device).long()
+        return self._step.loss(self._outputs, Batch(tags[:, ROW], results["y_true"], tags[:, CONTEXT], results["g"]))
+
+    def _optimise_too(self, own: list[nn.Parameter]) -> None:
+        """WILDS clips and zeroes the gradients of its model alone."""
+        optimizer, most = self._theirs.optimizer, self._run.config.max_grad_norm
+
+        def clip(*_: Any) -> None:
+            nn.utils.clip_grad_norm_([*self._model.parameters(), *own], most)
+
+        optimizer.param_groups[0]["params"].extend(own)  # a group of their own would have no place in the schedule
+        optimizer.register_step_post_hook(lambda *_: self._run.algorithm.zero_grad())
+        if most:
+            self._theirs.max_grad_norm = None
+            optimizer.register_step_pre_hook(clip)
+
+
+class TaggedSubset(WILDSSubset):
+    """The training split. WILDS's batches do not say which rows they hold, so this adds that to the metadata."""
+
+    def __init__(self, subset: WILDSSubset) -> None:
+        super().__init__(subset.dataset, subset.indices, subset.transform, subset.do_transform_y)
+        self._visitor: Visitor | None = None
+        self._subsample: Subsample | None = None
+        self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # persistent workers must see it change
+        self._edited_metadata = EditedMetadata(subset.dataset)
+        kind = find_input_kind(subset.dataset)
+        self._is_random = kind is None or kind.has_random_transforms
+
+    def follow(self, run: TrainingRun) -> None:
+        """From now on it gives the rows that our algorithm keeps, each as its edit or as a stack of its views."""
+        if run.is_ours:
+            self._subsample = run.subsample
+        if run.visitor and run.visitor.edits_inputs and not run.config.eval_only:
+            self._visitor = run.visitor
+
+    def __getitem__(self, idx: int) -> tuple[Any, Tensor, Tensor]:
+        if self._subsample:
+            idx = int(self._subsample.in_place_of(np.asarray(idx), int(self.epoch)))
+        row = int(self.indices[idx])
+        z = int(self.dataset.rows.z.codes[row])
+        if self._visitor is None:
+            x, y, metadata = super().__getitem__(idx)
+        else:
+            x, y, metadata = self.dataset[row]
+            transform = self.transform or (lambda same: same)
+            views = self._visitor.visit(Example(row, x, int(y), z), int(self.epoch), row, transform, self._is_random)
+            x = views[0].x if len(views) == 1 else torch.stack([view.x for view in views])
+            y, z = y.new_tensor(views[0].y), views[0].z or 0
+            metadata = self._edited_metadata(np.array([row]), np.array([views[0].y]), np.array([z]))[0]
+        return x, y, torch.cat([metadata, metadata.new_tensor([row, z])])

@@ -1,0 +1,210 @@
+"""All of a run but its model and its loop, for the built-in runner and for a WILDS checkout alike."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdplugin.algorithms.base import Algorithm
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError
+from cdplugin.core.global_state import seeded
+from cdplugin.data.kinds import InputKind
+from cdplugin.data.stored import CHECKPOINT, FORMAT, RESULTS, STAGE_OUTPUTS, STAGES, check_format
+from cdplugin.datasets.identity import DataIdentity
+from cdplugin.datasets.interface import Dataset, Splits, find_input_kind
+from cdplugin.evaluation.predictions import Predictions
+from cdplugin.models.base import Classifier
+from cdplugin.models.spec import ModelSpec
+from cdplugin.runs.config import RunConfig
+from cdplugin.runs.flags import arguments_of
+from cdplugin.runs.folder import RunFolder
+from cdplugin.runs.history import History
+from cdplugin.runs.label_use import costs_of
+from cdplugin.runs.ownership import files_of_run, is_stage
+from cdplugin.runs.record import RunRecord
+from cdplugin.runs.results import Results, hardware_of
+from cdplugin.runs.run_log import RunLog
+from cdplugin.runs.scoring import Scorer
+from cdplugin.runs.settings import check_idle_flags
+from cdplugin.runs.upgrade import history_of
+from cdplugin.runs.weights import load_tensors, save_tensors
+from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
+from cdplugin.training.hooks import TRAIN, VAL, own_hook, requires_of, use_of
+from cdplugin.training.processes import Processes
+from cdplugin.training.refitting import rows_to_refit_on
+from cdplugin.training.requirements import build_algorithm
+from cdplugin.training.step import Step, Visitor
+from cdplugin.training.training_set import Grouper, Subsample, describe, training_summary
+
+# Trains or resumes a stage with these settings in this folder, and returns its last logits for the training rows.
+TrainStage = Callable[[Mapping[str, object], Path], np.ndarray]
+# A stage takes over the settings that were given for its run, but for these.
+NOT_INHERITED = ("algorithm", "algorithm_kwargs", "log_dir", "resume", "overwrite", "use_wandb", "wandb_kwargs")
+_SHARED_WITH_A_STAGE = (
+    *("dataset", "dataset_kwargs", "root_dir", "download", "version", "split_scheme", "frac"),
+    *("attribute_labels", "infer_attribute"),
+    *("wilds_dir", "device", "precision", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch"),
+)
+log = logging.getLogger(__name__)
+
+
+class TrainingRun:
+    """A host calls the methods in their order here. All that can refuse a run comes before `begin`, its first write.
+
+    Where a checkout's own algorithm trains, `is_ours` is false and there is no `algorithm`.
+    """
+
+    def __init__(self, config: RunConfig, processes: Processes, is_ours: bool = True) -> None:
+        self.folder, self.processes, self.is_ours = RunFolder(config), processes, is_ours
+        self.history = History()
+        self.spec: ModelSpec | None = None
+        self.refit_rows: np.ndarray | None = None
+        self.visitor: Visitor | None = None
+        self._log, self._data, self._n_stages = RunLog(quiet=not processes.is_main), DataIdentity(), 0
+
+    @property
+    def config(self) -> RunConfig:
+        return self.folder.config
+
+    @property
+    def stored_model(self) -> Mapping[str, Any] | None:
+        """What a run that has begun knows of its model."""
+        return self.folder.start.model if self.folder.start else None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Listens to the log and claims the folder. A run that has begun there gets its stored settings."""
+        with self._log.listening(), ExitStack() as stack:
+            self.processes.on_main(lambda: stack.enter_context(self.folder.claimed()))
+            with self.folder.noting_failures(self.processes.is_main):
+                self.folder.follow_record()
+                yield
+
+    def adopt(self, dataset: Dataset) -> None:
+        self.dataset, self._data = dataset, self.folder.adopt(dataset)
+        self.folder.infers_attributes = lacks_labels(dataset, self.config)
+        self.check(dataset.split_dict, find_input_kind(dataset))
+
+    def check(self, splits: Iterable[str], kind: InputKind | None) -> None:
+        has_gpu = self.processes.device.type != "cpu"
+        check_idle_flags(self.config, kind, has_gpu, has_begun=self.folder.start is not None)
+        self.processes.on_main(lambda: self.folder.check_room(splits))
+
+    def limit_labels(self, splits: Splits) -> None:
+        """From here on, `dataset` has only the attribute labels that the run may see, and the others filled in."""
+        requires = registry.algorithms.load(self.config.algorithm).requires if self.is_ours else ()
+        device, gathered = self.processes.device, self.processes.gathered
+        self.dataset = as_the_run_sees_it(self.dataset, splits, self.folder, requires, device, lambda x: gathered(x)[0])
+
+    def assemble(self, splits: Splits, grouper: Grouper, sampling: RunConfig) -> None:
+        """`sampling` says how the host draws batches, which a fork's script may have changed."""
+        self.splits = splits
+        describe(self.dataset, splits)
+        if not self.is_ours:
+            self.scorer = Scorer(self.dataset, splits, self.config)
+            return
+        self.train = training_summary(self.dataset, splits["train"], grouper, sampling)
+        self.algorithm: Algorithm = build_algorithm(self.train, self.config)
+        self.subsample = Subsample(self.algorithm, self.train, sampling)
+        left_out = self.subsample.left_out
+        self.refit_rows = rows_to_refit_on(self.algorithm, self.dataset, splits["val"], left_out, self.folder)
+        self.scorer = Scorer(self.dataset, splits, self.config, self.algorithm, self.refit_rows)
+
+    def step_for(self, model: Classifier, count_features: Callable[[], int]) -> Step:
+        step = Step(self.algorithm, model, count_features)
+        if not own_hook(self.algorithm, "prepare"):
+            self._ready()
+        return step
+
+    def begin(self, is_resumed: bool = False) -> None:
+        self.processes.on_main(lambda: self.folder.begin(self._data, self.spec, self._log))
+        if self.config.resume and not (is_resumed or self.config.eval_only or self.config.is_stage):
+            log.info("There is nothing to resume in %s, so this run starts afresh.", self.folder.path)
+
+    def prepare(self, train_stage: TrainStage) -> None:
+        """Before training. What the algorithm draws here is the same in every process, and on every resume."""
+        self.processes.on_main(lambda: keep_attributes(self.dataset, self.folder))
+        if self.is_ours and (prepare := own_hook(self.algorithm, "prepare")):
+            with seeded(self.config.seed, self.processes.device):
+                prepare(partial(self._run_stage, train_stage))
+            self._ready()
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        state = load_tensors(self.folder.path / CHECKPOINT)
+        check_format(self.folder.path / CHECKPOINT, state.get("format"))
+        return state | {"history": History(**history_of(state, self.config.as_stored(), self.dataset.notes))}
+
+    def save_checkpoint(self, state: Mapping[str, object]) -> None:
+        """`state` is what the host needs to go on, beside the history."""
+        if self.is_ours:
+            self.history.note_requires(requires_of(self.algorithm))
+        content = {"format": FORMAT, "history": vars(self.history), **state}
+        self.processes.on_main(lambda: save_tensors(self.folder.path / CHECKPOINT, content))
+
+    def complete(self, train: Callable[[], object]) -> None:
+        """`train` is the host's loop. results.json marks a finished run, so it goes while epochs are added."""
+        if len(self.history.epochs) < self.config.n_epochs:
+            self.processes.on_main(lambda: (self.folder.path / RESULTS).unlink(missing_ok=True))
+        train()
+        self.processes.on_main(lambda: self.results().write_training(self.history))
+
+    def results(self) -> Results:
+        needs = [] if self.config.algorithm == "ERM" else ["attribute labels"]
+        if self.is_ours:
+            needs = [*costs_of(self.algorithm.requires), *self.algorithm.needs]
+        hardware = hardware_of(self.processes.device, self.processes.count)
+        return Results(self.scorer, self.config, self._data, self.spec, needs, hardware, self._log.warnings)
+
+    def _ready(self) -> None:
+        self.visitor = Visitor(self.algorithm, self.train, self.config.seed)
+        self.algorithm.to(self.processes.device)
+
+    def _run_stage(self, train_stage: TrainStage, /, algorithm: str = "ERM", **given: object) -> Predictions:
+        """The `run_stage` that an algorithm is given. Each stage is an ordinary run in stages/N."""
+        if shared := [name for name in given if name in _SHARED_WITH_A_STAGE]:
+            raise UserError(f"run_stage takes no {shared[0]}: a stage shares its run's data, device and folder.")
+        own_options = self.config.algorithm_kwargs, self.config.given_options("algorithm_kwargs")
+        if algorithm == self.config.algorithm and given.get("algorithm_kwargs", {}) in own_options:
+            raise UserError(f"{algorithm} asks for a stage of itself with the same options, which would never end.")
+        folder, settings = self.folder.path / STAGES / str(self._n_stages), {"algorithm": algorithm, **given}
+        if not (folder / STAGE_OUTPUTS).exists():
+            self._train_and_keep(train_stage, settings, folder)
+        outputs = load_tensors(folder / STAGE_OUTPUTS)
+        check_format(folder / STAGE_OUTPUTS, outputs.get("format"))
+        if outputs["arguments"] != (asked := arguments_of(settings)):
+            raise UserError(
+                f"The stage in {folder} was trained with {' '.join(outputs['arguments'])}, and the algorithm now asks "
+                f"for {' '.join(asked)}. Restore that, or use another --log_dir."
+            )
+        self._n_stages += 1
+        self.history.train_seconds += outputs["train_seconds"]
+        predictions = Predictions.of(self.train.rows, outputs["logits"].numpy())
+        if (use := use_of(self.algorithm)) is None:
+            return predictions
+        if (folder / RESULTS).exists():  # only its last epoch counts, so what selected an epoch does not
+            use.requires |= {TRAIN, VAL} & set(RunRecord.read(folder).requires)
+        return use.record(predictions)
+
+    def _train_and_keep(self, train_stage: TrainStage, settings: Mapping[str, object], folder: Path) -> None:
+        """The logits are kept apart from the stage's model, so that a resumed run builds on the very same numbers."""
+
+        def check_room() -> None:
+            if files_of_run(folder, self.config.dataset, self.config.seed) and not is_stage(folder):
+                raise UserError(f"{folder} holds a run of yours, where a stage would go. Choose another --log_dir.")
+
+        def keep() -> None:
+            seconds = RunRecord.read(folder).train_seconds
+            content = {"arguments": arguments_of(settings), "logits": logits, "train_seconds": seconds}
+            save_tensors(folder / STAGE_OUTPUTS, {"format": FORMAT, **content})
+
+        self.processes.on_main(check_room)
+        log.info("Stage %d of %s trains in %s.", self._n_stages, self.config.algorithm, folder)
+        logits = torch.from_numpy(train_stage(settings, folder))
+        self.processes.on_main(keep)
+        log.info("Stage %d has finished, and %s goes on.", self._n_stages, self.config.algorithm)
