@@ -1,7 +1,7 @@
 """All of a run but its model and its loop, for the built-in runner and for a WILDS checkout alike."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from cdplugin.runs.flags import arguments_of
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.history import History
 from cdplugin.runs.label_use import costs_of
-from cdplugin.runs.ownership import files_of_run, is_stage
+from cdplugin.runs.ownership import is_stage, run_files
 from cdplugin.runs.record import RunRecord
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
@@ -91,7 +91,7 @@ class TrainingRun:
         self.folder.infers_attributes = lacks_labels(dataset, self.config)
         self.check(dataset.split_dict, find_input_kind(dataset))
 
-    def check(self, splits: Iterable[str], kind: InputKind | None) -> None:
+    def check(self, splits: Collection[str], kind: InputKind | None) -> None:
         has_gpu = self.processes.device.type != "cpu"
         check_idle_flags(self.config, kind, has_gpu, has_begun=self.folder.start is not None)
         self.processes.on_main(lambda: self.folder.check_room(splits))
@@ -195,7 +195,7 @@ class TrainingRun:
         """The logits are kept apart from the stage's model, so that a resumed run builds on the very same numbers."""
 
         def check_room() -> None:
-            if files_of_run(folder, self.config.dataset, self.config.seed) and not is_stage(folder):
+            if run_files(folder) and not is_stage(folder):
                 raise UserError(f"{folder} holds a run of yours, where a stage would go. Choose another --log_dir.")
 
         def keep() -> None:

@@ -15,9 +15,8 @@ from cdplugin.core.global_state import seeded
 from cdplugin.datasets.edited_rows import EditedGroups
 from cdplugin.datasets.interface import Dataset
 from cdplugin.editors.base import Example
-from cdplugin.models.base import Preprocess
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.tokens import batches_by_length
+from cdplugin.models.tokens import Preprocess, batches_by_length
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.run import TrainingRun
 
