@@ -1,36 +1,305 @@
-"""The inputs of a user's table: which columns hold them, and what is kept of each."""
+"""The one way from a `TableSpec` to examples: whole for training, a scan or an audit, and in chunks for prediction."""
 
-import hashlib
+import logging
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cdplugin.core.errors import UserError
-from cdplugin.data.features import FeatureEncoding
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import NO_ATTRIBUTE, Column
 from cdplugin.data.formats.delimited import ROW_NAME
-from cdplugin.data.formats.source import Reading
+from cdplugin.data.features import FeatureEncoding
+from cdplugin.data.formats import Batch, Reading, Source
 from cdplugin.data.images import load_image
 from cdplugin.data.kinds import FEATURES, IMAGE, TEXT, TEXT_PAIR, InputKind
-from cdplugin.data.layouts import Part
-from cdplugin.data.records import Records, folded
-from cdplugin.data.spellings import are_vectors
+from cdplugin.data.layouts import SPLIT_WORDS, Part, parts_of
+from cdplugin.data.recoding import LabelMap, cut_shares
+from cdplugin.data.records import Records, Wanted
+from cdplugin.data.spec import TableSpec
+from cdplugin.data.spellings import are_vectors, folded, split_names, value_key
 from cdplugin.data.splits import first_alike, first_repeated
 from cdplugin.data.stored_images import StoredImages
-from cdplugin.data.tables import Table, split_names
+from cdplugin.data.tables import Table
+from cdplugin.data.writing import unprotect
 
+CHECK = "label_check"  # the column of an attribute_path that repeats each row's label
 _MOST_PIECES = 8  # of one name, between its commas
+_INDEX = re.compile(rf"unnamed: \d+|__index_level_\d+__|{ROW_NAME}")  # the row numbers that pandas and R save
+_SPLIT_SPELLINGS = {**SPLIT_WORDS, "0": "train", "1": "val", "2": "test"}
+_DROP = ", or add missing=drop (in scan and audit, --missing drop) to leave such rows out"
+_DIFFERENT = "The input, the label and each attribute must be different columns."
+_ONE_KIND = "Name one of text=COLUMN, image=COLUMN and features=COLUMNS (in scan and audit, --text and so on)."
+
+log = logging.getLogger(__name__)
 
 
-def column_names(option: str | None, part: Part, reading: Reading) -> list[str]:
+@dataclass(frozen=True)
+class Inputs:
+    """The columns that hold the inputs. Features also need their `encoding`."""
+
+    kind: InputKind
+    columns: Sequence[str]
+    encoding: FeatureEncoding | None = None
+
+    def cells(self, table: Table) -> list[Any]:
+        """For each row, what `kind.load` turns into its input."""
+        if self.encoding is not None:
+            return [row.tobytes() for row in self.encoding.encode(table)]
+        if self.kind is IMAGE:
+            return image_cells(table, self.columns[0])
+        texts = list(map(table.texts, self.columns))
+        return texts[0] if self.kind is TEXT else list(zip(*texts, strict=True))
+
+    def faults(self, table: Table) -> np.ndarray:
+        """For each row, why it has no input, or ""."""
+        if self.encoding is not None:
+            return self.encoding.faults(table)
+        is_empty = np.any([table.is_missing(name, is_text=True) for name in self.columns], axis=0)
+        return np.where(is_empty, "the input is empty.", "").astype(object)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """The rows of a table that have every cell that they need."""
+
+    spec: TableSpec
+    inputs: Inputs | None
+    as_read: Table  # every row, untouched
+    uncut: Table  # the rows that are kept. A feature is read from here, so that it keeps its shares
+    table: Table  # the same, with their final labels and attributes
+    columns: Mapping[str, list[str]]  # those of `attribute`, `continuous`, `contexts` and `keep_together`
+    cut: Sequence[str]  # the columns whose shares the threshold made 0 or 1
+    n_unmapped: int  # rows that label_map dropped
+    root_dir: str
+
+    @classmethod
+    def read(
+        cls,
+        spec: TableSpec,
+        inputs: Inputs | None = None,
+        every_column: bool = False,
+        root_dir: str = "data",
+        prepare: Callable[[Table], Table] = Table.with_class_names,
+    ) -> Self:
+        """`inputs` are a run's own, which serve unless the spec names a text or an image."""
+        parts = _parts(spec)
+        inputs = _inputs(spec, parts[0], inputs)
+        lists = {"attribute": spec.attribute, "contexts": spec.contexts, "keep_together": spec.keep_together}
+        if spec.attribute_path:
+            lists["attribute"] = None
+        patterns = {option: _column_names(names, parts[0], spec.reading) for option, names in lists.items()}
+        filled = [name for name in (spec.label, spec.score, spec.pred, spec.split) if name]
+        others = [*filled, *filter(None, [spec.pair]), *(name for names in patterns.values() for name in names)]
+        optional = [*filter(None, [spec.masks]), *["*"] * every_column]  # masks may be a folder instead
+        as_read = Table.of_parts(parts, [*(inputs.columns if inputs else ()), *others], optional, spec.reading)
+        columns = {option: as_read.expand(names) for option, names in patterns.items()}
+        if spec.attribute_path:
+            as_read, columns["attribute"] = _with_attributes_of(spec.attribute_path, spec, as_read)
+        attributes, label = columns["attribute"], [spec.label] if spec.label else []
+        columns["continuous"] = _continuous(attributes, spec.continuous)
+
+        table, texts = prepare(as_read), []
+        if inputs and inputs.kind is FEATURES:
+            inputs = _features(inputs, table, label, [*attributes, *table.expand(others)])
+        elif inputs and not (spec.score or spec.pred):  # beside given predictions, a text only tells copies
+            texts = list(inputs.columns)
+            _check_texts(inputs, table, [*label, *attributes])
+        required = [] if spec.missing_attribute == "keep" else attributes
+        if spec.missing == "drop":
+            table = table.complete([*filled, *required], texts, None)
+        else:
+            table = table.complete(filled, texts, _DROP)
+            table.complete(required, remedy=f"{_DROP}. In training, missing_attribute=keep has it inferred")
+
+        shares = [*label, *(name for name in attributes if name not in columns["continuous"])]
+        final, cut = (table, []) if spec.threshold is None else cut_shares(table, shares, spec.threshold)
+        if spec.label_map is not None and spec.label:
+            final = LabelMap(spec.label_map).applied(final, spec.label)
+        uncut = table.only(np.isin(table.positions, final.positions))
+        return cls(spec, inputs, as_read, uncut, final, columns, cut, len(table) - len(final), root_dir)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def only(self, is_kept: np.ndarray) -> Self:
+        return replace(self, uncut=self.uncut.only(is_kept), table=self.table.only(is_kept))
+
+    def check_learnable(self) -> None:
+        """What training and a scan need, and an audit does not."""
+        names = [folded(name) for name in (self.spec.label or "", *self.columns["attribute"])]
+        if self.inputs is None or self.labels is None:
+            raise UserError(_ONE_KIND if self.inputs is None else "Name the column of classes, as label.")
+        if len(set(names)) < len(names):
+            raise UserError(_DIFFERENT)
+        if self.spec.threshold is not None and not self.cut:
+            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
+        if len(self.labels.values) < 2:
+            raise UserError(f"The label {self.labels.name!r} has one value. Is it the right column?")
+        if self.cut:
+            log.info("threshold=%g makes 0 or 1 of %s.", self.spec.threshold, listing(self.cut))
+
+    @cached_property
+    def labels(self) -> Column | None:
+        """Its values are the classes."""
+        return self.table.labels(self.spec.label) if self.spec.label else None
+
+    @cached_property
+    def attributes(self) -> list[Column]:
+        return list(map(self._attribute, self.columns["attribute"]))
+
+    def _attribute(self, name: str) -> Column:
+        """A row with an empty cell is unknown."""
+        known = ~self.table.is_missing(name)
+        if not known.any():
+            raise UserError(f"{name!r} is empty in every row. Label some rows, or drop it from attribute=.")
+        column = self.table.only(known).attribute(name, name in self.columns["continuous"])
+        if known.all():
+            return column
+        log.info("%d of %d rows have a value of %s.", known.sum(), len(known), name)
+        return column.spread(known)
+
+    @property
+    def pairs(self) -> np.ndarray | None:
+        return self.table.pair_ids(self.spec.pair) if self.spec.pair else None
+
+    @property
+    def other_columns(self) -> list[str]:
+        """With `every_column`, all but the label, the split, and the texts or images."""
+        inputs = self.inputs.columns if self.inputs and self.inputs.kind is not FEATURES else ()
+        taken = {folded(name) for name in (self.spec.label, self.spec.split, *inputs) if name}
+        return [name for name in self.table.matches["*"] if folded(name) not in taken]
+
+    def cells(self, is_train: np.ndarray | None = None) -> list[Any]:
+        """Features that have no encoding yet get one from the rows that `is_train` marks."""
+        inputs = self.inputs
+        assert inputs is not None
+        if inputs.kind is not FEATURES:
+            return self._cells
+        if inputs.encoding is None:
+            assert is_train is not None
+            inputs = replace(inputs, encoding=FeatureEncoding.fit(self.uncut, inputs.columns, is_train))
+        return inputs.cells(self.uncut)
+
+    @cached_property
+    def _cells(self) -> list[Any]:
+        return self.inputs.cells(self.uncut) if self.inputs else []
+
+    @cached_property
+    def images(self) -> tuple[list[bytes], StoredImages | None]:
+        """Each image's key, and their files if all are files. Every new one is read, so a bad one is named early."""
+        are_files = all(isinstance(cell, str) for cell in self._cells)
+        files = StoredImages(self._cells, load_image, self.root_dir) if are_files else None
+        keys = _of_each_row(self.table, files.key if files else lambda row: IMAGE.key(load_image(self._cells[row])))
+        if files:
+            files.save()
+        return keys, files
+
+    def copies(self) -> np.ndarray:
+        """For each row, the first row with the same input."""
+        assert self.inputs is not None
+        kind = self.inputs.kind
+        if kind is FEATURES:
+            return first_repeated(self.uncut, self.inputs.columns)
+        return first_alike(self.images[0] if kind is IMAGE else [kind.lookup_key(x).casefold() for x in self._cells])
+
+    def given_splits(self) -> np.ndarray | None:
+        """Those that the column or the files' names state, if any do."""
+        table = self.table
+        if not self.spec.split:
+            splits = np.array([origin.split or "train" for origin in table.origins], "U7")[table.origin_of_row]
+            if "train" not in splits and len(np.unique(splits)) > 1:
+                raise UserError("The data has files for validation and test, but none for training. Give one as path.")
+            return splits if len(np.unique(splits)) > 1 else None
+        marked = table.categories(self.spec.split)
+        for code, value in enumerate(marked.values):
+            if value.casefold() not in _SPLIT_SPELLINGS:
+                where = table.where(int((marked.codes == code).argmax()))
+                raise UserError(f"{where}: the split is {value!r}, which is none of train, val and test.")
+        if any(value.isdigit() for value in marked.values) and marked.values != ("0", "1", "2"):
+            raise UserError(f"The splits {listing(marked.values)} are ambiguous. Name them train, val and test.")
+        return np.array([_SPLIT_SPELLINGS[value.casefold()] for value in marked.values], "U7")[marked.codes]
+
+
+class Chunk(NamedTuple):
+    """Some rows of a file: `table` has their inputs, and `batch` all their cells as they are written."""
+
+    inputs: Inputs
+    table: Table
+    source: Source
+    batch: Batch
+
+
+def chunks(spec: TableSpec, own: Inputs) -> Iterator[Chunk]:
+    """Every row of every file, for a model that reads inputs like `own`, whose columns may be unknown."""
+    parts, reading = parts_of(spec.path, every_file=True), replace(spec.reading, as_written=True)
+    inputs, option = _inputs(spec, parts[0], own) or own, own.kind.option
+    n_columns = 2 if own.kind is TEXT_PAIR else 1
+    if inputs.kind is not own.kind:
+        raise UserError(f"This run reads {n_columns} column(s) of {option}s, and --{option} must name as many.")
+    if not inputs.columns:
+        header = Records(parts[0].content, [], reading=spec.reading).source.header
+        if len(header) != n_columns and (n_columns > 1 or option not in map(folded, header)):
+            raise UserError(f"Name the input with --{option}. The columns are {listing(header)}.")
+        inputs = replace(inputs, columns=header if len(header) == n_columns else [option])
+    for part in parts:
+        wanted: Sequence[Wanted] = inputs.columns
+        if not isinstance(part.content, Path) and len(wanted) == 1:  # a folder of files names its own column
+            wanted = [(inputs.columns[0], option)]
+        hint = "" if own.kind is FEATURES else f"Name the input with --{option}."
+        records = Records(part.content, wanted, (), reading, hint)
+        for batch, columns in records.batches():
+            yield Chunk(
+                inputs, Table.of_batches(records, [(batch, columns)], part).with_class_names(), records.source, batch
+            )
+
+
+def image_cells(table: Table, column: str) -> list[str | bytes]:
+    values = table.values(column)
+    return _of_each_row(table, lambda row: IMAGE.cell_of(values[row], table.origin(row).folder))
+
+
+def no_attribute(n_rows: int) -> Column:
+    name, value = NO_ATTRIBUTE
+    return Column(name, (value,), np.zeros(n_rows, np.int64), known=np.zeros(n_rows, bool))
+
+
+def _of_each_row(table: Table, function: Callable[[int], Any]) -> list[Any]:
+    """An error names its row."""
+    results: list[Any] = []
+    try:
+        for row in range(len(table)):
+            results.append(function(row))
+    except UserError as error:
+        raise UserError(f"{table.where(len(results))}: {error}") from None
+    return results
+
+
+def _parts(spec: TableSpec) -> list[Part]:
+    parts = parts_of(spec.path)
+    for split, data in (("val", spec.val_path), ("test", spec.test_path)):
+        if data is None:
+            continue
+        if spec.split:
+            raise UserError(f"split={spec.split} and {split}_path both say where rows belong. Drop one.")
+        own = parts_of(data)
+        if any(part.split == split for part in parts) or len({part.split for part in own}) > 1:
+            raise UserError(f"With {split}_path, it and path must each hold one split. Give their own files.")
+        parts += [part._replace(split=split) for part in own]
+    return parts
+
+
+def _column_names(option: str | None, part: Part, reading: Reading) -> list[str]:
     """The columns in an option such as `attribute=a,b`. A column's own name may hold commas."""
     if not option or "," not in option:
         return split_names(option)
-    pieces = option.split(",")
+    pieces, names = option.split(","), []
     runs = [",".join(pieces[start : start + n]) for start in range(len(pieces)) for n in range(1, _MOST_PIECES)]
     header = set(map(folded, Records(part.content, [tuple(runs)], reading=reading).source.header))
-    names = []
     while pieces:
         length = next((n for n in range(_MOST_PIECES, 1, -1) if folded(",".join(pieces[:n])) in header), 1)
         names.append(",".join(pieces[:length]).strip())
@@ -38,136 +307,62 @@ def column_names(option: str | None, part: Part, reading: Reading) -> list[str]:
     return list(filter(None, names))
 
 
-def text_columns(text: str, part: Part, reading: Reading) -> list[str]:
-    """One column, or the two of a pair."""
-    names = column_names(text, part, reading)
-    if len(names) not in (1, 2):
-        raise UserError(f"text={text} names {len(names)} columns. A model reads one text, or a pair.")
-    return names
+def _inputs(spec: TableSpec, first: Part, own: Inputs | None) -> Inputs | None:
+    features = None if own else spec.features
+    if sum(map(bool, (spec.text, spec.image, features))) > 1:
+        raise UserError(_ONE_KIND)
+    if spec.image:
+        return Inputs(IMAGE, [spec.image])
+    if not (names := _column_names(spec.text or features, first, spec.reading)):
+        return own
+    if spec.text and len(names) > 2:
+        raise UserError(f"text={spec.text} names {len(names)} columns. A model reads one text, or a pair.")
+    return Inputs(FEATURES if features else TEXT if len(names) == 1 else TEXT_PAIR, names)
 
 
-def text_cells(table: Table, columns: Sequence[str]) -> list[Any]:
-    """Texts, or with two columns, pairs of them."""
-    if len(columns) == 1:
-        return table.texts(columns[0])
-    return list(zip(*map(table.texts, columns), strict=True))
+def _features(inputs: Inputs, table: Table, label: Sequence[str], others: Sequence[str]) -> Inputs:
+    """A `*` passes over the columns that have another part to play. An attribute may be a feature by name."""
+    named, taken = set(map(folded, inputs.columns)), set(map(folded, others))
+    if not named.isdisjoint(map(folded, label)):
+        raise UserError(f"The label {label[0]!r} cannot be a feature too.")
+    distinct = {folded(name): name for name in table.expand(inputs.columns)}
+    columns = [name for key, name in distinct.items() if key in named or not (key in taken or _INDEX.fullmatch(key))]
+    if not columns:
+        raise UserError("features= matches no column but the label, the attribute and the split.")
+    return replace(inputs, columns=columns)
 
 
-def image_cells(table: Table, column: str) -> list[str | bytes]:
-    cells = []
-    for row, given in enumerate(table.values(column)):
-        try:
-            cells.append(IMAGE.cell_of(given, table.origin(row).folder))
-        except UserError as error:
-            raise UserError(f"{table.where(row)}: {error}") from None
-    return cells
+def _check_texts(inputs: Inputs, table: Table, others: Sequence[str]) -> None:
+    if set(map(folded, inputs.columns)) & set(map(folded, others)):
+        raise UserError(_DIFFERENT)
+    for name in inputs.columns if table.is_questioned and inputs.kind is not IMAGE else ():
+        if are_vectors(table.distinct(name)[1]):
+            raise UserError(f"{name!r} is a column of vectors, not of texts. To train on it, use features={name}.")
 
 
-Fit = Callable[[Table, Sequence[str], np.ndarray], FeatureEncoding]
-
-IN_MEMORY = "<DataFrame>"  # what a run stores as the path of such data
-_INDEX = re.compile(rf"unnamed: \d+|__index_level_\d+__|{ROW_NAME}")  # the row numbers that pandas and R save
-
-
-class TableInputs:
-    """Texts, and the base of the other kinds. The methods are called in the order in which they stand."""
-
-    def __init__(self, kind: InputKind, columns: list[str]) -> None:
-        self.kind, self.columns = kind, columns
-        self.intact: list[str] = []  # the columns whose cells need not be text
-        self.notes: dict[str, Any] = {}  # what a finished run must know to read such a table
-
-    def settle_columns(self, table: Table, label: str, attributes: Sequence[str], others: Sequence[str]) -> list[str]:
-        """Returns the columns that may not be empty."""
-        if set(map(folded, self.columns)) & set(map(folded, [label, *attributes])):
-            raise UserError("The input, the label and each attribute must be different columns.")
-        return self.columns
-
-    def copies(self, table: Table) -> np.ndarray:
-        """For each row, the first row with the same input."""
-        for column in self.columns:
-            if table.is_questioned and are_vectors(table.cells[column]):
-                raise UserError(f"text={column} names a column of vectors, not of texts. Use features={column}.")
-        return first_alike([self.kind.lookup_key(cell).casefold() for cell in text_cells(table, self.columns)])
-
-    def cells(self, table: Table, is_train: np.ndarray, fit: Fit = FeatureEncoding.fit) -> list[Any]:
-        if self.kind is TEXT_PAIR:
-            self.notes["input_columns"] = self.columns
-        return text_cells(table, self.columns)
-
-    def stored(self, kept: np.ndarray) -> tuple[bytes | None, StoredImages | None]:
-        """A dataset's `input_digest` and `stored_images`, for the rows that it keeps."""
-        return None, None
+def _continuous(attributes: Sequence[str], option: str | None) -> list[str]:
+    keys = set(map(folded, attributes))
+    named = {folded(option)} if option and folded(option) in keys else set(map(folded, split_names(option)))
+    if not named <= keys:
+        raise UserError(f"continuous={option} must name columns that attribute= lists too.")
+    return [name for name in attributes if folded(name) in named]
 
 
-class _Images(TableInputs):
-    """Paths, or images within the table."""
-
-    def __init__(self, column: str, root_dir: str) -> None:
-        super().__init__(IMAGE, [column])
-        self.intact, self._root_dir = [column], root_dir
-
-    def copies(self, table: Table) -> np.ndarray:
-        """Reads every new image now, so that a bad one is named before training."""
-        self._cells: list[Any] = image_cells(table, self.columns[0])
-        paths = [cell for cell in self._cells if isinstance(cell, str)]
-        self._files = StoredImages(paths, load_image, self._root_dir) if len(paths) == len(table) else None
-        self._keys = []
-        for row, cell in enumerate(self._cells):
-            try:
-                self._keys.append(self._files.key(row) if self._files else IMAGE.key(load_image(cell)))
-            except UserError as error:
-                raise UserError(f"{table.where(row)}: {error}") from None
-        if self._files:
-            self._files.save()
-        return first_alike(self._keys)
-
-    def cells(self, table: Table, is_train: np.ndarray, fit: Fit = FeatureEncoding.fit) -> list[Any]:
-        return self._cells
-
-    def stored(self, kept: np.ndarray) -> tuple[bytes | None, StoredImages | None]:
-        if self._files:
-            self._files.paths = [self._cells[row] for row in kept]
-        return hashlib.sha256(b"".join(self._keys[row] for row in kept)).digest(), self._files
-
-
-class _Features(TableInputs):
-    """Numbers, categories and vectors."""
-
-    def __init__(self, patterns: list[str]) -> None:
-        super().__init__(FEATURES, patterns)
-        self.intact = patterns
-
-    def settle_columns(self, table: Table, label: str, attributes: Sequence[str], others: Sequence[str]) -> list[str]:
-        """A `*` passes over the columns that have another part to play. An attribute may be a feature by name."""
-        named, taken = set(map(folded, self.columns)), set(map(folded, [label, *attributes, *others]))
-        if folded(label) in named:
-            raise UserError(f"The label {label!r} cannot be a feature too.")
-        distinct = {folded(name): name for name in table.expand(self.columns)}
-        self.columns = [
-            name for key, name in distinct.items() if key in named or not (key in taken or _INDEX.fullmatch(key))
-        ]
-        if not self.columns:
-            raise UserError("features= matches no column but the label, the attribute and the split.")
-        return []
-
-    def copies(self, table: Table) -> np.ndarray:
-        return first_repeated(table, self.columns)
-
-    def cells(self, table: Table, is_train: np.ndarray, fit: Fit = FeatureEncoding.fit) -> list[Any]:
-        encoding = fit(table, self.columns, is_train)
-        self.notes["features"] = encoding.columns
-        return [row.tobytes() for row in encoding.encode(table)]
-
-
-def table_inputs(
-    text: str | None, image: str | None, features: str | None, first: Part, reading: Reading, root_dir: str
-) -> TableInputs:
-    if sum(map(bool, (text, image, features))) != 1:
-        raise UserError("table needs one of text=COLUMN, image=COLUMN and features=COLUMNS.")
-    if image:
-        return _Images(image, root_dir)
-    if text:
-        columns = text_columns(text, first, reading)
-        return TableInputs(TEXT if len(columns) == 1 else TEXT_PAIR, columns)
-    return _Features(column_names(features, first, reading))
+def _with_attributes_of(path: str, spec: TableSpec, table: Table) -> tuple[Table, list[str]]:
+    """The table with the attributes from a file that has one row for each of its own, and their names."""
+    if not spec.attribute:
+        raise UserError("attribute_path needs attribute=COLUMN, which names a column of that file.")
+    wanted = _column_names(spec.attribute, parts_of(path)[0], Reading())
+    beside = Table.read(path, wanted, [CHECK])
+    remedy = "It must have one row for each row of the data, in the same order. If cdplugin scan wrote it, scan again."
+    if len(beside) != len(table):
+        raise UserError(f"{path} has {len(beside):,} rows, and the data has {len(table):,}. {remedy}")
+    if CHECK in beside and spec.label:
+        for row, (noted, own) in enumerate(zip(beside.texts(CHECK), table.texts(spec.label), strict=True)):
+            if value_key(unprotect(noted)) != value_key(own):
+                raise UserError(f"{beside.where(row)}: this row's label is not the data's. {remedy}")
+    for name in (names := beside.expand(wanted)):
+        if name in table:
+            raise UserError(f"{name!r} is a column of {path} and also one that the data uses. Rename one.")
+        table = table.with_column(name, beside.texts(name))
+    return table, names

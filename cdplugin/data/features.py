@@ -4,11 +4,11 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from cdplugin.core.errors import UserError, listing
@@ -32,10 +32,12 @@ _DATE = (
     rf"(?i)(\d\d\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d\d\d\d|\d\d\.\d\d\.\d\d"
     rf"|\d\d?[-. ]+{_MONTH}[-, ]+\d\d(\d\d)?|{_MONTH} \d\d?,? \d\d\d\d)([T, ].*)?"
 )
+_TIME_FORMATS = {"M": ISO, "m": DURATION}  # by NumPy's kind
+_FORMS = {"number": "number such as 1453.3", "time": "date such as 2024-01-31"}
 _REMEDY = "Write dates as in 2024-01-31, and leave unknown cells empty."
 
 
-def date_format(table: Table, name: str, cells: pd.Series) -> str | None:
+def _date_format(table: Table, name: str, cells: pd.Series) -> str | None:
     """How the column's distinct `cells` are written, or None if they are no dates."""
     if cells.str.fullmatch(_DURATION).all():
         return DURATION
@@ -43,15 +45,17 @@ def date_format(table: Table, name: str, cells: pd.Series) -> str | None:
         return None
     with warnings.catch_warnings(action="ignore"):  # pandas remarks on a day that comes first
         guesses = [guess_datetime_format(cell, first) for cell in cells[:20] for first in (False, True)]
-    guesses += [one for one in _FURTHER if not np.isnan(seconds_in(cells[:20], one)).all()]
+    guesses += [one for one in _FURTHER if not np.isnan(_seconds_in(cells[:20], one)).all()]
     # A year that comes first is never followed by the day.
     formats = dict.fromkeys([ISO, *(one for one in guesses if one and not re.match(r"%Y.%d", one))])
-    readings = {one: seconds_in(cells, one) for one in formats}
+    readings = {one: _seconds_in(cells, one) for one in formats}
     whole = {one: seconds for one, seconds in readings.items() if not np.isnan(seconds).any()}
 
     def refusal(position: int, fault: str) -> UserError:
-        where = table.where(int((table.cells[name] == cells.iloc[position]).argmax()))
-        return UserError(f"{where}: the feature {name!r} holds dates, and {cells.iloc[position]!r} {fault}. {_REMEDY}")
+        cell = cells.iloc[position]
+        return UserError(
+            f"{table.where_is(name, cell)}: the feature {name!r} holds dates, and {cell!r} {fault}. {_REMEDY}"
+        )
 
     if not whole:
         nearest = min(readings.values(), key=lambda seconds: np.isnan(seconds).sum())
@@ -63,7 +67,7 @@ def date_format(table: Table, name: str, cells: pd.Series) -> str | None:
     return first
 
 
-def seconds_in(cells: pd.Series, spelling: str) -> np.ndarray:
+def _seconds_in(cells: pd.Series, spelling: str) -> np.ndarray:
     """NaN for what is no date. ISO 8601 is always understood, and a time without a zone counts as UTC."""
     if spelling == DURATION:
         whole = cells.where(cells.str.fullmatch(_DURATION), "").str.replace(r"^([^:]*:\d\d)$", r"\1:00", regex=True)
@@ -126,27 +130,39 @@ class FeatureEncoding:
         blocks = [self._one_hot(table, c) if c["kind"] == "category" else _scaled(table, c) for c in self.columns]
         return np.hstack(blocks, dtype=np.float32)
 
-    def unreadable(self, table: Table) -> np.ndarray:
-        """Marks the rows with a cell that its column cannot take, such as a unit among numbers."""
-        marks = np.zeros(len(table), bool)
-        for column in self.columns:
-            if column["kind"] in ("number", "time"):
-                marks |= _is_filled(table, column["name"]) & ~np.isfinite(_as_read(table, column))
-        return marks
+    def faults(self, table: Table) -> np.ndarray:
+        """For each row, why it cannot be encoded or is not worth it, or ""."""
+        faults = np.full(len(table), "", object)
+        for column in reversed([column for column in self.columns if column["kind"] in _FORMS]):
+            numbers, is_filled = _as_read(table, column)
+            if len(odd := np.flatnonzero(is_filled & ~np.isfinite(numbers))):
+                name, cells = column["name"], table.texts(column["name"])
+                faults[odd] = [f"{name!r} is {cells[row][:60]!r}, which is no {_FORMS[column['kind']]}." for row in odd]
+        faults[np.all([table.is_missing(name) for name in self.names], axis=0)] = "every feature is empty."
+        return faults
 
     def _one_hot(self, table: Table, column: Mapping[str, Any]) -> np.ndarray:
-        name, keys = column["name"], _category_keys(table, column["name"])
-        codes = pd.Index(column["categories"], dtype=object).get_indexer(keys)
+        name, categories = column["name"], column["categories"]
+        keys = _category_keys(table, name)
+        codes = pd.Index(categories, dtype=object).get_indexer(keys)
         unseen = list(dict.fromkeys(keys[(codes < 0) & (keys != "")]))
-        if unseen and name not in self._warned and len(column["categories"]) < MOST_CATEGORIES:
+        if unseen and name not in self._warned and len(categories) < MOST_CATEGORIES:
             self._warned.add(name)
             log.warning("No training row has the %s %s, so that counts as no category.", name, listing(unseen, 5))
-        return codes[:, None] == np.arange(len(column["categories"]))
+        return codes[:, None] == np.arange(len(categories))
 
 
 def holds_vectors(table: Table, name: str) -> bool:
-    spellings = table.cells[name][~table.is_missing(name)].unique()
-    return name in table.objects or (len(spellings) > 0 and all(map(_looks_like_a_vector, spellings[:100])))
+    if not table.holds_texts(name):
+        return table.holds_objects(name)
+    spellings = _spellings(table, name)[:100]
+    return len(spellings) > 0 and all(map(_looks_like_a_vector, spellings))
+
+
+def _spellings(table: Table, name: str) -> pd.Series:
+    """The distinct cells that are not missing."""
+    codes, spellings = table.distinct(name)
+    return spellings.iloc[np.unique(codes[~table.is_missing(name)])]
 
 
 def _fitted(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
@@ -155,9 +171,10 @@ def _fitted(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
         table.check_spellings(name)
         return category_column(table, name, is_train)
     values = values_in(table, column)[is_train]
-    known = np.ma.masked_invalid(values.astype(np.float64))
-    mean, deviation, low, high = (one(axis=0).filled(0) for one in (known.mean, known.std, known.min, known.max))
-    scale = scales_of(deviation, low, high, lambda i: len(np.unique(known[:, i].compressed())))
+    with warnings.catch_warnings(action="ignore"):  # NumPy remarks on a number that every training row lacks
+        figures = [one(values.astype(float), axis=0) for one in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+    mean, deviation, low, high = np.nan_to_num(figures)
+    scale = scales_of(deviation, low, high, lambda i: pd.Series(values[:, i]).nunique())
     # Rounding hides how a machine happens to add up. The mean is rounded by the scale, since it may be far larger.
     fraction, exponent = np.frexp(scale)
     scale, step = np.ldexp(fraction.astype(np.float32).astype(float), exponent), np.ldexp(1.0, exponent - 24)
@@ -169,10 +186,16 @@ def _kind_of_column(table: Table, name: str) -> dict[str, str]:
     """A type that the data declares is kept. So are digits that it declares to be text, if they look like codes."""
     if holds_vectors(table, name):
         return {"kind": "vector"}
-    declared, cells = table.types.get(name), pd.Series(table.cells[name][_is_filled(table, name)].unique())
-    if declared == "category" or (declared == "text" and _are_codes(cells)):
+    declared, dtype = table.types.get(name), table.frame[name].dtype
+    if declared == "category" or table.holds_numbers(name):
+        return {"kind": "category" if declared == "category" else "number"}
+    if dtype.kind in _TIME_FORMATS:
+        return {"kind": "time", "date_format": _TIME_FORMATS[dtype.kind]}
+    cells = _spellings(table, name)
+    cells = cells[~cells.str.lower().isin(MISSING_AMONG_NUMBERS)]
+    if declared == "text" and _are_codes(cells):
         return {"kind": "category"}
-    if declared not in ("integer", "number") and len(cells) and (spelling := date_format(table, name, cells)):
+    if len(cells) and (spelling := _date_format(table, name, cells)):
         return {"kind": "time", "date_format": spelling}
     return {"kind": numbers_or_categories(table, name)}
 
@@ -186,18 +209,15 @@ def _are_codes(cells: pd.Series) -> bool:
 
 
 def numbers_or_categories(table: Table, name: str) -> str:
-    spellings = pd.Series(table.cells[name][~table.is_missing(name)].unique())
+    spellings = _spellings(table, name)
     is_number = ~np.isnan(table.as_numbers(_truth_as_numbers(spellings)))
     if is_number.all():
         return "number"
     is_numeric = spellings.str.fullmatch(_DRESSED_NUMBER).to_numpy(bool) | is_number
     if is_numeric.mean() <= 0.5 or is_numeric.sum() <= _MOST_NUMBERS_AMONG_CATEGORIES:
         return "category"
-    cell = spellings[int(is_number.argmin())]
-    doubt = (
-        f"{table.where(int((table.cells[name] == cell).argmax()))}: the feature {name!r} looks numeric, but "
-        f"{cell!r} is no plain number."
-    )
+    cell = spellings.iloc[is_number.argmin()]
+    doubt = f"{table.where_is(name, cell)}: the feature {name!r} looks numeric, but {cell!r} is no plain number."
     remedy = "Save it without units or marks for thousands, and leave unknown cells empty."
     if is_number.sum() > _MOST_NUMBERS_AMONG_CATEGORIES or len(spellings) > MOST_JOINT_VALUES:
         raise UserError(f"{doubt} {remedy} If it holds codes, put a letter before each.")
@@ -211,48 +231,64 @@ def values_in(table: Table, column: Mapping[str, Any]) -> np.ndarray:
     if column["kind"] == "vector":
         vectors = _vectors_in(table, name, len(column["mean"]) if "mean" in column else None)
         return vectors.astype(column.get("dtype", vectors.dtype), copy=False)
-    is_filled, values = _is_filled(table, name), np.full(len(table), np.nan)
-    if column["kind"] == "time":
-        values = _as_read(table, column)
-        if len(odd := np.flatnonzero(is_filled & np.isnan(values))):
-            cell = table.cells[name].iloc[odd[0]]
-            raise UserError(f"{table.where(odd[0])}: {name!r} is {cell!r}, not a time as training had them.")
-    elif is_filled.any():
-        alone = replace(table, cells=_truth_as_numbers(table.cells[name]).to_frame(), objects={})
-        values[is_filled] = alone.only(is_filled).numbers(name)
-    return values[:, None]
+    numbers, is_filled = _as_read(table, column)
+    if len(odd := np.flatnonzero(is_filled & ~np.isfinite(numbers))):
+        cell = table.texts(name)[odd[0]][:60]
+        raise UserError(f"{table.where(odd[0])}: {name!r} is {cell!r}, not a {_FORMS[column['kind']]}.")
+    if column["kind"] == "number":
+        table.check_marks(name, is_filled)
+    return numbers[:, None]
+
+
+def _as_read(table: Table, column: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers or seconds, with NaN for any other cell, and which cells are not missing."""
+    name, is_time = column["name"], column["kind"] == "time"
+    cells, is_filled = table.frame[name], ~table.is_missing(name)
+    if not is_time and table.holds_numbers(name):
+        return table.numbers_or_nan(name), is_filled
+    if is_time and cells.dtype.kind == ("m" if column["date_format"] == DURATION else "M"):
+        unit = pa.duration("us") if cells.dtype.kind == "m" else pa.timestamp("us")
+        microseconds = pa.array(cells).cast(unit, safe=False).cast(pa.int64())
+        return microseconds.to_numpy(zero_copy_only=False) / 1e6, is_filled
+    codes, spellings = table.distinct(name)
+    is_filled = is_filled & ~spellings.str.lower().isin(MISSING_AMONG_NUMBERS).to_numpy(bool)[codes]
+    spellings = spellings.where(np.isin(np.arange(len(spellings)), codes[is_filled]), "")
+    numbers = (
+        _seconds_in(spellings, column["date_format"]) if is_time else table.as_numbers(_truth_as_numbers(spellings))
+    )
+    return numbers[codes], is_filled
 
 
 def _vectors_in(table: Table, name: str, width: int | None) -> np.ndarray:
     """Without `width`, the first vector sets it. Single precision stays so, since embeddings are large."""
-    vectors = {}
-    for row, (cell, is_missing) in enumerate(zip(table.values(name), table.is_missing(name), strict=True)):
-        if is_missing:
-            continue
+    cells, vectors = table.values(name), {}
+    for row in np.flatnonzero(~table.is_missing(name)).tolist():
         try:
-            vector = (
-                _parsed(cell) if isinstance(cell, str) else np.asarray(cell, np.float32 if _is_single(cell) else float)
-            )
+            vector = _vector(cells[row])
         except (TypeError, ValueError):
-            cause = "is no vector of numbers"
-            if isinstance(cell, str) and _CUT_SHORT.match(cell):
-                cause = "was cut short with ... when it was saved. Save the table as Parquet"
+            is_cut = _CUT_SHORT.match(str(cells[row]))
+            cause = (
+                "was cut short with ... when it was saved. Save it as Parquet" if is_cut else "is no vector of numbers"
+            )
             raise UserError(f"{table.where(row)}: {name!r} {cause}.") from None
         if vector.size:
-            width = width or vector.size
+            vectors[row], width = vector, width or vector.size
             if vector.size != width:
                 raise UserError(f"{table.where(row)}: {name!r} has {vector.size} numbers, where {width} are expected.")
-            if np.isinf(vector).any():
-                raise UserError(f"{table.where(row)}: {name!r} holds an infinite number.")
-            vectors[row] = vector.ravel()
-    matrix = np.full((len(table), width or 1), np.nan, np.float32 if all(map(_is_single, vectors.values())) else float)
+    matrix = np.full((len(table), width or 1), np.nan, np.result_type(np.float32, *{x.dtype for x in vectors.values()}))
     for row, vector in vectors.items():
         matrix[row] = vector
+    if len(infinite := np.flatnonzero(np.isinf(matrix).any(axis=1))):
+        raise UserError(f"{table.where(infinite[0])}: {name!r} holds an infinite number.")
     return matrix
 
 
-def _is_single(cell: Any) -> bool:
-    return isinstance(cell, np.ndarray) and cell.dtype in (np.float32, np.float16)
+def _vector(cell: Any) -> np.ndarray:
+    """A text holds one as JSON, Python or NumPy prints it."""
+    if isinstance(cell, str):
+        words = re.split(r"[\s,\[\]()]+", _NUMPY_SCALAR.sub("", cell))
+        cell = ["nan" if word in ("null", "None") else word for word in words if word]
+    return np.asarray(cell, None if isinstance(cell, np.ndarray) and cell.dtype.kind == "f" else float).ravel()
 
 
 def _looks_like_a_vector(cell: str) -> bool:
@@ -260,26 +296,8 @@ def _looks_like_a_vector(cell: str) -> bool:
     return cell == "[]" or (cell.startswith("[") and cell.endswith("]") and are_vectors(pd.Series([plain])))
 
 
-def _parsed(cell: str) -> np.ndarray:
-    """As JSON, Python or NumPy prints a vector."""
-    words = re.split(r"[\s,\[\]()]+", _NUMPY_SCALAR.sub("", cell))
-    return np.array(["nan" if word in ("null", "None") else word for word in words if word], float)
-
-
 def _truth_as_numbers(cells: pd.Series) -> pd.Series:
     return cells.str.lower().replace({"true": "1", "false": "0"})
-
-
-def _is_filled(table: Table, name: str) -> np.ndarray:
-    return ~(table.is_missing(name) | table.cells[name].str.lower().isin(MISSING_AMONG_NUMBERS).to_numpy(bool))
-
-
-def _as_read(table: Table, column: Mapping[str, Any]) -> np.ndarray:
-    """Numbers or times, with NaN for any other cell."""
-    cells = table.cells[column["name"]]
-    if column["kind"] == "time":
-        return seconds_in(cells, column["date_format"])
-    return table.as_numbers(_truth_as_numbers(cells))
 
 
 def _is_empty(values: np.ndarray) -> np.ndarray:
@@ -294,7 +312,7 @@ def _scaled(table: Table, column: Mapping[str, Any]) -> np.ndarray:
 
 
 def _category_keys(table: Table, name: str) -> np.ndarray:
-    codes, spellings = pd.factorize(table.cells[name])
+    codes, spellings = table.distinct(name)
     keys = np.array([table.key_of(spelling) for spelling in spellings.tolist()], object)[codes]
     return np.where(table.is_missing(name), "", keys)
 

@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 import regex
 from PIL import Image
+from scipy import sparse
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Modality
 from cdplugin.data.images import DeferredImage, load_image, upright_rgb
 from cdplugin.data.words import PROBE_PATTERN
+
+TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
+_LONGEST_PREVIEW, _NUMBERS_A_PREVIEW = 2000, 40
 
 
 def unit_scaled(features: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -27,26 +31,19 @@ def unit_scaled(features: np.ndarray, train: np.ndarray) -> np.ndarray:
     return (features - features[train].mean(axis=0)) / scale
 
 
-def tf_idf(words: Any, train: np.ndarray) -> Any:
-    """From a sparse matrix of the words that each row has."""
-    from sklearn.feature_extraction.text import TfidfTransformer
-
-    return TfidfTransformer().fit(words[train]).transform(words).astype(np.float32)
-
-
 class InputKind(ABC):
     """An input is what a model's preprocessing takes. A cell is what stands for it in a dataset, and is hashable."""
 
     name: Modality
     option: str  # the option of `table` that names its columns
-    own_flags: tuple[str, ...]  # the flags that do nothing for any other kind
-    transform_prefixes: tuple[str, ...]  # how the values of --transform that fit it begin
+    own_flags: tuple[str, ...] = ()  # the flags that do nothing for any other kind
+    transform_prefixes: tuple[str, ...] = ()  # how the values of --transform that fit it begin
     defaults: Mapping[str, Any]  # the model and transform for a user's own table
-    recipe: Mapping[str, Any]  # the flags that fine-tune a pretrained model
-    is_in_files: bool  # whether a cell names a file, so that the input is large and is read when it is needed
-    has_random_transforms: bool
+    recipe: Mapping[str, Any] = {}  # the flags that fine-tune a pretrained model
+    is_in_files = False  # whether a cell names a file, so that the input is large and is read when it is needed
+    has_random_transforms = False
     coarse_name: str  # what its `coarse_features` are
-    rows_a_shard: int  # of frozen features, which are saved shard by shard
+    rows_a_shard = 4096  # of frozen features, which are saved shard by shard
     length_a_batch: int  # for a frozen encoder on a CPU: the most that its inputs' first dimensions may add up to
 
     @abstractmethod
@@ -67,20 +64,15 @@ class InputKind(ABC):
 
     def scaled_features(self, inputs: Iterable[Any], train: np.ndarray) -> Any:
         """The same with rows of a length of about 1, on the scale of the inputs at the positions `train`."""
-        coarse = self.coarse_features(inputs)
-        return tf_idf(coarse, train) if self.coarse_name == "words" else unit_scaled(coarse.toarray(), train)
+        return unit_scaled(self.coarse_features(inputs).toarray(), train)
 
-    @abstractmethod
     def load(self, cell: Any) -> Any:
         """The input that a cell stands for."""
+        return cell
 
     @abstractmethod
     def lookup_key(self, cell_or_input: Any) -> str:
         """What a table of rewrites files an input under. It is the same for a cell and for its loaded input."""
-
-
-TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
-_LONGEST_PREVIEW = 2000
 
 
 def text_key(text: str) -> str:
@@ -90,7 +82,7 @@ def text_key(text: str) -> str:
 class TextKind(InputKind):
     """A cell is the text itself."""
 
-    name = "text"
+    name: Modality = "text"
     option = "text"
     own_flags = ("max_token_length",)
     transform_prefixes = ("bert",)
@@ -105,10 +97,7 @@ class TextKind(InputKind):
         "batch_size": 16,
         "n_epochs": 5,
     }
-    is_in_files = False
-    has_random_transforms = False
     coarse_name = "words"
-    rows_a_shard = 4096
     length_a_batch = 2048  # tokens
 
     def holds(self, x: object) -> bool:
@@ -128,56 +117,35 @@ class TextKind(InputKind):
         words = CountVectorizer(binary=True, tokenizer=split, token_pattern=None, max_features=50_000, dtype=float)
         return words.fit_transform(inputs)
 
-    def load(self, cell: str) -> str:
-        return cell
+    def scaled_features(self, inputs: Iterable[str], train: np.ndarray) -> Any:
+        from sklearn.feature_extraction.text import TfidfTransformer
+
+        words = self.coarse_features(inputs)
+        return TfidfTransformer().fit(words[train]).transform(words).astype(np.float32)
 
     def lookup_key(self, cell_or_input: str) -> str:
         return text_key(cell_or_input)
 
 
-TEXT = TextKind()
-
-
-TextPair = tuple[str, str]
-
-
-class TextPairKind(InputKind):
+class TextPairKind(TextKind):
     """A cell is the tuple of the two texts. They train as single texts do."""
 
     name = "text_pair"
-    option = TEXT.option
-    own_flags = TEXT.own_flags
-    transform_prefixes = TEXT.transform_prefixes
-    defaults = TEXT.defaults
-    recipe = TEXT.recipe
-    is_in_files = False
-    has_random_transforms = False
-    coarse_name = "words"
-    rows_a_shard = TEXT.rows_a_shard
-    length_a_batch = TEXT.length_a_batch
 
     def holds(self, x: object) -> bool:
         return isinstance(x, tuple) and len(x) == 2 and all(isinstance(text, str) for text in x)
 
-    def key(self, x: TextPair) -> bytes:
+    def key(self, x: Any) -> bytes:
         return TEXT.key(json.dumps(x))
 
-    def preview(self, x: TextPair) -> dict[str, str]:
+    def preview(self, x: Any) -> dict[str, str]:
         return {"text": " ‖ ".join(TEXT.preview(text)["text"] for text in x)}
 
-    def coarse_features(self, inputs: Iterable[TextPair]) -> Any:
-        from scipy import sparse
-
+    def coarse_features(self, inputs: Iterable[Any]) -> Any:
         return sparse.hstack([TEXT.coarse_features(side) for side in zip(*inputs, strict=True)], format="csr")
 
-    def load(self, cell: TextPair) -> TextPair:
-        return cell
-
-    def lookup_key(self, cell_or_input: TextPair) -> str:
+    def lookup_key(self, cell_or_input: Any) -> str:
         return "\n".join(map(TEXT.lookup_key, cell_or_input))
-
-
-TEXT_PAIR = TextPairKind()
 
 
 class ImageKind(InputKind):
@@ -219,8 +187,6 @@ class ImageKind(InputKind):
 
     def coarse_features(self, inputs: Iterable[Image.Image]) -> Any:
         """Centred pixels, at eight a side."""
-        from scipy import sparse
-
         pixels = np.array([np.asarray(x.convert("RGB").resize((8, 8))).ravel() for x in inputs]) / 255
         return sparse.csr_matrix(pixels - pixels.mean(axis=0))
 
@@ -253,25 +219,13 @@ class ImageKind(InputKind):
         return cell_or_input if isinstance(cell_or_input, str) else cell_or_input.info["path"]
 
 
-IMAGE = ImageKind()
-
-
-_NUMBERS_A_PREVIEW = 40
-
-
 class FeaturesKind(InputKind):
     """An input is an array of one dimension, and a cell is its bytes in single precision."""
 
     name = "features"
     option = "features"
-    own_flags = ()
-    transform_prefixes = ()
     defaults = {"model": "linear"}
-    recipe = {}  # there is no pretrained model to fine-tune
-    is_in_files = False
-    has_random_transforms = False
     coarse_name = "the features"
-    rows_a_shard = 4096
     length_a_batch = 2**20  # numbers
 
     def holds(self, x: object) -> bool:
@@ -285,8 +239,6 @@ class FeaturesKind(InputKind):
         return {"text": shown if len(x) <= _NUMBERS_A_PREVIEW else f"{shown} …"}
 
     def coarse_features(self, inputs: Iterable[np.ndarray]) -> Any:
-        from scipy import sparse
-
         return sparse.csr_matrix(np.array(list(inputs), float))
 
     def load(self, cell: bytes) -> np.ndarray:
@@ -296,9 +248,7 @@ class FeaturesKind(InputKind):
         return self.key(self.load(cell_or_input) if isinstance(cell_or_input, bytes) else cell_or_input).hex()
 
 
-FEATURES = FeaturesKind()
-
-
+TEXT, TEXT_PAIR, IMAGE, FEATURES = TextKind(), TextPairKind(), ImageKind(), FeaturesKind()
 KINDS: Mapping[str, InputKind] = {kind.name: kind for kind in (TEXT, TEXT_PAIR, IMAGE, FEATURES)}
 
 

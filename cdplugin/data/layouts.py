@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.data.formats.class_folders import IMAGE_SUFFIXES, open_class_folders
-from cdplugin.data.formats.source import ColumnType, Numbered, Source
-from cdplugin.data.text_files import existing_file
+from cdplugin.data.formats import FORMATS, Batch, ColumnType, NumberedRows, Reading, Source, suffix_of
+from cdplugin.data.records import Records
+from cdplugin.data.spellings import folded
+from cdplugin.data.text_files import TextFile, existing_file
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -23,6 +24,17 @@ SPLIT_WORDS = {
 }
 _SPLITS = ("train", "val", "test")
 _NUMBERING = re.compile(r"(part|shard|chunk|batch|split)?\d*")
+_SHARD = re.compile(r"(.*)[-_]\d+-of-(\d+)")
+_NO_ROWS = re.compile(r"dataset_(dict|infos?)\.json|state\.json|cache-\w+\.arrow")  # Hugging Face's other files
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
+_FILE_COLUMN = ("file_name", "filename", "img_filename", "file", "path", "image")
+_FRAME_TYPES: dict[str, ColumnType] = {
+    "categorical": "category",
+    "string": "text",
+    "integer": "integer",
+    "floating": "number",
+    "boolean": "boolean",
+}
 _Key = TypeVar("_Key")
 _Words = tuple[str, ...]
 
@@ -84,22 +96,6 @@ def _plain_variants(variants: set[_Words], of_training: Collection[_Words]) -> s
 def _are_pieces(variants: set[_Words]) -> bool:
     """As test_part1 and test_part2 are."""
     return len({tuple(word for word in words if not _NUMBERING.fullmatch(word)) for words in variants}) <= 1
-
-
-_TABLE_SUFFIXES = {".arrow", ".parquet", ".feather", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx"}
-# What Hugging Face keeps beside a dataset's rows.
-_NO_ROWS = re.compile(r"dataset_(dict|infos?)\.json|state\.json|cache-\w+\.arrow")
-_FRAME_TYPES: dict[str, ColumnType] = {
-    "categorical": "category",
-    "string": "text",
-    "integer": "integer",
-    "floating": "number",
-    "boolean": "boolean",
-    "datetime64": "time",
-    "datetime": "time",
-    "date": "time",
-}
-_SHARD = re.compile(r"(.*)[-_]\d+-of-(\d+)")
 
 
 class Part(NamedTuple):
@@ -177,21 +173,17 @@ def as_frame(data: Any) -> Any:
 
 def _frame_source(data: Any, title: str) -> Source:
     frame = as_frame(data)
-
-    def rows(wanted: Sequence[int]) -> Numbered:
-        columns = {position: frame.iloc[:, position].tolist() for position in wanted}
-        for number in range(len(frame)):
-            yield number, [columns[i][number] if i in columns else None for i in range(frame.shape[1])]
-
-    header = [str(name) for name in frame.columns]
-    inferred = (pd.api.types.infer_dtype(frame.iloc[:, position]) for position in range(len(header)))
+    header, columns = list(map(str, frame.columns)), [cells for _, cells in frame.items()]
+    inferred = map(pd.api.types.infer_dtype, columns)
     types = {name: _FRAME_TYPES[kind] for name, kind in zip(header, inferred, strict=True) if kind in _FRAME_TYPES}
-    return Source(title, header, rows, "position", is_in_memory=True, class_names=class_names_of(data), types=types)
+    batch = Batch(range(len(frame)), dict(enumerate(columns)))
+    return Source(title, header, lambda _: [batch], "position", class_names=class_names_of(data), types=types)
 
 
 def _parts_in_folder(root: Path, every_file: bool) -> list[Part]:
     files = list(_visible_files(root))
-    tables = [file for file in files if _table_suffix(file) and not _NO_ROWS.fullmatch(file.name)]
+    suffixes = {suffix for one in FORMATS.values() for suffix in one.suffixes}
+    tables = [file for file in files if suffix_of(file) in suffixes and not _NO_ROWS.fullmatch(file.name)]
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     texts = [file for file in files if file.suffix.lower() == ".txt" and file.parent != root]
     metadata = [file for file in tables if file.name.lower().startswith("metadata.")]
@@ -212,7 +204,7 @@ def _parts_in_folder(root: Path, every_file: bool) -> list[Part]:
         log.warning("%d file(s) in %s are of another kind, and left out: %s.", len(strays), root, listing(strays, 3))
     by_folder = _by_split_folder(root, own, every_file)
     return [
-        Part(open_class_folders(folder, members, metadata), folder, SPLIT_WORDS.get(folder.name.lower()))
+        Part(_class_folders(folder, members, metadata), folder, SPLIT_WORDS.get(folder.name.lower()))
         for folder, members in by_folder.items()
     ]
 
@@ -262,9 +254,44 @@ def _by_split_folder(root: Path, files: list[Path], every_file: bool) -> dict[Pa
     return {folder: by_folder[folder] for folder in kept}
 
 
-def _table_suffix(file: Path) -> str | None:
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in _TABLE_SUFFIXES else None
+def _class_folders(root: Path, files: list[Path], metadata: Sequence[Path]) -> Source:
+    """The columns are `image` or `text`, `folder_1` and so on from the top, and those of the `metadata` tables.
+
+    With one level of folders and no such column there, `label` is that folder too.
+    """
+    names, described = [file.relative_to(root) for file in files], _described(root, files, metadata)
+    depth, kind = max(len(name.parts) for name in names) - 1, "text" if suffix_of(files[0]) == ".txt" else "image"
+    further = list(dict.fromkeys(key for cells in described.values() for key in cells if folded(key) != kind))
+    levels = {f"folder_{level + 1}": level for level in range(depth)} | ({"label": 0} if depth == 1 else {})
+    levels = {name: level for name, level in levels.items() if name not in map(folded, further)}
+
+    def rows() -> NumberedRows:
+        for number, (file, name) in enumerate(zip(files, names, strict=True), 1):
+            folders, cells = dict(enumerate(name.parts[:-1])), described.get(os.path.abspath(file), {})
+            content = "".join(TextFile(file).lines()) if kind == "text" else name.as_posix()
+            yield number, [content, *map(folders.get, levels.values()), *map(cells.get, further)]
+
+    return Source.of_rows(root, [kind, *levels, *further], rows, Reading(skips_header_repeats=False), "file")
+
+
+def _described(root: Path, files: list[Path], metadata: Sequence[Path]) -> dict[str, dict[str, object]]:
+    """By file, its cells in a table such as metadata.csv, whose paths start from its own folder."""
+    described, known = {}, set(map(os.path.abspath, files))
+    for table in metadata:
+        if not table.is_relative_to(root) and not root.is_relative_to(table.parent):
+            continue  # another split's
+        records = Records(table, [_FILE_COLUMN], reading=Reading(as_written=True))
+        for number, (name,), cells in records.with_cells():
+            file = os.path.abspath(table.parent / name.replace("\\", "/"))
+            if name and not os.path.isfile(file) and not records.source.repeats_header(cells):
+                raise UserError(f"{records.where(number)}: {name} does not exist. Paths start from {table.parent}.")
+            if file in described:
+                raise UserError(f"{records.where(number)}: {name} is listed for the second time. Remove one.")
+            if file in known:
+                described[file] = {
+                    key: cell for key, cell in zip(records.source.header, cells, strict=True) if key.strip()
+                }
+    return described
 
 
 def _table_parts(root: Path, files: list[Path], every_file: bool) -> list[Part]:
@@ -275,7 +302,7 @@ def _table_parts(root: Path, files: list[Path], every_file: bool) -> list[Part]:
 
 def _check_one_dataset(root: Path, files: list[Path]) -> None:
     choose = "Give the path of one, or a pattern such as data/*.parquet."
-    if len(formats := sorted({_table_suffix(file) or file.suffix for file in files})) > 1:
+    if len(formats := sorted(set(map(suffix_of, files)))) > 1:
         raise UserError(f"{root} holds {listing(formats)} files, which may well repeat one another. {choose}")
     folders = {file.parent for file in files if split_of(file.relative_to(root))}
     homes = {folder.parent if split_of(folder.relative_to(root)) else folder for folder in folders}

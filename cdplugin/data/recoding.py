@@ -1,4 +1,4 @@
-"""Labels as they come: codes that stand for class names, shares of raters, and ratings that are to be merged."""
+"""Labels as they come: shares of raters, and ratings that are to be merged."""
 
 import json
 import logging
@@ -8,25 +8,14 @@ from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.data.records import cell_text, value_key
+from cdplugin.data.spellings import cell_text, value_key
 from cdplugin.data.tables import Table
 
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?) ?[-–] ?(-?\d+(?:\.\d+)?)")
 
 log = logging.getLogger(__name__)
-
-
-def with_class_names(table: Table, class_names: Mapping[str, Sequence[str]]) -> Table:
-    """In each of these columns, a code becomes its name. Hugging Face writes -1 for a row without a label."""
-    for column, names in class_names.items():
-        meanings = {"-1": "", **{str(code): name for code, name in enumerate(names)}}
-        codes, spellings = pd.factorize(table.cells[column])
-        named = np.array([meanings.get(value_key(cell), cell) for cell in spellings.tolist()], object)
-        table = table.with_column(column, named[codes], order=names)
-    return table
 
 
 def is_at_least(shares: np.ndarray, threshold: float) -> np.ndarray:
@@ -38,7 +27,7 @@ def cut_shares(table: Table, columns: Sequence[str], threshold: float) -> tuple[
     """A share from `threshold` up becomes 1, and the rest 0. Also returns which of the columns held shares."""
     cut = []
     for name in columns:
-        shares, is_empty = table.as_numbers(table.cells[name]), table.is_missing(name)
+        shares, is_empty = table.numbers_or_nan(name), table.is_missing(name)
         given = shares[~is_empty]
         if ((given >= 0) & (given <= 1)).all() and not np.isin(given, [0, 1]).all():
             table = table.with_column(name, np.select([is_empty, is_at_least(shares, threshold)], ["", "1"], "0"))
@@ -56,29 +45,29 @@ class LabelMap:
             raise UserError(f"label_map must list values with their classes, as in 1-2:bad,4-5:good, not {given!r}.")
         self.classes = list(dict.fromkeys(name for _, name in self._pairs))
 
-    def applied(self, table: Table, column: str) -> tuple[Table, int]:
-        """The table without the rows whose label is not listed, and how many those were."""
+    def applied(self, table: Table, column: str) -> Table:
+        """Without the rows whose label is not listed."""
         table.check_spellings(column)
         labels = table.categories(column)
-        classes = [self.class_of(table.key_of(value)) for value in labels.values]
+        keys = list(map(table.key_of, labels.values))
+        classes = list(map(self.class_of, keys))
         if not any(classes):
             raise UserError(
                 f"label_map lists none of the values of {column!r}: {listing(labels.values)}. "
                 "Each entry is a value of the file, a colon, and its new class."
             )
-        keys = [table.key_of(value) for value in labels.values]
+        unlisted = [code for code, name in enumerate(classes) if not name]
         if idle := [key for key, _ in self._pairs if not any(_covers(key, value) for value in keys)]:
-            _refuse_typos(idle, [key for key, name in zip(keys, classes, strict=True) if not name])
+            _refuse_typos(idle, [keys[code] for code in unlisted])
             log.warning("label_map lists %s, which no row has as its %s.", listing(idle), column)
         names, sizes = np.array(classes, object)[labels.codes], np.bincount(labels.codes)
-        n_dropped = int((names == "").sum())
-        if n_dropped:
-            left_out = [f"{labels.values[i]} ({sizes[i]:,})" for i, name in enumerate(classes) if not name]
+        if unlisted:
+            left_out = [f"{labels.values[code]} ({sizes[code]:,})" for code in unlisted]
             log.warning(
                 "Dropped %d of %d rows, whose %s label_map does not list: %s.",
-                *(n_dropped, len(table), column, listing(left_out)),
+                *(sizes[unlisted].sum(), len(table), column, listing(left_out)),
             )
-        return table.with_column(column, names).only(names != ""), n_dropped
+        return table.with_column(column, names).only(names != "")
 
     def class_of(self, value: str) -> str:
         """Empty for a value that is not listed."""
@@ -86,25 +75,6 @@ class LabelMap:
         if len(found) > 1:
             raise UserError(f"label_map gives {value} more than one class: {listing(found)}.")
         return found[0] if found else ""
-
-
-def label_map_text(given: str | Mapping[Any, Any] | None) -> str | None:
-    """A label map as a command or a run's record holds it."""
-    if isinstance(given, Mapping):
-        return json.dumps({cell_text(key): cell_text(name) for key, name in given.items()})
-    return given
-
-
-def recoded(
-    table: Table, label: str, attributes: list[str], threshold: float | None, label_map: Any
-) -> tuple[Table, int]:
-    """The table with its final labels and attributes, and the number of rows that `label_map` dropped."""
-    if threshold is not None:
-        table, cut = cut_shares(table, [label, *attributes], threshold)
-        if not cut:
-            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
-        log.info("threshold=%g makes 0 or 1 of %s.", threshold, listing(cut))
-    return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)
 
 
 def _refuse_typos(idle: list[str], unlisted: list[str]) -> None:

@@ -1,21 +1,25 @@
-"""Values that are read as they stand, though they may not mean what they seem to. Each gets a warning or a refusal."""
+"""Which spellings are one value, and which get a warning or a refusal since they may not mean what they seem to."""
 
+import json
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
 from difflib import get_close_matches
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from cdplugin.core.errors import UserError, listing
+from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.rows import MOST_JOINT_VALUES, Column
-from cdplugin.data.records import value_key
 
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?")
+ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
 # Among numbers these mean "missing". Among words they may be real: NA is also North America.
 MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "null", "-", "?"}
+_TRUTH = {"true": "1", "false": "0"}
 _CODES_FOR_UNKNOWN = {"-1", "-99", "-100", "-999"}
 # Whatever may change a meaning stays: 1.5 is not 15, .5 is not 5, -1 is not 1, and A- is not A.
 _MARKS = r"""[,:;!?'"’“”()\[\]_ ]"""
@@ -32,6 +36,63 @@ _TYPO_RARITY = 20  # how many times commoner a similar spelling must be
 _MOST_VALUES_COMPARED = 100
 _MOST_NAMED = 5
 log = logging.getLogger(__name__)
+
+
+def folded(name: str) -> str:
+    """A name without what people vary by accident: letter case, spacing, and 1.0 for 1."""
+    return tidy(name).casefold()
+
+
+def value_key(name: str) -> str:
+    """What makes two labels or attribute values one: `folded`, any spelling of a number, and True for 1."""
+    key = folded(name)
+    if not NUMBER.fullmatch(key):
+        return _TRUTH.get(key, key)
+    digits = f"{Decimal(key):f}"  # a float would merge long ids
+    if "." in digits:
+        digits = digits.rstrip("0").rstrip(".")
+    return "0" if digits == "-0" else digits
+
+
+def tidy(name: str) -> str:
+    name = " ".join(unicodedata.normalize("NFC", name).strip("\ufeff\u200b").split())
+    return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name)
+
+
+def cell_text(value: object) -> str:
+    if isinstance(value, str):
+        text = value.strip()
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        # JSON can hold half an emoji, which no tokenizer accepts.
+        return text if text.isascii() else unicodedata.normalize("NFC", text).encode(errors="replace").decode()
+    if isinstance(value, dict | list | np.ndarray):
+        return json.dumps(value.tolist() if isinstance(value, np.ndarray) else value, default=str)
+    return "" if pd.isna(value) is True else str(value)
+
+
+def class_name(given: object) -> str:
+    """Hugging Face calls a class without a name LABEL_0, and so on."""
+    return re.sub(r"^LABEL_(?=\d+$)", "", cell_text(given))
+
+
+def codes_of(spellings: Iterable[str], values: Sequence[str], key_of: Callable[[str], str] = value_key) -> list[int]:
+    """The position of each among `values`, as it is spelt or else as it is meant, or -1."""
+    last_first = list(enumerate(values))[::-1]
+    as_spelt, as_meant = ({key(value): code for code, value in last_first} for key in (folded, key_of))
+    return [as_spelt.get(folded(one), as_meant.get(key_of(one), -1)) for one in spellings]
+
+
+def code_of(value: str, values: Sequence[str], what: str) -> int:
+    if (code := codes_of([value], values)[0]) < 0:
+        raise unknown(what, value, values)
+    return code
+
+
+def split_names(names: str | Sequence[str] | None) -> list[str]:
+    """The columns in an option such as `attribute=a,b`."""
+    parts = names.split(",") if isinstance(names, str) else names or []
+    return [part.strip() for part in parts if part.strip()]
 
 
 def check_spellings(name: str, spellings: Sequence[str], where: Callable[[int], str]) -> None:
@@ -146,8 +207,8 @@ def _near_twins(column: Column, sizes: np.ndarray) -> Iterator[tuple[int, str]]:
             yield code, and_its_twin(common[match], "correct it if it is a typo")
 
 
-def first_ambiguous_number(cells: pd.Series, separator: str) -> int | None:
-    """The position of a number such as 1,200 or 1.200 whose mark may set off thousands as well as decimals."""
+def ambiguous_number(cells: pd.Series, separator: str) -> str | None:
+    """The first number such as 1,200 or 1.200 whose mark may set off thousands as well as decimals."""
     has_comma, has_point = (cells.str.contains(mark, regex=False).to_numpy(bool) for mark in ",.")
     if separator == ",":
         has_comma = np.zeros_like(has_comma)  # here a comma never marks decimals, so such a cell is no number
@@ -157,13 +218,8 @@ def first_ambiguous_number(cells: pd.Series, separator: str) -> int | None:
         # A program that writes 1.200 for 1.2 also writes 950.000 for 950.
         is_uneven = not marked.all() and cells[marked].str.endswith("0").any()
         if is_uneven or other.any() or (mark == "," and separator != ";"):
-            return int(marked.argmax())
+            return cells[marked].iloc[0]
     return None
-
-
-def are_mostly_decimals(cells: pd.Series) -> bool:
-    """Numbers with a mark between their digits, and perhaps a unit, such as $1,200.50 or 3.5 kg."""
-    return bool(cells.str.fullmatch(r"\D{0,3}\d+([., ]\d+)+\D{0,4}").mean() > 0.5)
 
 
 def are_vectors(cells: pd.Series) -> bool:

@@ -132,9 +132,9 @@ def _comparable(table: Table, name: str) -> tuple[np.ndarray, bool]:
     """Rows × numbers, and whether they stand for categories."""
     if holds_vectors(table, name):
         return values_in(table, {"name": name, "kind": "vector"}), False
-    is_missing, numbers = table.is_missing(name), table.as_numbers(table.cells[name])
+    is_missing, numbers = table.is_missing(name), table.numbers_or_nan(name)
     is_category = table.types.get(name) == "category" or not np.isfinite(numbers[~is_missing]).all()
-    values = pd.factorize(table.cells[name])[0] if is_category else numbers
+    values = pd.factorize(table.frame[name])[0] if is_category else numbers
     return np.where(is_missing, np.nan, values)[:, None], is_category
 
 

@@ -1,72 +1,77 @@
 """A whole table in memory, and its columns as labels, attributes, pairs or numbers."""
 
 import logging
+import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import MOST_JOINT_VALUES, Column
-from cdplugin.data.arrays import one_column
-from cdplugin.data.formats.source import ColumnType, Reading
+from cdplugin.data.formats import Batch, Cells, ColumnType, Reading, as_python
 from cdplugin.data.layouts import Part, parts_of
-from cdplugin.data.records import Records, Wanted, cell_text, folded, tidy, value_key
+from cdplugin.data.records import Records, Wanted
 from cdplugin.data.spellings import (
+    ALWAYS_MISSING,
     MISSING_AMONG_NUMBERS,
-    are_mostly_decimals,
+    ambiguous_number,
+    cell_text,
     check_spellings,
     check_twins,
-    first_ambiguous_number,
+    codes_of,
+    tidy,
+    value_key,
     warn_of_odd_values,
 )
 
 MAX_CLASSES = 10_000
-ALWAYS_MISSING = {"", "nan", "#n/a", "<na>", "#value!", "#ref!", "#div/0!", "#name?"}
 DATA_HAS_CHANGED = (
     "The data has changed since this run began. Restore the file, any images and --dataset_kwargs, or start again in "
     "another --log_dir."
 )
-_TEXT = "string[pyarrow]"
-_NOT_TEXT = "<not text>"  # stands among the cells for a vector or an image
+_TEXT = pd.StringDtype("pyarrow")
+_DECIMAL_WITH_UNIT = r"\D{0,3}\d+([., ]\d+)+\D{0,4}"  # such as $1,200.50 or 3.5 kg
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """The file, folder or DataFrame that some of a table's rows come from."""
 
     name: str  # such as "reviews.csv, line"
-    folder: Path = Path()
-    split: str | None = None
+    folder: Path
+    split: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
-    """Cells as text, indexed by their row number in their file."""
+    """A column holds numbers, truth values or times if its source has that type, and otherwise tidied texts.
 
-    cells: pd.DataFrame
+    One with vectors or images among its cells holds Python's objects.
+    """
+
+    frame: pd.DataFrame  # indexed by each row's number in its file
     origins: Sequence[Origin]
     origin_of_row: np.ndarray
     positions: np.ndarray  # among all rows that were read, from 0
-    matches: Mapping[str, list[str]]
-    objects: Mapping[str, np.ndarray] = field(default_factory=dict)  # the cells of columns that were kept intact
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names behind its codes
-    separator: str = ","
-    types: Mapping[str, ColumnType] = field(default_factory=dict)  # of the columns that declare one
-    stored_values: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, those that a run began with
+    matches: Mapping[str, list[str]]  # the columns that each wanted name selects
+    class_names: Mapping[str, Sequence[str]]  # by column, the names behind its codes, in their order
+    types: Mapping[str, ColumnType]  # of the columns that declare one
+    separator: str
+    # By column, the values that a stored run began with, or None for a continuous one.
+    stored_values: Mapping[str, Sequence[str] | None] = field(default_factory=dict)
     is_questioned: bool = True  # whether cells that may be misread are refused
 
     @classmethod
     def read(
         cls,
-        data: Any,
+        data: object,
         required: Sequence[Wanted],
         optional: Sequence[str] = (),
         encoding: str | None = None,
@@ -82,211 +87,230 @@ class Table:
         required: Sequence[Wanted],
         optional: Sequence[str] = (),
         reading: Reading | None = None,
-        intact: Collection[str] = (),
     ) -> "Table":
-        tables = []
-        for part in parts:
-            table = cls.of_records(Records(part.content, required, optional, reading, intact))
-            tables.append(replace(table, origins=[Origin(table.origins[0].name, part.folder, part.split)]))
-        return _joined(tables)
+        opened = ((Records(part.content, required, optional, reading), part) for part in parts)
+        return _joined([cls.of_batches(records, records.batches(), part) for records, part in opened])
 
     @classmethod
-    def of_records(cls, records: Records) -> "Table":
-        stream, tables = iter(records), []
-        while chunk := list(islice(stream, 20_000)):  # Arrow holds text in a fraction of Python's memory
-            tables.append(cls.of_rows(records, chunk))
-        if not tables:
+    def of_batches(cls, records: Records, batches: Iterable[tuple[Batch, Mapping[str, Cells]]], part: Part) -> "Table":
+        """All or some of those that `records` gives."""
+        frames = [
+            pd.DataFrame({name: _array(cells) for name, cells in columns.items()}, pd.Index(batch.numbers))
+            for batch, columns in batches
+        ]
+        if not frames:
             raise UserError(f"{records.source.name} has a header but no rows.")
-        whole = _joined(tables)
-        return replace(whole, origins=whole.origins[:1], origin_of_row=np.zeros(len(whole), np.int32))
-
-    @classmethod
-    def of_rows(cls, records: Records, rows: Sequence[tuple[int, list[Any]]]) -> "Table":
-        """Some of the rows that `records` gave."""
-        numbers, values = zip(*rows, strict=True)
-        cells, objects = {}, {}
-        for name, column in zip(records.names, zip(*values, strict=True), strict=True):
-            if name in records.intact and not all(isinstance(cell, str) for cell in column):
-                objects[name] = np.fromiter(column, object)
-                column = tuple(cell if isinstance(cell, str) else _NOT_TEXT for cell in column)
-            cells[name] = pd.array(column, dtype=_TEXT)
-        source = records.source
-        named = {name: source.class_names.get(source.header[i]) for name, i in records.columns.items()}
-        types = {name: source.types.get(source.header[i]) for name, i in records.columns.items()}
+        frame, source = _concatenated(frames), records.source
+        own = {name: source.header[position] for name, position in records.columns.items()}
         return cls(
-            pd.DataFrame(cells, list(numbers)),
-            [Origin(records.where("").rstrip())],
-            np.zeros(len(rows), np.int32),
-            np.arange(len(rows)),
+            frame,
+            [Origin(records.where("").rstrip(), part.folder, part.split)],
+            np.zeros(len(frame), np.int32),
+            np.arange(len(frame)),
             records.matches,
-            objects,
-            {name: names for name, names in named.items() if names},
+            {name: source.class_names[column] for name, column in own.items() if source.class_names.get(column)},
+            {name: source.types[column] for name, column in own.items() if column in source.types},
             source.separator,
-            {name: kind for name, kind in types.items() if kind},
         )
 
-    @classmethod
-    def of_arrays(cls, arrays: Mapping[str, Any]) -> "Table":
-        columns = {name: one_column(name, array) for name, array in arrays.items()}
-        lengths = {name: len(column) for name, column in columns.items()}
-        if len(set(lengths.values())) != 1 or 0 in lengths.values():
-            raise UserError(f"The columns must be of one length and not empty, but their lengths are {lengths}.")
-        cells = pd.DataFrame({name: pd.array(list(map(cell_text, c)), dtype=_TEXT) for name, c in columns.items()})
-        matches = {name: [name] for name in arrays}
-        return cls(cells, [Origin("Index")], np.zeros(len(cells), np.int32), np.arange(len(cells)), matches)
-
     def __len__(self) -> int:
-        return len(self.cells)
+        return len(self.frame)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.cells
+        return name in self.frame
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.frame)
+
+    @property
+    def row_numbers(self) -> list[int]:
+        return self.frame.index.tolist()
+
+    def expand(self, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(match for name in names for match in self.matches[name]))
 
     def origin(self, position: int) -> Origin:
         return self.origins[self.origin_of_row[position]]
 
     def where(self, position: int) -> str:
-        return f"{self.origin(position).name} {self.cells.index[position]}"
+        return f"{self.origin(position).name} {self.frame.index[position]}"
+
+    def where_is(self, name: str, text: str) -> str:
+        """The first row with that cell."""
+        return self.where(self.texts(name).index(text))
 
     def only(self, is_kept: np.ndarray) -> "Table":
-        return replace(
-            self,
-            cells=self.cells[is_kept],
-            origin_of_row=self.origin_of_row[is_kept],
-            positions=self.positions[is_kept],
-            objects={name: cells[is_kept] for name, cells in self.objects.items()},
-        )
+        if is_kept.all():
+            return self
+        origins, positions = self.origin_of_row[is_kept], self.positions[is_kept]
+        return replace(self, frame=self.frame[is_kept], origin_of_row=origins, positions=positions)
 
-    def with_column(self, name: str, texts: Any, order: Sequence[str] | None = None) -> "Table":
-        """`order` lists the column's values, where they are not to be sorted."""
-        cells = self.cells.copy(deep=False)
-        cells[name] = pd.array(texts, dtype=_TEXT)
-        others = {column: names for column, names in self.class_names.items() if column != name}
+    def with_column(self, name: str, texts: Sequence[str] | np.ndarray) -> "Table":
+        frame = self.frame.copy(deep=False)
+        frame[name] = pd.array(texts, dtype=_TEXT)
+        class_names = {column: names for column, names in self.class_names.items() if column != name}
         types = {column: kind for column, kind in self.types.items() if column != name}
-        return replace(self, cells=cells, types=types, class_names=others if order is None else {**others, name: order})
+        return replace(self, frame=frame, types=types, class_names=class_names)
 
-    def values(self, name: str) -> list[Any]:
-        """Texts, or in a column that was kept intact, whatever its cells hold."""
-        return self.objects[name].tolist() if name in self.objects else self.texts(name)
+    def with_class_names(self, class_names: Mapping[str, Sequence[str]] | None = None) -> "Table":
+        """In these columns, or else in its own, a code becomes its name. Hugging Face writes -1 for no label."""
+        table, class_names = self, self.class_names if class_names is None else class_names
+        for column, names in class_names.items():
+            meanings = {"-1": "", **{str(code): name for code, name in enumerate(names)}}
+            codes, spellings = self.distinct(column)
+            named = np.array([meanings.get(value_key(cell), cell) for cell in spellings], object)
+            table = table.with_column(column, named[codes])
+        return replace(table, class_names={**self.class_names, **class_names})
 
-    def expand(self, names: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys(match for name in names for match in self.matches[name]))
-
-    def texts(self, name: str) -> list[str]:
-        return self.cells[name].tolist()
-
-    def complete(
-        self,
-        categories: Sequence[str],
-        texts: Sequence[str] = (),
-        remedy: str | None = "",
-        remedies: Mapping[str, str] | None = None,
-    ) -> "Table":
-        """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them.
-
-        `remedies` has other advice for some columns.
-        """
-        empty = {name: (self.cells[name] == "").to_numpy(bool) for name in texts}
+    def complete(self, categories: Sequence[str], texts: Sequence[str] = (), remedy: str | None = "") -> "Table":
+        """Refuses rows with an empty cell, advising `remedy`; with `remedy=None`, drops and counts them."""
+        empty = {name: self.is_missing(name, is_text=True) for name in texts}
         empty |= {name: self.is_missing(name) for name in categories}
-        for name, mask in empty.items():
-            if mask.any() and remedy is not None:
-                first = int(mask.argmax())
-                numbers = self.cells.index[mask & (self.origin_of_row == self.origin_of_row[first])].tolist()
-                place = f"{self.origin(first).name} {listing(numbers, 5)}"
-                raise UserError(
-                    f"{place}: {name!r} is empty or missing. Fill it in{(remedies or {}).get(name, remedy)}."
-                )
+        if not (empty := {name: mask for name, mask in empty.items() if mask.any()}):
+            return self
+        if remedy is not None:
+            name, mask = next(iter(empty.items()))
+            first = int(mask.argmax())
+            numbers = listing(self.only(mask & (self.origin_of_row == self.origin_of_row[first])).row_numbers, 5)
+            raise UserError(f"{self.origin(first).name} {numbers}: {name!r} is empty or missing. Fill it in{remedy}.")
         dropped = np.logical_or.reduce(list(empty.values()))
         if dropped.all():
             raise UserError(f"{self.where(0)} and every other one has an empty cell.")
-        if dropped.any():
-            causes = ", ".join(f"{name}: {mask.sum():,}" for name, mask in empty.items() if mask.any())
-            log.warning("Dropped %s of %s rows for empty cells (%s).", dropped.sum(), len(self), causes)
+        causes = ", ".join(f"{name}: {mask.sum():,}" for name, mask in empty.items())
+        log.warning("Dropped %s of %s rows for empty cells (%s).", dropped.sum(), len(self), causes)
         return self.only(~dropped)
 
+    def holds_texts(self, name: str) -> bool:
+        return self.frame[name].dtype == _TEXT
+
+    def holds_numbers(self, name: str) -> bool:
+        return self.frame[name].dtype.kind in "iuf"
+
+    def holds_objects(self, name: str) -> bool:
+        return self.frame[name].dtype == object
+
+    def values(self, name: str) -> list[object]:
+        """Texts, or in a column of objects, whatever its cells hold."""
+        return self.frame[name].tolist() if self.holds_objects(name) else list(self.texts(name))
+
+    def texts(self, name: str) -> list[str]:
+        cells = self.frame[name].tolist()
+        return cells if self.holds_texts(name) else list(map(cell_text, cells))
+
+    def distinct(self, name: str) -> tuple[np.ndarray, pd.Series]:
+        """A code for each row, and the text of each code, in the order in which they first occur."""
+        cells = pd.array(self.texts(name), dtype=_TEXT) if self.holds_objects(name) else self.frame[name]
+        codes, values = pd.factorize(cells, use_na_sentinel=False)
+        return codes, pd.Series(values if values.dtype == _TEXT else map(cell_text, values.tolist()), dtype=_TEXT)
+
+    def is_missing(self, name: str, is_text: bool = False) -> np.ndarray:
+        """A text may well say NaN, so with `is_text` only an empty cell is missing."""
+        words = {""} if is_text else ALWAYS_MISSING
+        if self.holds_objects(name):
+            return np.array([isinstance(cell, str) and cell.lower() in words for cell in self.values(name)], bool)
+        if not self.holds_texts(name):
+            return self.frame[name].isna().to_numpy(bool)
+        if is_text:
+            return (self.frame[name] == "").to_numpy(bool)
+        codes, spellings = self.distinct(name)
+        keys = spellings.str.lower()
+        missing, doubtful = keys.isin(words), keys.isin(MISSING_AMONG_NUMBERS)
+        if doubtful.any():
+            others = keys[~missing & ~doubtful]
+            if len(others) and (np.isfinite(self.as_numbers(others)) | others.isin(["true", "false"])).all():
+                missing |= doubtful
+        return missing.to_numpy(bool)[codes]
+
+    def as_numbers(self, texts: pd.Series | Sequence[str]) -> np.ndarray:
+        """NaN for a text that is no number."""
+        cells = pd.Series(texts, dtype=_TEXT)
+        cells = cells if self.separator == "," else cells.str.replace(",", ".", regex=False)
+        try:
+            return cells.replace("", None).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+        except ValueError:  # Arrow is quicker and exact to the last digit, but takes nothing but numbers
+            return pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+
+    def numbers_or_nan(self, name: str) -> np.ndarray:
+        if self.holds_numbers(name):
+            return self.frame[name].to_numpy(float, na_value=np.nan)
+        return self.as_numbers(self.frame[name]) if self.holds_texts(name) else np.full(len(self), np.nan)
+
     def numbers(self, name: str) -> np.ndarray:
-        numbers = self.as_numbers(self.cells[name])
-        if not np.isfinite(numbers).all():
-            first = int(np.isfinite(numbers).argmin())
-            raise UserError(f"{self.where(first)}: {name!r} is {self.cells[name].iloc[first]!r}, not a number.")
-        doubtful = first_ambiguous_number(self.cells[name], self.separator) if self.is_questioned else None
-        if doubtful is not None:
-            cell = self.cells[name].iloc[doubtful]
-            raise UserError(
-                f"{self.where(doubtful)}: {name!r} is {cell!r}, which is ambiguous: it may be {numbers[doubtful]:g} or "
-                f"{numbers[doubtful] * 1000:.0f}. Save the column without marks for thousands, or with four decimals."
-            )
+        numbers = self.numbers_or_nan(name)
+        if len(odd := np.flatnonzero(~np.isfinite(numbers))):
+            raise UserError(f"{self.where(odd[0])}: {name!r} is {self.texts(name)[odd[0]][:60]!r}, not a number.")
+        self.check_marks(name, np.ones(len(self), bool))
         return numbers
 
-    def categories(self, name: str, key_of: Callable[[str], str] | None = None) -> Column:
-        """Spellings that differ only by accident are one value, named by its commonest spelling."""
-        codes, spellings = pd.factorize(self.cells[name])
-        spellings = [tidy(spelling) for spelling in spellings.tolist()]
-        if name in self.stored_values:
-            return Column(name, tuple(self.stored_values[name]), self._stored_codes(name, spellings)[codes])
-        key_of = key_of or self.key_of
-        shown: dict[str, str] = {}
-        for i in np.argsort(-np.bincount(codes), kind="stable"):
-            shown.setdefault(key_of(spellings[i]), spellings[i])
-        keys = sorted(shown, key=lambda key: shown[key].casefold())
-        numbers = self.as_numbers(pd.Series(keys, dtype=_TEXT))
-        if np.isfinite(numbers).all():
-            keys = [keys[i] for i in np.argsort(numbers, kind="stable")]
-        if name in self.class_names:
-            stated = {key_of(value): i for i, value in enumerate(self.class_names[name])}
-            keys.sort(key=lambda key: stated.get(key, len(stated)))
-        rank = {key: i for i, key in enumerate(keys)}
-        recode = np.array([rank[key_of(spelling)] for spelling in spellings], np.int64)
-        return Column(name, tuple(shown[key] for key in keys), recode[codes])
-
-    def _stored_codes(self, name: str, spellings: Sequence[str]) -> np.ndarray:
-        values = list(enumerate(self.stored_values[name]))
-        as_spelt, as_meant = ({key_of(value): code for code, value in values} for key_of in (folded, self.key_of))
-        codes = np.array([as_spelt.get(folded(one), as_meant.get(self.key_of(one), -1)) for one in spellings], np.int64)
-        if (codes < 0).any():
-            raise UserError(DATA_HAS_CHANGED)
-        return codes
-
-    def check_spellings(self, name: str) -> None:
-        """Refuses two spellings that would count as one value, and may be two codes."""
-        if self.is_questioned:
-            _, first = np.unique(pd.factorize(self.cells[name])[0], return_index=True)
-            rows = dict(zip(map(tidy, self.cells[name].iloc[first].tolist()), first.tolist(), strict=True))
-            check_spellings(name, list(rows), lambda i: self.where(list(rows.values())[i]))
+    def check_marks(self, name: str, is_filled: np.ndarray) -> None:
+        """Refuses a number whose mark may set off thousands as well as decimals."""
+        is_written = self.is_questioned and self.holds_texts(name)
+        if is_written and (cell := ambiguous_number(self.frame[name][is_filled], self.separator)):
+            raise UserError(
+                f"{self.where_is(name, cell)}: {name!r} is {cell!r}, which is ambiguous: its mark may set off "
+                "thousands or decimals. Save the column without marks for thousands, or with four decimals."
+            )
 
     def key_of(self, value: str) -> str:
         """`value_key`, where a comma may mark decimals. Before three digits it may set off thousands instead."""
         has_decimal_comma = self.separator != "," and re.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})", value)
         return value_key(value.replace(",", ".") if has_decimal_comma else value)
 
+    def categories(self, name: str, key_of: Callable[[str], str] | None = None) -> Column:
+        """Spellings that differ only by accident are one value, named by its commonest spelling."""
+        codes, written = self.distinct(name)
+        spellings, key_of = list(map(tidy, written.tolist())), key_of or self.key_of
+        if not (values := self.stored_values.get(name)):
+            shown: dict[str, str] = {}
+            for i in np.argsort(-np.bincount(codes), kind="stable"):
+                shown.setdefault(key_of(spellings[i]), spellings[i])
+            keys = sorted(shown, key=lambda key: shown[key].casefold())
+            if np.isfinite(numbers := self.as_numbers(keys)).all():
+                keys = [keys[i] for i in np.argsort(numbers, kind="stable")]
+            stated = {key_of(value): i for i, value in enumerate(self.class_names.get(name, ()))}
+            values = [shown[key] for key in sorted(keys, key=lambda key: stated.get(key, len(stated)))]
+        recode = np.array(codes_of(spellings, values, key_of), np.int64)
+        if (recode < 0).any():
+            raise UserError(DATA_HAS_CHANGED)
+        return Column(name, tuple(values), recode[codes])
+
+    def check_spellings(self, name: str) -> None:
+        """Refuses two spellings that would count as one value, and may be two codes."""
+        if self.is_questioned:
+            written = {tidy(cell): cell for cell in self.distinct(name)[1].tolist()}
+            check_spellings(name, list(written), lambda i: self.where_is(name, list(written.values())[i]))
+
     def pair_ids(self, name: str) -> np.ndarray:
         """For each row, the position of the first row of its pair. A row with an empty cell stands alone."""
-        keys = self.cells[name].str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
-        _, first, codes = np.unique(pd.factorize(keys)[0], return_index=True, return_inverse=True)
-        return np.where(self.is_missing(name), np.arange(len(self)), first[codes])
+        codes, spellings = self.distinct(name)
+        keys = pd.factorize(spellings.str.replace(r"^(\d+)\.0+$", r"\1", regex=True))[0][codes]
+        return np.where(self.is_missing(name), np.arange(len(self)), np.unique(keys, return_index=True)[1][keys])
 
-    def labels(self, name: str, fewest: int = 2) -> Column:
+    def labels(self, name: str) -> Column:
         self.check_spellings(name)
         column = self.categories(name)
-        if not fewest <= len(column.values) <= MAX_CLASSES:
+        if len(column.values) > MAX_CLASSES:
             raise UserError(
                 f"The label column {name!r} has {len(column.values):,} distinct values "
-                f"({listing(column.values, 3)}); it needs from {fewest} to {MAX_CLASSES:,}. Is it the right column?"
+                f"({listing(column.values, 3)}); the limit is {MAX_CLASSES:,}. Is it the right column?"
             )
         return self._questioned(column)
 
     def attribute(self, name: str, continuous: bool = False) -> Column:
         """Continuous if so declared, or if it holds many numbers that are not all whole."""
-        spellings = pd.Series(self.cells[name].unique())
-        distinct = self.as_numbers(spellings)
-        is_real = np.isfinite(distinct).all() and (distinct != distinct.round()).any()
-        if continuous or (is_real and len(distinct) > MOST_JOINT_VALUES and name not in self.stored_values):
+        numbers = self.numbers_or_nan(name)
+        are_numbers, has_many = np.isfinite(numbers).all(), not self.holds_objects(name)
+        has_many = has_many and self.frame[name].nunique() > MOST_JOINT_VALUES
+        seems_real = has_many and are_numbers and (numbers != numbers.round()).any()
+        if continuous or (self.stored_values[name] is None if name in self.stored_values else seems_real):
             return Column.continuous(name, self.numbers(name))
-        if len(distinct) > MOST_JOINT_VALUES and not np.isfinite(distinct).all() and are_mostly_decimals(spellings):
-            cell = spellings[int(np.isfinite(distinct).argmin())]
+        if has_many and not are_numbers and self.distinct(name)[1].str.fullmatch(_DECIMAL_WITH_UNIT).mean() > 0.5:
+            row = int(np.isfinite(numbers).argmin())
             log.warning(
-                "%s: %r looks continuous, but %r is no plain number, so each of its %d values counts on its own. "
+                "%s: %r looks continuous, but %r is no plain number, so each of its values counts on its own. "
                 "Save it without units or marks for thousands.",
-                *(self.where(int((self.cells[name] == cell).argmax())), name, cell, len(distinct)),
+                *(self.where(row), name, self.texts(name)[row]),
             )
         self.check_spellings(name)
         return self._questioned(self.categories(name))
@@ -294,63 +318,60 @@ class Table:
     def _questioned(self, column: Column) -> Column:
         if self.is_questioned:
             check_twins(column, self.where)
-        warn_of_odd_values(column, self.as_numbers(pd.Series(column.values, dtype=_TEXT)), self.where)
+        warn_of_odd_values(column, self.as_numbers(column.values), self.where)
         return column
 
-    def as_numbers(self, texts: pd.Series) -> np.ndarray:
-        """NaN for a text that is no number."""
-        if self.separator != ",":
-            texts = texts.str.replace(",", ".", regex=False)
-        try:
-            return texts.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        except ValueError:
-            return pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
 
-    def is_missing(self, name: str) -> np.ndarray:
-        codes, spellings = pd.factorize(self.cells[name])
-        keys = pd.Series(spellings).str.lower()
-        missing, doubtful = keys.isin(ALWAYS_MISSING), keys.isin(MISSING_AMONG_NUMBERS)
-        if doubtful.any():
-            others = keys[~missing & ~doubtful]
-            if len(others) and (np.isfinite(self.as_numbers(others)) | others.isin(["true", "false"])).all():
-                missing |= doubtful
-        return missing.to_numpy(bool)[codes]
+def _array(cells: Cells) -> np.ndarray | pd.api.extensions.ExtensionArray:
+    """A column as a table holds it. Only texts and objects are looked at one by one."""
+    if isinstance(cells, pa.Array):
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode().dictionary_encode(null_encoding="encode")  # without unused values
+            return _array(cells.dictionary).take(cells.indices.to_numpy())
+        if pa.types.is_primitive(cells.type):
+            cells = pd.Series(pd.arrays.ArrowExtensionArray(cells))
+        elif pa.types.is_floating(getattr(cells.type, "value_type", pa.null())):  # vectors
+            cells = cells.to_numpy(zero_copy_only=False)
+    if isinstance(cells, pd.Series):
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            return _array([*cells.cat.categories, ""]).take(cells.cat.codes.to_numpy())
+        if cells.dtype.kind in "fiubMm":
+            return cells.to_numpy(float, na_value=np.nan) if cells.dtype.kind == "f" else cells.array
+    held = [cell_text(cell) if isinstance(cell, str) else _text_or_object(cell) for cell in as_python(cells)]
+    return pd.array(held, dtype=_TEXT) if set(map(type, held)) <= {str} else np.fromiter(held, object)
 
 
-def _joined(tables: list[Table]) -> Table:
-    first = tables[0]
+def _text_or_object(cell: object) -> object:
+    if isinstance(cell, list) and set(map(type, cell)) == {float}:  # such a list takes four times the memory
+        return np.array(cell)
+    is_plain = isinstance(cell, os.PathLike) or (pd.api.types.is_scalar(cell) and not isinstance(cell, bytes))
+    return cell_text(cell) if is_plain else cell
+
+
+def _concatenated(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """A column whose type differs between them is spelt out."""
+    if len(frames) == 1:
+        return frames[0]
+    types = pd.DataFrame([frame.dtypes for frame in frames]).astype(str)
+    mixed = types.columns[types.nunique() > 1]
+    whole = pd.concat([frame.astype(dict.fromkeys(mixed, object)) if len(mixed) else frame for frame in frames])
+    for name in mixed:
+        whole[name] = _array(whole[name].tolist())
+    return whole
+
+
+def _joined(tables: Sequence[Table]) -> Table:
+    first, sizes = tables[0], list(map(len, tables))
     for other in tables[1:]:
-        if differing := sorted(set(first.cells) ^ set(other.cells)):
+        if differing := sorted(set(first.names) ^ set(other.names)):
             raise UserError(f"Only one of {first.where(0)} and {other.where(0)} has the column {listing(differing)}.")
         if other.class_names != first.class_names:
             raise UserError(f"{first.where(0)} and {other.where(0)} name their classes differently. Save them alike.")
-    if len(tables) == 1:
-        return first
-
-    def objects(name: str) -> np.ndarray:
-        return np.fromiter((cell for table in tables for cell in table.values(name)), object)
-
-    sizes = list(map(len, tables))
     return replace(
         first,
-        cells=pd.concat([table.cells for table in tables]),
+        frame=_concatenated([table.frame for table in tables]),
         origins=[table.origins[0] for table in tables],
         origin_of_row=np.repeat(np.arange(len(tables), dtype=np.int32), sizes),
         positions=np.arange(sum(sizes)),
-        objects={name: objects(name) for name in {name for table in tables for name in table.objects}},
         separator=next((table.separator for table in tables if table.separator != ","), ","),
     )
-
-
-def code_of(value: str, values: Sequence[str], what: str) -> int:
-    for key_of in (folded, value_key):  # as it is spelt, or else as it is meant
-        keys = [key_of(name) for name in values]
-        if key_of(value) in keys:
-            return keys.index(key_of(value))
-    raise unknown(what, value, values)
-
-
-def split_names(names: str | Sequence[str] | None) -> list[str]:
-    """The columns in an option such as `attribute=a,b`."""
-    parts = names.split(",") if isinstance(names, str) else names or []
-    return [part.strip() for part in parts if part.strip()]

@@ -84,9 +84,8 @@ class TextFile:
             check_to_the_end(path, file)  # so that a damaged file is refused before any row is used
         self.encoding = encoding or self._detected(start)
 
-    def lines(self, limit: int | None = None, as_written: bool = False) -> Iterator[str]:
+    def lines(self, limit: int = MAX_LINE_CHARACTERS, as_written: bool = False) -> Iterator[str]:
         """Each ends in \\n, or with `as_written` as it does in the file."""
-        limit = limit or MAX_LINE_CHARACTERS
         with self._opened("" if as_written else None) as text:
             for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
                 if len(line) > limit:
@@ -96,6 +95,13 @@ class TextFile:
     def start(self) -> str:
         with self._opened() as text:
             return text.read(4096).removeprefix(_BYTE_ORDER_MARK)
+
+    def whole(self, limit: int) -> str:
+        whole = io.StringIO()
+        for line in self.lines(limit):
+            if whole.write(line) and whole.tell() > limit:
+                raise UserError(f"{self.path} is over the limit of {limit:,} characters for one document.")
+        return whole.getvalue()
 
     @contextmanager
     def _opened(self, newline: str | None = None) -> Iterator[IO[str]]:

@@ -1,32 +1,48 @@
 """What a run decides about its data, kept as facts: a stored run is given them again, and decides nothing anew."""
 
+import hashlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from cdplugin.core.errors import UserError
-from cdplugin.core.rows import Column, Rows
-from cdplugin.data.attributes import attribute_column
+from cdplugin.core.rows import Rows
+from cdplugin.data.examples import Examples
 from cdplugin.data.features import FeatureEncoding
-from cdplugin.data.recoding import with_class_names
-from cdplugin.data.splits import first_alike, stratified_splits
+from cdplugin.data.spellings import code_of
+from cdplugin.data.splits import (
+    SEVENTY_TEN_TWENTY,
+    TOLERATED_SHARE,
+    first_alike,
+    linked_units,
+    plant_shortcut,
+    stratified_splits,
+)
 from cdplugin.data.tables import DATA_HAS_CHANGED, Table
 from cdplugin.data.words import CUE_PATTERN
-from cdplugin.datasets.interface import Dataset
-from cdplugin.datasets.table_splits import SplitRequest, strata_of, table_splits, what_is_asked
+from cdplugin.datasets.interface import Dataset, input_kind
 from cdplugin.editors.base import Editor
-from cdplugin.editors.names import editor_named
-from cdplugin.editors.pairs import LARGEST_LISTED_SET
+from cdplugin.editors.names import editor_for
+from cdplugin.editors.rewrites import LARGEST_LISTED_SET
 
 _LETTERS = {"train": "t", "val": "v", "test": "e", "id_test": "i", "": "-"}
+_TITLES = {"train": "training", "val": "validation", "test": "test"}
+_A_FIFTH = ["train", "test", *["train"] * 3]
+_AN_EIGHTH = ["train", "val", *["train"] * 6]
+
+log = logging.getLogger(__name__)
 
 
 class Preparation:
     """`facts` is the `preparation` of run.json (docs/formats.md). Whatever it lacks is decided, and added to it."""
 
     tries_every_edit = True  # in a flipped split, where an editor lists several for one context
+    drops_repeats = True  # from splits that the data gives
+    tolerance = TOLERATED_SHARE
 
     def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
         self.facts = dict(stored or {})
@@ -35,39 +51,23 @@ class Preparation:
     def table(self, table: Table) -> Table:
         """With its classes' names. A stored run's digest vouches for its cells, so they are not questioned again."""
         names = self._fact("class_names", lambda: dict(table.class_names))
-        if not names.keys() <= set(table.cells):
+        if not names.keys() <= set(table.names):
             raise UserError(DATA_HAS_CHANGED)
-        return with_class_names(replace(table, is_questioned=not self._is_stored), names)
+        return replace(table, is_questioned=not self._is_stored).with_class_names(names)
 
-    def columns(self, table: Table, label: str, attributes: Sequence[str], real: Sequence[str]) -> list[Column]:
-        """The label's and then each attribute's."""
-        stored = self.facts.get("values", {})
-        table = replace(table, stored_values={name: values for name, values in stored.items() if values})
-        continuous = {*real, *(name for name, values in stored.items() if not values)}
-        columns = [table.labels(label), *(attribute_column(table, name, name in continuous) for name in attributes)]
+    def settled(self, examples: Examples) -> Examples:
+        """With the values of the label and of each attribute in the run's order."""
+        examples = replace(examples, table=replace(examples.table, stored_values=self.facts.get("values", {})))
+        examples.check_learnable()
+        columns = filter(None, [examples.labels, *examples.attributes])
         self.facts["values"] = {c.name: list(c.values) if c.numbers is None else None for c in columns}
-        return columns
+        return examples
 
     def word_pattern(self) -> str:
         return self._fact("word_pattern", lambda: CUE_PATTERN)
 
-    def pairs(self, table: Table, column: str) -> np.ndarray:
-        """For each row, the first row of its pair."""
-        return table.pair_ids(column)
-
     def largest_listed_set(self) -> int:
         return self._fact("largest_listed_set", lambda: LARGEST_LISTED_SET)
-
-    def splits(self, table: Table, rows: Rows, request: SplitRequest) -> np.ndarray:
-        """Each row's, or "" for one that is left out."""
-
-        def letters() -> str:
-            return "".join(map(_LETTERS.__getitem__, self.new_splits(table, rows, request).tolist()))
-
-        asked, names = what_is_asked(table, request), {letter: name for name, letter in _LETTERS.items()}
-        if self._fact("splits_asked", lambda: asked) != asked or len(self._fact("splits", letters)) != len(table):
-            raise UserError(DATA_HAS_CHANGED)
-        return np.array([names[letter] for letter in self.facts["splits"]], "U7")
 
     def encoding(self, table: Table, columns: Sequence[str], is_train: np.ndarray) -> FeatureEncoding:
         encoding = FeatureEncoding(self._fact("features", lambda: self.new_encoding(table, columns, is_train).columns))
@@ -76,20 +76,124 @@ class Preparation:
         return encoding
 
     def editor(self, name: str, dataset: Dataset) -> Editor:
-        return editor_named(name, dataset)
+        return editor_for(name, input_kind(dataset), dataset.rows, dataset.editor)
 
     def rows_to_refit_on(self, val: Rows) -> np.ndarray:
         """Marks half of validation."""
-        return stratified_splits(val.group.codes, np.random.default_rng(0), val.id, ["val", "refit"]) == "refit"
+        rng = np.random.default_rng(0)
+        return stratified_splits(val.group.codes, rng, val.id, ["val", "refit"], self.tolerance) == "refit"
 
-    def new_splits(self, table: Table, rows: Rows, request: SplitRequest) -> np.ndarray:
-        # Strata are dealt in the order in which they first occur, so what the classes are called moves no row.
-        return table_splits(table, rows, first_alike(strata_of(rows).tolist()), request)
+    def splits(self, examples: Examples, rows: Rows, pairs: np.ndarray) -> np.ndarray:
+        """Each row's, or "" for one that is left out. `pairs` points each row to the first of its pair."""
+        given, together = examples.given_splits(), map(examples.table.pair_ids, examples.columns["keep_together"])
+        # What the data itself says of its splits. A stored run's own splits would hide a change in it.
+        stated = [column.tolist() for column in (given, *together) if column is not None]
+        asked = hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
+        if self._fact("splits_asked", lambda: asked) != asked:
+            raise UserError(DATA_HAS_CHANGED)
+        letters = self._fact("splits", lambda: "".join(_LETTERS[s] for s in self._dealt(examples, rows, pairs, given)))
+        if len(letters) != len(examples):
+            raise UserError(DATA_HAS_CHANGED)
+        names = {letter: name for name, letter in _LETTERS.items()}
+        return np.array([names[letter] for letter in letters], "U7")
+
+    def ids(self, table: Table, column: str) -> np.ndarray:
+        """For each row, the first row that has its value."""
+        return table.pair_ids(column)
+
+    def copies(self, examples: Examples) -> np.ndarray:
+        return np.arange(len(examples)) if examples.spec.allow_repeats else examples.copies()
+
+    def order_of_strata(self, strata: np.ndarray) -> np.ndarray:
+        """That in which they first occur, so that what the classes are called moves no row."""
+        return first_alike(strata.tolist())
 
     def new_encoding(self, table: Table, columns: Sequence[str], is_train: np.ndarray) -> FeatureEncoding:
         return FeatureEncoding.fit(table, columns, is_train)
+
+    def _dealt(self, examples: Examples, rows: Rows, pairs: np.ndarray, splits: np.ndarray | None) -> np.ndarray:
+        spec, table, copies = examples.spec, examples.table, self.copies(examples)
+        firsts = {name: self.ids(table, name) for name in examples.columns["keep_together"]}
+        units, rng = linked_units(pairs, copies, *firsts.values()), np.random.default_rng(spec.data_seed)
+        strata = rows.y * len(rows.z.values) + rows.z.codes
+        # Each split gets its share of the rows whose attribute is known.
+        strata = self.order_of_strata(strata if rows.is_known is None else 2 * strata + rows.is_known)
+
+        def deal(among: np.ndarray, pattern: Sequence[str]) -> np.ndarray:
+            return stratified_splits(strata[among], rng, units[among], pattern, self.tolerance)
+
+        if splits is None:
+            splits = deal(np.arange(len(table)), SEVENTY_TEN_TWENTY)
+            if n_repeats := (copies != np.arange(len(table))).sum():
+                log.info("%d rows repeat an earlier input, and stay in its split (see allow_repeats).", n_repeats)
+            if firsts and len(np.unique(splits)) < len(_TITLES):
+                raise UserError(
+                    f"keep_together={','.join(firsts)} joins the rows into {len(np.unique(units))} set(s), too few to "
+                    "fill the training, validation and test splits. Choose a column with more values."
+                )
+        else:
+            _check_whole(table, splits, pairs, firsts)
+            if self.drops_repeats:
+                _drop_repeats(splits, linked_units(pairs, copies), rows)
+            if "test" not in splits and not spec.split:
+                splits[splits == "train"] = deal(splits == "train", _A_FIFTH)
+                log.warning("No file holds test rows, so a fifth of the training rows serve as those.")
+            if "val" not in splits:
+                splits[splits == "train"] = deal(splits == "train", _AN_EIGHTH)
+                log.warning("No row is marked as validation, so an eighth of the training rows serve as it.")
+        if spec.holdout is not None:
+            _hold_out(splits, rows, units, spec.holdout)
+        if spec.correlation is not None:
+            train = np.flatnonzero(splits == "train")
+            kept = train[plant_shortcut(rows.y[train], rows.z.codes[train], rows.classes, spec.correlation, rng)]
+            splits[np.setdiff1d(train, kept)] = ""
+            log.info("correlation=%g keeps %d of %d training rows.", spec.correlation, len(kept), len(train))
+        return splits
 
     def _fact(self, name: str, decide: Callable[[], Any]) -> Any:
         if name not in self.facts:
             self.facts[name] = decide()
         return self.facts[name]
+
+
+def _check_whole(table: Table, splits: np.ndarray, pairs: np.ndarray, firsts: Mapping[str, np.ndarray]) -> None:
+    if len(torn := np.flatnonzero(splits != splits[pairs])):
+        raise UserError(f"{table.where(torn[0])}: this row and its pair are in different splits.")
+    for name, first in firsts.items():
+        if len(torn := np.flatnonzero(splits != splits[first])):
+            raise UserError(
+                f"{table.where(torn[0])}: keep_together={name} cannot hold, since the given splits put "
+                f"{table.texts(name)[torn[0]][:60]!r} in {splits[first[torn[0]]]} and in {splits[torn[0]]}. "
+                "Move those rows, or drop keep_together or the given splits."
+            )
+
+
+def _drop_repeats(splits: np.ndarray, units: np.ndarray, rows: Rows) -> None:
+    """A model that has met a row is flattered by it. The later split stays whole, since it is what gets reported."""
+    for earlier, later in combinations(_TITLES, 2):
+        is_own = splits == earlier
+        repeats = is_own & np.isin(units, units[splits == later])
+        if lost := sorted(set(rows.y[is_own].tolist()) - set(rows.y[is_own & ~repeats].tolist())):
+            raise UserError(
+                f"Every {_TITLES[earlier]} row with the label {rows.classes[lost[0]]!r} repeats a {_TITLES[later]} "
+                "row, so the scores would measure memory. Give splits of different rows. If equal inputs really are "
+                "different cases, add allow_repeats=true."
+            )
+        if repeats.any():
+            splits[repeats] = ""
+            log.warning(
+                "Left out %d %s rows that repeat a %s row, and would flatter the scores.",
+                *(repeats.sum(), _TITLES[earlier], _TITLES[later]),
+            )
+
+
+def _hold_out(splits: np.ndarray, rows: Rows, units: np.ndarray, value: str) -> None:
+    """Makes one attribute value the test split."""
+    if len(rows.attributes) > 1:
+        raise UserError("holdout needs a single attribute column: the domain.")
+    is_new = rows.z.codes == code_of(value, rows.z.values, "holdout value")
+    leaks = np.isin(units, units[is_new]) & ~is_new
+    if leaks.any():
+        log.warning("Left out %d rows that repeat or belong with a row of the held-out domain.", leaks.sum())
+    splits[splits == "test"] = "id_test"
+    splits[is_new], splits[leaks] = "test", ""

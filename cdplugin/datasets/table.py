@@ -1,30 +1,31 @@
 """The user's own data as a dataset."""
 
+import hashlib
+import inspect
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.options import Count, Index, Missing, Probability, Share
-from cdplugin.core.rows import Rows
-from cdplugin.data.attributes import continuous_among, no_attribute, with_columns_of, words_column, words_in
-from cdplugin.data.examples import column_names, table_inputs
-from cdplugin.data.formats.source import Reading
-from cdplugin.data.kinds import KINDS, TEXT
-from cdplugin.data.layouts import Part, parts_of
+from cdplugin.core.rows import Column, Rows
+from cdplugin.data.examples import Examples, no_attribute
+from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR
 from cdplugin.data.masks import MaskedImages, masks_of_table
-from cdplugin.data.recoding import recoded
-from cdplugin.data.records import folded
+from cdplugin.data.spec import TABLE_OPTIONS, TableSpec
+from cdplugin.data.spellings import folded
 from cdplugin.data.tables import Table
+from cdplugin.data.words import has_any
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.datasets.table_splits import SplitRequest
 from cdplugin.editors.backgrounds import BackgroundEditor
-from cdplugin.editors.pairs import pair_editor
+from cdplugin.editors.rewrites import pair_editor
+
+log = logging.getLogger(__name__)
 
 
 class TableDataset(AttributeDataset):
@@ -34,141 +35,98 @@ class TableDataset(AttributeDataset):
     def defaults(options: Mapping[str, Any]) -> dict[str, Any]:
         return dict(next((kind for kind in KINDS.values() if options.get(kind.option)), TEXT).defaults)
 
-    def __init__(
-        self,
-        root_dir: str = "data",
-        preparation: Preparation | None = None,
-        *,
-        path: str | pd.DataFrame,
-        label: str,
-        attribute: str | None = None,
-        text: str | None = None,
-        image: str | None = None,
-        features: str | None = None,
-        attribute_words: str | None = None,
-        attribute_path: str | None = None,
-        continuous: str | None = None,
-        label_map: str | dict[Any, Any] | None = None,
-        threshold: Share | None = None,
-        split: str | None = None,
-        val_path: str | pd.DataFrame | None = None,
-        test_path: str | pd.DataFrame | None = None,
-        keep_together: str | None = None,
-        allow_repeats: bool = False,
-        pair: str | None = None,
-        contexts: str | None = None,
-        masks: str | None = None,
-        holdout: str | None = None,
-        correlation: Probability | None = None,
-        missing: Missing = "error",
-        missing_attribute: Literal["error", "keep"] = "error",
-        encoding: str | None = None,
-        header: bool = True,
-        min_group_size: Count | None = None,
-        data_seed: Index = 0,
-    ) -> None:
-        parts = _parts(path, val_path, test_path, split)
-        reading = Reading(encoding, header, finds_every_key="*" in f"{features}{attribute}")
-        inputs = table_inputs(text, image, features, parts[0], reading, root_dir)
-        self.preparation = preparation = preparation or Preparation()
-        voting, together = (column_names(option, parts[0], reading) for option in (contexts, keep_together))
-        own_attributes = [] if attribute_path else column_names(attribute, parts[0], reading)
-        others = [name for name in (split, pair, *voting, *together) if name]
-        wanted = [*inputs.columns, label, *own_attributes, *others]
-        if masks is not None and (pair or not image):
+    def __init__(self, root_dir: str = "data", preparation: Preparation | None = None, **options: Any) -> None:
+        spec, preparation = TableSpec(**options), preparation or Preparation()
+        if spec.masks is not None and (spec.pair or not spec.image):
             raise UserError("masks= makes the editor of a table of images. It needs image=COLUMN, and no pair=.")
-        optional = [masks] if masks else []  # it may be a folder instead
-        table = Table.of_parts(parts, wanted, optional, reading, [*inputs.intact, *optional])
-        if attribute_path:
-            table, names = with_columns_of(attribute_path, attribute, table, label)
-        else:
-            names = table.expand(own_attributes)
-        table = preparation.table(table)
+        examples = preparation.settled(Examples.read(spec, root_dir=root_dir, prepare=preparation.table))
+        inputs, table, attributes = examples.inputs, examples.table, list(examples.attributes)
+        assert inputs is not None and examples.labels is not None
+        if spec.attribute_words is not None:
+            attributes.append(_words_column(table, spec, inputs.columns, preparation.word_pattern()))
+        rows = Rows.build(examples.labels, attributes or [no_attribute(len(table))])
+        for name in ("pair", "contexts", "holdout", "correlation"):
+            if options.get(name) is not None and rows.is_known is not None:
+                raise UserError(f"{name} needs an attribute on every row. Give one, or drop {name}.")
+        pairs = _checked_pairs(table, spec.pair, rows, preparation) if spec.pair else np.arange(len(table))
+        splits = preparation.splits(examples, rows, pairs)
 
-        real = continuous_among(names, continuous, label)
-        filled = inputs.settle_columns(table, label, names, table.expand(others))
-        remedy = None if missing == "drop" else ", or add missing=drop to leave such rows out"
-        required = [label, *([] if missing_attribute == "keep" else names), *([split] if split else [])]
-        advice = dict.fromkeys(names, f"{remedy}, or missing_attribute=keep to have their attribute inferred")
-        table = table.complete(required, filled, remedy, advice)
-        final, n_unmapped = recoded(table, label, [name for name in names if name not in real], threshold, label_map)
-        table = table.only(np.isin(table.positions, final.positions))  # a feature keeps its shares
-        labels, *attributes = preparation.columns(final, label, names, real)
-        if attribute_words is not None:
-            if not text:
-                raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN.")
-            attributes.append(words_column(table, attribute_words, inputs.columns, preparation.word_pattern()))
-        rows = Rows.build(labels, attributes or [no_attribute(len(table))])
-        _check_complete(rows, pair=pair, contexts=contexts, holdout=holdout, correlation=correlation)
-
-        alone, copies = np.arange(len(table)), inputs.copies(table)
-        pairs = _checked_pairs(preparation.pairs(table, pair), table, pair, rows) if pair else alone
-        request = SplitRequest(
-            column=split,
-            pairs=pairs,
-            copies=alone if allow_repeats else copies,
-            together=table.expand(together),
-            features=inputs.columns if features else (),
-            holdout=holdout,
-            correlation=correlation,
-            seed=data_seed,
+        if inputs.kind is FEATURES:
+            inputs = replace(inputs, encoding=preparation.encoding(examples.uncut, inputs.columns, splits == "train"))
+        cells, kept = (
+            inputs.cells(examples.uncut) if inputs.encoding else examples.cells(),
+            np.flatnonzero(splits != ""),
         )
-        splits = preparation.splits(table, rows, request)
-        kept, cells = np.flatnonzero(splits != ""), inputs.cells(table, splits == "train", preparation.encoding)
-        used, self._kind = rows.take(kept), inputs.kind
-        self.input_digest, self.stored_images = inputs.stored(kept)
+        used, self._kind, self.preparation = rows.take(kept), inputs.kind, preparation
         super().__init__(
             [cells[row] for row in kept],
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],
-            editor=pair_editor(cells, pairs, rows.z.codes, self._kind, preparation.largest_listed_set())
-            if pair
-            else None,
             pairs=table.positions[pairs[kept]],
-            min_group_size=min_group_size,
+            min_group_size=spec.min_group_size,
         )
-        self.notes |= inputs.notes
-        self.notes["label_type"] = final.types.get(label)
-        if attribute_words is not None and not names and self._kind is TEXT:
-            self.contexts_of = partial(words_in, attribute_words, inputs.columns, preparation.word_pattern())
-        if label_map is not None:
-            self.notes["dropped_by_label_map"] = n_unmapped
-        if masks is not None:
-            mask_cells = masks_of_table(table.only(splits != ""), masks, self.inputs)
-            images = MaskedImages(self.stored_images or self.inputs, mask_cells, root_dir)
+        if inputs.kind is IMAGE:
+            keys, self.stored_images = examples.images
+            self.input_digest = hashlib.sha256(b"".join(keys[row] for row in kept)).digest()
+            if self.stored_images:
+                self.stored_images.paths = list(self.inputs)
+        if inputs.kind is TEXT_PAIR:
+            self.notes["input_columns"] = list(inputs.columns)
+        if inputs.encoding:
+            self.notes["features"] = inputs.encoding.columns
+        self.notes["label_type"] = table.types.get(examples.labels.name)
+        if spec.label_map is not None:
+            self.notes["dropped_by_label_map"] = examples.n_unmapped
+
+        if spec.pair:
+            self.editor = pair_editor(cells, pairs, rows.z.codes, inputs.kind, preparation.largest_listed_set())
+        if spec.masks is not None:
+            masks = masks_of_table(table.only(splits != ""), spec.masks, self.inputs)
+            images = MaskedImages(self.stored_images or self.inputs, masks, root_dir)
             self.editor = BackgroundEditor(images, self.rows, self.split_array)
-        if contexts:
-            votes = _votes(table, table.expand(voting), rows.z.values)
+        if spec.attribute_words is not None and len(attributes) == 1 and inputs.kind is TEXT:
+            self.contexts_of = partial(_words_in, spec.attribute_words, inputs.columns, preparation.word_pattern())
+        if spec.contexts:
+            votes = _votes(examples.uncut, examples.columns["contexts"], rows.z.values)
             self.context_model = ColumnContexts(votes[kept], rows.take(np.flatnonzero(splits == "train")).counts())
 
     def get_input(self, idx: int) -> Any:
         return self._kind.load(self.inputs[idx])
 
 
-def _parts(path: Any, val_path: Any, test_path: Any, split_column: str | None) -> list[Part]:
-    parts = parts_of(path)
-    for split, data in (("val", val_path), ("test", test_path)):
-        if data is None:
-            continue
-        if split_column:
-            raise UserError(f"split={split_column} and {split}_path both say where rows belong. Drop one.")
-        own = parts_of(data)
-        if any(part.split == split for part in parts) or len({part.split for part in own}) > 1:
-            raise UserError(
-                f"With {split}_path, it and path must each hold one split. Give their own files or folders."
-            )
-        parts += [part._replace(split=split) for part in own]
-    return parts
+def _signature() -> inspect.Signature:
+    """Options are checked and listed by their dataset's signature, so this one spells out the fields of TableSpec."""
+    own, fields = inspect.signature(TableDataset.__init__).parameters, dict(inspect.signature(TableSpec).parameters)
+    fields["label"] = fields["label"].replace(default=inspect.Parameter.empty, annotation=str)
+    return inspect.Signature([*list(own.values())[:-1], *(fields[name] for name in TABLE_OPTIONS)])
 
 
-def _check_complete(rows: Rows, **options: Any) -> None:
-    for name, value in options.items():
-        if value is not None and rows.is_known is not None:
-            raise UserError(f"{name} needs an attribute on every row. Give one, or drop {name}.")
+TableDataset.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
 
 
-def _checked_pairs(pairs: np.ndarray, table: Table, column: str, rows: Rows) -> np.ndarray:
+def _words_column(table: Table, spec: TableSpec, columns: Sequence[str], pattern: str) -> Column:
+    if not spec.text:
+        raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN.")
+    found, absent = has_any(spec.attribute_words or "", columns, list(map(table.texts, columns)), pattern)
+    if found.all() or not found.any():
+        raise UserError(
+            f"{'Every' if found.any() else 'No'} row has one of attribute_words={spec.attribute_words}, so they tell "
+            "no rows apart. They are matched as whole words, in any letter case."
+        )
+    if absent:
+        log.warning("attribute_words lists %s, which no row has.", listing(absent))
+    log.info("%d of %d rows have one of attribute_words.", found.sum(), len(found))
+    return Column("has_words", ("no", "yes"), found.astype(np.int64))
+
+
+def _words_in(listed: str, columns: Sequence[str], pattern: str, texts: Sequence[str]) -> np.ndarray:
+    """The same codes for other texts, such as edited ones."""
+    return has_any(listed, columns, [texts], pattern)[0].astype(np.int64)
+
+
+def _checked_pairs(table: Table, column: str, rows: Rows, preparation: Preparation) -> np.ndarray:
+    pairs = preparation.ids(table, column)
     if len(changed := np.flatnonzero(rows.y != rows.y[pairs])):
         raise UserError(
             f"{table.where(changed[0])}: the label changes within the pair {table.texts(column)[changed[0]]!r}. "

@@ -17,7 +17,7 @@ from tests.support import shell
 
 
 def warnings_for(values, caplog):
-    Table.of_arrays({"y": np.resize(np.array(values, object), 60)}).labels("y")
+    Table.read({"y": np.resize(np.array(values, object), 60)}, ["y"]).labels("y")
     return " ".join(caplog.messages)
 
 
@@ -128,7 +128,7 @@ def test_only_the_wanted_columns_of_parquet_are_unpacked(monkeypatch):
 def test_a_parquet_row_is_blank_only_if_its_unread_cells_are_too():
     columns = {"y": [0, None, 1, None], "z": ["a", " ", "b", None], "note": [{"k": 1}, None, None, {"k": 2}]}
     pd.DataFrame(columns).to_parquet("a.parquet")
-    assert Table.read("a.parquet", ["y", "z"]).cells.index.tolist() == [1, 3, 4]
+    assert Table.read("a.parquet", ["y", "z"]).row_numbers == [1, 3, 4]
 
 
 def test_memory_follows_the_rows_and_not_the_possible_groups():
@@ -142,8 +142,8 @@ def test_memory_follows_the_rows_and_not_the_possible_groups():
 
 @pytest.mark.parametrize("spelling", ["{:,.2f}", "{:.1f} kg", "${:.2f}"])
 def test_numbers_that_cannot_be_read_as_a_continuous_attribute_get_a_warning(spelling, caplog):
-    table = Table.of_arrays(
-        {"price": [spelling.format(31.7 * i) for i in range(60)], "id": [f"u{i}" for i in range(60)]}
+    table = Table.read(
+        {"price": [spelling.format(31.7 * i) for i in range(60)], "id": [f"u{i}" for i in range(60)]}, ["*"]
     )
     assert len(table.attribute("id").values) == 60 and not caplog.text
     assert len(table.attribute("price").values) == 60 and "looks continuous" in caplog.text

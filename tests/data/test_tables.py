@@ -196,9 +196,9 @@ def test_an_empty_cell_is_an_error_with_its_line_unless_dropped(column, value, c
 
 
 def test_numbers_sort_as_numbers_and_classes_are_limited():
-    assert Table.of_arrays({"y": [10, 9.0, "9", 2]}).labels("y").values == ("2", "9", "10")
+    assert Table.read({"y": [10, 9.0, "9", 2]}, ["y"]).labels("y").values == ("2", "9", "10")
     with pytest.raises(UserError, match="10,001 distinct"):
-        Table.of_arrays({"y": range(10_001)}).labels("y")
+        Table.read({"y": range(10_001)}, ["y"]).labels("y")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from cdplugin import UserError, audit, get_dataset
-from cdplugin.data.records import value_key
+from cdplugin.data.spellings import value_key
 from tests.support import review_rows
 
 
@@ -48,7 +48,7 @@ def test_stars_become_classes_and_the_rest_is_counted(label_map, stars, caplog):
         ({"label_map": "1-3:bad,3-5:good"}, "gives 3 more than one class"),
         ({"label_map": "bad,good"}, "as in 1-2:bad"),
         ({"label_map": "low:bad,high:good"}, "none of the values of 'rating': 1, 2"),
-        ({"label_map": "1-5:fine"}, "1 distinct values"),
+        ({"label_map": "1-5:fine"}, "has one value"),
         ({"threshold": 0.5}, "neither the label nor an attribute"),
         ({"threshold": 50}, "at most 1"),
     ],

@@ -1,20 +1,20 @@
 """The splits and the preprocessing of a format 1 run. It stored neither, so they are worked out as they were then."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cdplugin.core.rows import MOST_JOINT_VALUES, Column, Rows
+from cdplugin.core.rows import MOST_JOINT_VALUES
+from cdplugin.data.examples import Examples
 from cdplugin.data.features import FeatureEncoding, category_column, holds_vectors, numbers_or_categories, values_in
-from cdplugin.data.records import folded
-from cdplugin.data.splits import TOLERATED_SHARE, first_alike, stratified_splits
+from cdplugin.data.spellings import folded
+from cdplugin.data.splits import first_alike
 from cdplugin.data.tables import Table
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.datasets.table_splits import SplitRequest, strata_of, table_splits
 from cdplugin.editors.base import Editor
 from cdplugin.runs.upgrade.words import ATTRIBUTE_WORDS_PATTERN, former_editor
 
@@ -22,25 +22,28 @@ from cdplugin.runs.upgrade.words import ATTRIBUTE_WORDS_PATTERN, former_editor
 class FormerPreparation(Preparation):
     """Under a43dcd7, or under 6363c04's `--input_rules 1`, a table was read and dealt more coarsely."""
 
-    tries_every_edit = False
+    tries_every_edit = drops_repeats = False
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         super().__init__(stored)
         self._is_coarse = stored["format_1"]["input_rules"] == 1
-        self._tolerance = math.inf if self._is_coarse else TOLERATED_SHARE
+        if self._is_coarse:
+            self.tolerance = math.inf
 
     def table(self, table: Table) -> Table:
         return super().table(replace(table, class_names={}) if self._is_coarse else table)
 
-    def columns(self, table: Table, label: str, attributes: Sequence[str], real: Sequence[str]) -> list[Column]:
-        if self._is_coarse and "values" not in self.facts:  # +1 and 1 were two values
-            spelt = {name: table.categories(name, folded).values for name in (label, *attributes) if name not in real}
+    def settled(self, examples: Examples) -> Examples:
+        table, label, columns = examples.table, examples.spec.label, examples.columns
+        if self._is_coarse and label and "values" not in self.facts:  # +1 and 1 were two values
+            names = [name for name in (label, *columns["attribute"]) if name not in columns["continuous"]]
             self.facts["values"] = {
                 name: values
-                for name, values in spelt.items()
-                if values != table.categories(name).values and (name == label or len(values) <= MOST_JOINT_VALUES)
+                for name in names
+                if (values := table.categories(name, folded).values) != table.categories(name).values
+                and (name == label or len(values) <= MOST_JOINT_VALUES)
             }
-        return super().columns(table, label, attributes, real)
+        return super().settled(examples)
 
     def word_pattern(self) -> str:
         return self._fact("word_pattern", lambda: ATTRIBUTE_WORDS_PATTERN)
@@ -51,33 +54,25 @@ class FormerPreparation(Preparation):
     def editor(self, name: str, dataset: Dataset) -> Editor:
         return former_editor(name, dataset.rows.z.values) or super().editor(name, dataset)
 
-    def rows_to_refit_on(self, val: Rows) -> np.ndarray:
-        rng = np.random.default_rng(0)
-        return stratified_splits(val.group.codes, rng, val.id, ["val", "refit"], self._tolerance) == "refit"
+    def ids(self, table: Table, column: str) -> np.ndarray:
+        if self._is_coarse:
+            table = table.with_column(column, [text.lower() for text in table.texts(column)])
+        return table.pair_ids(column)
 
-    def pairs(self, table: Table, column: str) -> np.ndarray:
-        return self._with_folded_ids(table, [column]).pair_ids(column)
+    def copies(self, examples: Examples) -> np.ndarray:
+        """Of features, only equal vectors were."""
+        if not (examples.spec.features and examples.inputs):
+            return super().copies(examples)
+        table, columns = examples.uncut, examples.inputs.columns
+        if not (vectors := [values_in(table, _vector(name)) for name in columns if holds_vectors(table, name)]):
+            return np.arange(len(table))
+        return first_alike([row if np.isnan(x).any() else x.tobytes() for row, x in enumerate(np.hstack(vectors))])
 
-    def new_splits(self, table: Table, rows: Rows, request: SplitRequest) -> np.ndarray:
-        copies = _equal_vectors(table, request.features) if request.features else request.copies
-        request = replace(request, copies=copies, drops_repeats=False, tolerance=self._tolerance)
-        return table_splits(self._with_folded_ids(table, request.together), rows, strata_of(rows), request)
+    def order_of_strata(self, strata: np.ndarray) -> np.ndarray:
+        return strata
 
     def new_encoding(self, table: Table, columns: Sequence[str], is_train: np.ndarray) -> FeatureEncoding:
         return FeatureEncoding([_feature(table, name, is_train) for name in columns])
-
-    def _with_folded_ids(self, table: Table, columns: Sequence[str]) -> Table:
-        for column in columns if self._is_coarse else ():
-            table = table.with_column(column, table.cells[column].str.lower())
-        return table
-
-
-def _equal_vectors(table: Table, columns: Sequence[str]) -> np.ndarray:
-    vectors = [values_in(table, _vector(name)) for name in columns if holds_vectors(table, name)]
-    if not vectors:
-        return np.arange(len(table))
-    keys: list[Hashable] = [row if np.isnan(x).any() else x.tobytes() for row, x in enumerate(np.hstack(vectors))]
-    return first_alike(keys)
 
 
 def _vector(name: str) -> dict[str, Any]:
