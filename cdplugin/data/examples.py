@@ -15,7 +15,7 @@ from cdplugin.core.rows import NO_ATTRIBUTE, Column
 from cdplugin.data.formats.delimited import ROW_NAME
 from cdplugin.data.features import FeatureEncoding
 from cdplugin.data.formats import Batch, Reading, Source
-from cdplugin.data.images import load_image
+from cdplugin.data.images import StoredImages, load_image
 from cdplugin.data.kinds import FEATURES, IMAGE, TEXT, TEXT_PAIR, InputKind
 from cdplugin.data.layouts import SPLIT_WORDS, Part, parts_of
 from cdplugin.data.recoding import LabelMap, cut_shares
@@ -23,7 +23,6 @@ from cdplugin.data.records import Records, Wanted
 from cdplugin.data.spec import TableSpec
 from cdplugin.data.spellings import are_vectors, folded, split_names, value_key
 from cdplugin.data.splits import first_alike, first_repeated
-from cdplugin.data.stored_images import StoredImages
 from cdplugin.data.tables import Table
 from cdplugin.data.writing import unprotect
 

@@ -122,6 +122,12 @@ class FeatureEncoding:
                 log.info("Features of the kind %s: %s.", kind, listing(own))
         return cls(columns)
 
+    @classmethod
+    def unscaled(cls, width: int) -> "FeatureEncoding":
+        """The one column of a dataset that made its vectors by itself."""
+        figures = {"mean": [0.0] * width, "scale": [1.0] * width, "marks_empty": False}
+        return cls([{"name": "features", "kind": "vector", **figures}])
+
     @property
     def names(self) -> list[str]:
         return [column["name"] for column in self.columns]

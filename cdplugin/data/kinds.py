@@ -16,7 +16,7 @@ from scipy import sparse
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Modality
-from cdplugin.data.images import DeferredImage, load_image, upright_rgb
+from cdplugin.data.images import image_key, load_image, upright_rgb
 from cdplugin.data.words import PROBE_PATTERN
 
 TEXT_DEFAULTS = {"transform": "bert", "model": "distilbert-base-uncased"}
@@ -175,9 +175,7 @@ class ImageKind(InputKind):
         return isinstance(x, Image.Image)
 
     def key(self, x: Image.Image) -> bytes:
-        if isinstance(x, DeferredImage) and x.unread_key:
-            return x.unread_key
-        return hashlib.blake2b(f"{x.mode}{x.size}".encode() + x.tobytes(), digest_size=16).digest()
+        return image_key(x)
 
     def preview(self, x: Image.Image) -> dict[str, str]:
         thumbnail, buffer = x.convert("RGB"), io.BytesIO()

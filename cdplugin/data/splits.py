@@ -72,13 +72,16 @@ def linked_units(*links: np.ndarray) -> np.ndarray:
     return connected_components(sparse.coo_array((np.ones(len(edges[0])), edges), (n, n)), directed=False)[1]
 
 
-def is_usual(cells: np.ndarray, share: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """True for a random `share` of each cell's rows. The count is exact, so no group is empty by chance."""
-    usual, shares = np.zeros(len(cells), bool), np.broadcast_to(share, len(cells))
+def planted_attribute(
+    y: np.ndarray, splits: np.ndarray, share: float | np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Equals a label of 0 or 1 in a `share` of its rows in each split: exactly, so no group is empty by chance."""
+    z, cells, shares = 1 - y, np.char.add(splits, y.astype(str)), np.broadcast_to(share, len(y))
     for cell in np.unique(cells):
         rows = rng.permutation(np.flatnonzero(cells == cell))
-        usual[rows[: round(shares[rows[0]] * len(rows))]] = True
-    return usual
+        usual = rows[: round(shares[rows[0]] * len(rows))]
+        z[usual] = y[usual]
+    return z
 
 
 def plant_shortcut(
