@@ -118,7 +118,7 @@ class Examples:
         shares = [*label, *(name for name in attributes if name not in columns["continuous"])]
         final, cut = (table, []) if spec.threshold is None else cut_shares(table, shares, spec.threshold)
         if spec.label_map is not None and spec.label:
-            final = LabelMap(spec.label_map).applied(final, spec.label)
+            final = LabelMap(spec.label_map).mapped(final, spec.label)
         uncut = table.only(np.isin(table.positions, final.positions))
         return cls(spec, inputs, as_read, uncut, final, columns, cut, len(table) - len(final), root_dir)
 
@@ -250,7 +250,7 @@ def chunks(spec: TableSpec, own: Inputs) -> Iterator[Chunk]:
         if not isinstance(part.content, Path) and len(wanted) == 1:  # a folder of files names its own column
             wanted = [(inputs.columns[0], option)]
         hint = "" if own.kind is FEATURES else f"Name the input with --{option}."
-        records = Records(part.content, wanted, (), reading, hint)
+        records = Records(part.content, wanted, (), reading, hint=hint)
         for batch, columns in records.batches():
             yield Chunk(
                 inputs, Table.of_batches(records, [(batch, columns)], part).with_class_names(), records.source, batch
@@ -365,3 +365,47 @@ def _with_attributes_of(path: str, spec: TableSpec, table: Table) -> tuple[Table
             raise UserError(f"{name!r} is a column of {path} and also one that the data uses. Rename one.")
         table = table.with_column(name, beside.texts(name))
     return table, names
+
+
+# Former names, kept until their callers have moved.
+from cdplugin.data.spec import IN_MEMORY  # noqa
+
+column_names = _column_names
+
+
+def text_columns(text: str, part: Part, reading: Reading) -> list[str]:
+    if len(names := _column_names(text, part, reading)) not in (1, 2):
+        raise UserError(f"text={text} names {len(names)} columns. A model reads one text, or a pair.")
+    return names
+
+
+def text_cells(table: Table, columns: Sequence[str]) -> list[Any]:
+    return Inputs(TEXT if len(columns) == 1 else TEXT_PAIR, columns).cells(table)
+
+
+class table_inputs:  # noqa
+    def __init__(self, text: Any, image: Any, features: Any, first: Part, reading: Reading, root_dir: str) -> None:
+        self._spec = TableSpec(
+            path="", text=text, image=image, features=features, encoding=reading.encoding, header=reading.has_header
+        )
+        if (inputs := _inputs(self._spec, first, None)) is None:
+            raise UserError(_ONE_KIND)
+        self._inputs, self.kind, self.columns, self._root_dir = inputs, inputs.kind, inputs.columns, root_dir
+        self.intact: list[str] = []
+
+    def settle_columns(self, table: Table, label: str, attributes: Any, others: Any) -> Any:
+        if self.kind is FEATURES:
+            self._inputs = _features(self._inputs, table, [label], [label, *others])
+            self.columns = self._inputs.columns
+            return []
+        _check_texts(self._inputs, table, [label])
+        return self.columns
+
+    def _examples(self, table: Table) -> Examples:
+        return Examples(self._spec, self._inputs, table, table, table, {}, [], 0, self._root_dir)
+
+    def copies(self, table: Table) -> np.ndarray:
+        return self._examples(table).copies()
+
+    def cells(self, table: Table, is_train: np.ndarray) -> list[Any]:
+        return self._examples(table).cells(is_train)

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ from cdplugin.data.spellings import (
     value_key,
     warn_of_odd_values,
 )
+from cdplugin.data.spellings import code_of, split_names  # noqa  # isort: skip
 
 MAX_CLASSES = 10_000
 DATA_HAS_CHANGED = (
@@ -87,6 +90,7 @@ class Table:
         required: Sequence[Wanted],
         optional: Sequence[str] = (),
         reading: Reading | None = None,
+        intact: object = (),
     ) -> "Table":
         opened = ((Records(part.content, required, optional, reading), part) for part in parts)
         return _joined([cls.of_batches(records, records.batches(), part) for records, part in opened])
@@ -112,6 +116,36 @@ class Table:
             {name: source.types[column] for name, column in own.items() if column in source.types},
             source.separator,
         )
+
+    # Former names, kept until their callers have moved.
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        def texts(name: str) -> list[str]:
+            return [cell if isinstance(cell, str) else "<not text>" for cell in self.values(name)]
+
+        return pd.DataFrame({name: pd.array(texts(name), dtype=_TEXT) for name in self.names}, self.frame.index)
+
+    @property
+    def objects(self) -> dict[str, np.ndarray]:
+        return {name: self.frame[name].to_numpy() for name in self.names if self.holds_objects(name)}
+
+    @classmethod
+    def of_records(cls, records: Records) -> "Table":
+        return cls.of_batches(records, records.batches(), Part(Path(), Path()))
+
+    @classmethod
+    def of_rows(cls, records: Records, rows: Sequence[tuple[int, list[object]]]) -> "Table":
+        numbers, values = zip(*rows, strict=True)
+        columns = dict(zip(records.names, zip(*values, strict=True), strict=True))
+        return cls.of_batches(records, [(Batch(numbers, {}), columns)], Part(Path(), Path()))
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, object]) -> "Table":
+        columns = {name: import_module("cdplugin.data.spec").one_column(name, array) for name, array in arrays.items()}
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            raise UserError(f"The columns must be of one length and not empty, but their lengths are {lengths}.")
+        return replace(cls.read(columns, list(columns)), origins=[Origin("Index", Path(), None)])
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -287,7 +321,7 @@ class Table:
         keys = pd.factorize(spellings.str.replace(r"^(\d+)\.0+$", r"\1", regex=True))[0][codes]
         return np.where(self.is_missing(name), np.arange(len(self)), np.unique(keys, return_index=True)[1][keys])
 
-    def labels(self, name: str) -> Column:
+    def labels(self, name: str, fewest: int = 1) -> Column:
         self.check_spellings(name)
         column = self.categories(name)
         if len(column.values) > MAX_CLASSES:
