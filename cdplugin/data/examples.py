@@ -12,9 +12,9 @@ import numpy as np
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import NO_ATTRIBUTE, Column
-from cdplugin.data.formats.delimited import ROW_NAME
 from cdplugin.data.features import FeatureEncoding
 from cdplugin.data.formats import Batch, Reading, Source
+from cdplugin.data.formats.delimited import ROW_NAME
 from cdplugin.data.images import StoredImages, load_image
 from cdplugin.data.kinds import FEATURES, IMAGE, TEXT, TEXT_PAIR, InputKind
 from cdplugin.data.layouts import SPLIT_WORDS, Part, parts_of
@@ -383,7 +383,7 @@ def text_cells(table: Table, columns: Sequence[str]) -> list[Any]:
     return Inputs(TEXT if len(columns) == 1 else TEXT_PAIR, columns).cells(table)
 
 
-class table_inputs:  # noqa
+class table_inputs:
     def __init__(self, text: Any, image: Any, features: Any, first: Part, reading: Reading, root_dir: str) -> None:
         self._spec = TableSpec(
             path="", text=text, image=image, features=features, encoding=reading.encoding, header=reading.has_header

@@ -11,6 +11,7 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.formats import Batch, Cells, Reading, Source, as_python, open_source
 from cdplugin.data.spellings import NUMBER, cell_text, folded, tidy, value_key
 from cdplugin.data.text_files import existing_file
+
 from cdplugin.data.spellings import class_name  # noqa  # isort: skip
 
 Wanted = str | tuple[str, ...]

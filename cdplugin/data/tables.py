@@ -31,6 +31,7 @@ from cdplugin.data.spellings import (
     value_key,
     warn_of_odd_values,
 )
+
 from cdplugin.data.spellings import code_of, split_names  # noqa  # isort: skip
 
 MAX_CLASSES = 10_000
