@@ -233,13 +233,12 @@ class Chunk(NamedTuple):
     batch: Batch
 
 
-def chunks(spec: TableSpec, own: Inputs) -> Iterator[Chunk]:
-    """Every row of every file, for a model that reads inputs like `own`, whose columns may be unknown."""
+def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
+    """Every row of every file. A run's `own` inputs, whose columns may be unknown, serve unless the spec names any."""
     parts, reading = parts_of(spec.path, every_file=True), replace(spec.reading, as_written=True)
-    inputs, option = _inputs(spec, parts[0], own) or own, own.kind.option
-    n_columns = 2 if own.kind is TEXT_PAIR else 1
-    if inputs.kind is not own.kind:
-        raise UserError(f"This run reads {n_columns} column(s) of {option}s, and --{option} must name as many.")
+    if (inputs := _inputs(spec, parts[0], own)) is None:
+        raise UserError("Name the column that the model reads, with --text or --image. Only a run knows its own.")
+    option, n_columns = inputs.kind.option, 2 if inputs.kind is TEXT_PAIR else 1
     if not inputs.columns:
         header = Records(parts[0].content, [], reading=spec.reading).source.header
         if len(header) != n_columns and (n_columns > 1 or option not in map(folded, header)):
@@ -249,7 +248,7 @@ def chunks(spec: TableSpec, own: Inputs) -> Iterator[Chunk]:
         wanted: Sequence[Wanted] = inputs.columns
         if not isinstance(part.content, Path) and len(wanted) == 1:  # a folder of files names its own column
             wanted = [(inputs.columns[0], option)]
-        hint = "" if own.kind is FEATURES else f"Name the input with --{option}."
+        hint = "" if inputs.kind is FEATURES else f"Name the input with --{option}."
         records = Records(part.content, wanted, (), reading, hint=hint)
         for batch, columns in records.batches():
             yield Chunk(
