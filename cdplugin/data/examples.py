@@ -175,14 +175,16 @@ class Examples:
 
     def cells(self, is_train: np.ndarray | None = None) -> list[Any]:
         """Features that have no encoding yet get one from the rows that `is_train` marks."""
-        inputs = self.inputs
-        assert inputs is not None
-        if inputs.kind is not FEATURES:
-            return self._cells
-        if inputs.encoding is None:
-            assert is_train is not None
-            inputs = replace(inputs, encoding=FeatureEncoding.fit(self.uncut, inputs.columns, is_train))
-        return inputs.cells(self.uncut)
+        if self.inputs and self.inputs.kind is FEATURES and not self.inputs.encoding and is_train is not None:
+            encoding = FeatureEncoding.fit(self.uncut, self.inputs.columns, is_train)
+            return replace(self.inputs, encoding=encoding).cells(self.uncut)
+        return self._cells
+
+    def input_at(self, row: int) -> Any:
+        assert self.inputs is not None
+        cell = self._cells[row]
+        with self.table.naming(row):
+            return self.inputs.kind.load(cell)
 
     @cached_property
     def _cells(self) -> list[Any]:
@@ -193,7 +195,10 @@ class Examples:
         """Each image's key, and their files if all are files. Every new one is read, so a bad one is named early."""
         are_files = all(isinstance(cell, str) for cell in self._cells)
         files = StoredImages(self._cells, load_image, self.root_dir) if are_files else None
-        keys = _of_each_row(self.table, files.key if files else lambda row: IMAGE.key(load_image(self._cells[row])))
+        keys = []
+        for row, cell in enumerate(self._cells):
+            with self.table.naming(row):
+                keys.append(files.key(row) if files else IMAGE.key(load_image(cell)))
         if files:
             files.save()
         return keys, files
@@ -257,24 +262,16 @@ def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
 
 
 def image_cells(table: Table, column: str) -> list[str | bytes]:
-    values = table.values(column)
-    return _of_each_row(table, lambda row: IMAGE.cell_of(values[row], table.origin(row).folder))
+    cells = []
+    for row, given in enumerate(table.values(column)):
+        with table.naming(row):
+            cells.append(IMAGE.cell_of(given, table.origin(row).folder))
+    return cells
 
 
 def no_attribute(n_rows: int) -> Column:
     name, value = NO_ATTRIBUTE
     return Column(name, (value,), np.zeros(n_rows, np.int64), known=np.zeros(n_rows, bool))
-
-
-def _of_each_row(table: Table, function: Callable[[int], Any]) -> list[Any]:
-    """An error names its row."""
-    results: list[Any] = []
-    try:
-        for row in range(len(table)):
-            results.append(function(row))
-    except UserError as error:
-        raise UserError(f"{table.where(len(results))}: {error}") from None
-    return results
 
 
 def _parts(spec: TableSpec) -> list[Part]:

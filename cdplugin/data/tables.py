@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
@@ -170,6 +171,14 @@ class Table:
 
     def where(self, position: int) -> str:
         return f"{self.origin(position).name} {self.frame.index[position]}"
+
+    @contextmanager
+    def naming(self, position: int) -> Iterator[None]:
+        """An error within names this row."""
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.where(position)}: {error}") from None
 
     def where_is(self, name: str, text: str) -> str:
         """The first row with that cell."""
