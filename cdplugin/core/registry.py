@@ -1,6 +1,7 @@
 """Names to lazily imported `module:attribute` targets. Other packages add theirs through entry points."""
 
 import inspect
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -60,8 +61,11 @@ class Registry:
             target = resolve_name(self.targets[name])
         except (ImportError, AttributeError, ValueError) as error:
             raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) cannot load: {error}.") from None
-        if name not in self.own and not _fits(self.kind, target):
-            raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) must be {_EXPECTED[self.kind]}.")
+        return target if name in self.own else self._checked(target, f"{name!r} ({self.targets[name]})")
+
+    def _checked(self, target: Any, described: str) -> Any:
+        if not _fits(self.kind, target):
+            raise UserError(f"The {self.kind} {described} must be {_EXPECTED[self.kind]}.")
         return target
 
 
@@ -74,22 +78,16 @@ class AlgorithmRegistry(Registry):
     def load(self, name: str, hint: str = "A class of your own is given as module:Class or file.py:Class.") -> Any:
         if name in self.targets or ":" not in name:
             return super().load(name, hint)
-        target = import_from_file_or_module(name)
-        if not _fits(self.kind, target):
-            raise UserError(f"The algorithm {name!r} must be {_EXPECTED[self.kind]}.")
-        return target
+        return self._checked(import_from_file_or_module(name), repr(name))
 
 
 def _fits(kind: str, target: Any) -> bool:
     if kind == "algorithm":
         return isinstance(target, type) and issubclass(target, algorithms.load("ERM"))
-    try:
-        signature = inspect.signature(target)
-        if kind != "dataset":
-            signature.bind_partial(None)
-    except (TypeError, ValueError):
-        return False
-    return True
+    with suppress(TypeError, ValueError):  # it cannot be called, or takes no argument
+        inspect.signature(target).bind_partial(*([] if kind == "dataset" else [None]))
+        return True
+    return False
 
 
 algorithms = AlgorithmRegistry(

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -93,14 +92,12 @@ def _source(module: str, folders: list[Path], package: str | None) -> Path | Non
 
 def _places(top: str) -> list[Path]:
     """Where Python finds a top-level module or package, without any suffix. Nothing is imported."""
-    spec: ModuleSpec | None = None
     with suppress(ImportError, ValueError):
-        spec = find_spec(top)
-    if spec is None:
-        return []
-    if spec.submodule_search_locations:
-        return list(map(Path, spec.submodule_search_locations))
-    return [Path(os.path.splitext(spec.origin)[0])] if spec.origin else []
+        if (spec := find_spec(top)) and spec.submodule_search_locations:
+            return list(map(Path, spec.submodule_search_locations))
+        if spec and spec.origin:
+            return [Path(spec.origin).with_suffix("")]
+    return []
 
 
 @lru_cache(maxsize=1024)

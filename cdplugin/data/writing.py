@@ -151,12 +151,17 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
         file.write(text.encode(encoding, "replace"))
 
 
-def strict_json(value: Any, indent: int | None = 1, ensure_ascii: bool = False) -> str:
-    text = json.dumps(with_nulls(value), indent=indent, allow_nan=False, ensure_ascii=ensure_ascii, default=str)
+def as_json_data(value: object) -> Any:
+    """As it reads back once it has been stored, with None for NaN and infinity."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
+def strict_json(value: object, indent: int | None = 1, ensure_ascii: bool = False) -> str:
+    text = json.dumps(as_json_data(value), indent=indent, ensure_ascii=ensure_ascii)
     return re.sub(r"[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text)  # JSON escapes only the others
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, strict_json(value) + "\n")
 
 
@@ -198,9 +203,8 @@ def with_nulls(value: Any) -> Any:
 @contextmanager
 def locked(lock_file: Path, refusal: str, patience: float = 0) -> Iterator[None]:
     """`refusal` is the message for when another process holds the lock."""
-    lock = FileLock(lock_file)
     try:
-        held = lock.acquire(timeout=patience)
+        held = FileLock(lock_file).acquire(timeout=patience)
     except Timeout:
         raise UserError(refusal) from None
     with held:

@@ -1,6 +1,5 @@
 """Which settings make two runs the same run."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.user_code import code_digest, loose_file
 from cdplugin.data.text_files import file_digest
-from cdplugin.data.writing import strict_json
+from cdplugin.data.writing import as_json_data
 from cdplugin.editors.names import is_own_editor, own_editor
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import FLAGS, SGD_FLAGS
@@ -106,7 +105,7 @@ def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def settings_beside(stored: RunConfig, config: RunConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `result_settings` of both. An option that is newer than the stored run counts as at its default."""
-    before, now = (result_settings(json.loads(strict_json(one.as_stored(), None))) for one in (stored, config))
+    before, now = (result_settings(as_json_data(one.as_stored())) for one in (stored, config))
     for setting in config.defaulted:
         flag, _, option = setting.partition(".")
         if option and flag in before and option in now.get(flag, ()):

@@ -5,7 +5,7 @@ from dataclasses import asdict, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import ConfigDict, GetPydanticSchema, ValidationError, field_validator
+from pydantic import ConfigDict, GetPydanticSchema, ValidationError
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
 
@@ -77,24 +77,18 @@ class _Stored:
     format: int = FORMAT
     config: RunConfig
 
-    @field_validator("config", mode="plain")
-    @staticmethod
-    def _as_config(config: RunConfig | Mapping[str, object]) -> RunConfig:
-        """Unchecked, since a checkout or another harness knows more choices than ours."""
-        if not isinstance(config, RunConfig | Mapping):
-            raise ValueError("not a table of flags")
-        return config if isinstance(config, RunConfig) else RunConfig.from_stored(config)
-
     @classmethod
     def _read(cls, path: Path, algorithm: str | None = None) -> Self:
         try:
-            return cls(**upgrade(read_versioned_json(path), algorithm))
+            stored = upgrade(read_versioned_json(path), algorithm)
+            # The flags go unchecked, since a checkout knows more choices than ours.
+            return cls(**stored | {"config": RunConfig.from_stored(stored["config"])})
         except ValidationError as error:
             first = error.errors()[0]
             fault = "lacks" if first["type"] == "missing" else "has a faulty"
             raise UserError(f"{path} {fault} {'.'.join(map(str, first['loc']))!r}.") from None
-        except (KeyError, TypeError, AttributeError) as error:  # an older file is upgraded before it is checked
-            raise UserError(f"{path} is not a whole cdplugin file ({error!r}).") from None
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is not a whole record of a run ({error!r}).") from None
 
     def _without_unset(self, *names: str) -> dict[str, Any]:
         stored = vars(self) | {"config": self.config.as_stored()}

@@ -82,7 +82,7 @@ class Results:
         facts |= {"rows": {split: len(rows) for split, rows in scorer.splits.items()}, **dataset.notes}
         packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
         record = RunRecord(
-            config=self.config,
+            config=self.config if isinstance(self.config, RunConfig) else RunConfig.from_stored(self.config),
             best_epoch=history.best_epoch,
             versions={"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
             hardware=self.hardware,
@@ -124,7 +124,7 @@ def _write_predictions(folder: Path, scorer: Scorer, logits: Logits, temperature
 
 def log_results(record: RunRecord | dict[str, Any], folder: Path) -> None:
     if isinstance(record, dict):  # until the hosts have moved
-        record = RunRecord(**record)
+        record = RunRecord.read(folder)
     config = record.config
     chosen = f"L2 strength {record.l2['chosen']:g}" if record.l2 else f"epoch {record.best_epoch}"
     if not record.l2 or len(record.l2["path"]) > 1:

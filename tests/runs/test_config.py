@@ -116,7 +116,7 @@ def test_the_records_hold_all_that_is_stored_and_name_what_is_wrong():
     for faulty, named in (
         (lacking, "splits"),
         (stored | {"history": [3]}, "history"),
-        (stored | {"config": 1}, "config"),
+        (stored | {"config": 1}, "not a whole"),
     ):
         (folder / "results.json").write_text(json.dumps(faulty))
         with pytest.raises(UserError, match=named):
