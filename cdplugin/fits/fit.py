@@ -13,12 +13,9 @@ from cdplugin.core import registry
 from cdplugin.core.errors import RunStopped, UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import options_of
-from cdplugin.data.arguments import COLUMN_OPTIONS, table_options
-from cdplugin.data.examples import IN_MEMORY
-from cdplugin.data.recoding import label_map_text
+from cdplugin.data.spec import IN_MEMORY, TABLE_OPTIONS, TableSpec
 from cdplugin.data.stored import CHECKPOINT, SETTINGS
 from cdplugin.datasets.loading import with_counterfactuals
-from cdplugin.datasets.table import TableDataset
 from cdplugin.hosts.builtin.runner import run
 from cdplugin.predictors.run import Run
 from cdplugin.runs.comparing import PATH_OPTIONS
@@ -57,23 +54,22 @@ def fit(
     Example:
         fit(reviews, text="body", label="rating", attribute="topic", model="bag_of_words").predict(["A fine lid."])
     """
-    name = algorithm if isinstance(algorithm, str) else f"{algorithm.__module__}:{algorithm.__qualname__}"
-    given = {"text": text, "label": label, "attribute": attribute, **flags}
-    own_flags, dataset_options, algorithm_options = _sorted_flags(name, given)
     if label is None:
         raise UserError("fit needs a label.")
-    columns = {option: dataset_options.pop(option) for option in COLUMN_OPTIONS if option in dataset_options}
-    stored, in_memory = _as_stored(dataset_options | table_options(data, columns))
+    name = algorithm if isinstance(algorithm, str) else f"{algorithm.__module__}:{algorithm.__qualname__}"
+    settings = _settings(name, {"text": text, "label": label, "attribute": attribute, **flags})
     for flag in ("resume", "eval_only"):
-        if own_flags.get(flag) and log_dir is None:
+        if settings.get(flag) and log_dir is None:
             raise UserError(f"{flag} needs the log_dir of an earlier run.")
-    if own_flags.get("save_best") is False:
+    if settings.get("save_best") is False:
         raise UserError("fit returns the selected model, so it needs save_best.")
 
-    settings = {"dataset": "table", "dataset_kwargs": stored, "algorithm": name, "algorithm_kwargs": algorithm_options}
+    options = settings["dataset_kwargs"]
+    options |= TableSpec.of(data, **{name: options[name] for name in TABLE_OPTIONS if name in options}).options()
+    in_memory = _replaced_by_names(options)
     folder = _new_folder() if log_dir is None else Path(log_dir)
     try:
-        config = resolve({"progress_bar": True, **settings, **own_flags, "log_dir": folder})
+        config = resolve({**settings, "log_dir": folder})
         run(config, in_memory=in_memory)
     except RunStopped as error:
         error.add_note(f"The run is in {folder}. To continue it, pass that as log_dir, with resume=True.")
@@ -97,33 +93,30 @@ def _new_folder() -> Path:
 
 
 @restored_import_path()
-def _sorted_flags(algorithm: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The flags of the run, of the dataset and of the algorithm. A name that several have goes to the first."""
-    of_dataset = [*options_of(TableDataset), *options_of(with_counterfactuals)]
-    of_algorithm = list(options_of(registry.algorithms.load(algorithm)))
-    flags = {name: value for name, value in given.items() if value is not None}
-    for name in flags:
+def _settings(algorithm: str, arguments: Mapping[str, object]) -> dict[str, Any]:
+    """Each argument as a flag, an option of the dataset or one of the algorithm: the first that has its name."""
+    of_dataset = [*TABLE_OPTIONS, *options_of(with_counterfactuals)]
+    of_algorithm = options_of(registry.algorithms.load(algorithm))
+    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
+    settings: dict[str, Any] = {"dataset": "table", "algorithm": algorithm, "progress_bar": True}
+    settings |= {name: dict(given.pop(name, {})) for name in ("dataset_kwargs", "algorithm_kwargs")}
+    for name, value in given.items():
         if name in _NOT_IN_FIT:
             raise UserError(f"fit takes no {name}: {_NOT_IN_FIT[name]}.")
-        if name not in (*FLAGS, *of_dataset, *of_algorithm):
+        if name in FLAGS:
+            settings[name] = value
+        elif name in of_dataset or name in of_algorithm:
+            settings["dataset_kwargs" if name in of_dataset else "algorithm_kwargs"][name] = value
+        else:
             raise unknown("argument of fit,", name, [*of_dataset, *of_algorithm, *FLAGS])
-    dataset_options, algorithm_options = dict(flags.pop("dataset_kwargs", {})), dict(flags.pop("algorithm_kwargs", {}))
-    for name in [name for name in flags if name not in FLAGS]:
-        options = dataset_options if name in of_dataset else algorithm_options
-        options[name] = flags.pop(name)
-    return flags, dataset_options, algorithm_options
+    return settings
 
 
-def _as_stored(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options as the run records them, and those for which that record is only a name."""
-    stored, in_memory = dict(options), {}
-    for name, value in options.items():
-        if name in PATH_OPTIONS and not isinstance(value, str | os.PathLike):
-            stored[name], in_memory[name] = IN_MEMORY, value
-        elif name == "editor" and callable(value):
-            stored[name], in_memory[name] = f"<{getattr(value, '__name__', type(value).__name__)}>", value
-        elif name == "attribute_words" and not isinstance(value, str):
-            stored[name] = ",".join(map(str, value))
-        elif name == "label_map":
-            stored[name] = label_map_text(value)
-    return stored, in_memory
+def _replaced_by_names(options: dict[str, object]) -> dict[str, object]:
+    """Takes out the frames and the function, which a run cannot store, and leaves a name for each."""
+    names = {name: IN_MEMORY for name in PATH_OPTIONS if not isinstance(options.get(name, ""), str | os.PathLike)}
+    if callable(editor := options.get("editor")):
+        names["editor"] = f"<{getattr(editor, '__name__', type(editor).__name__)}>"
+    in_memory = {name: options[name] for name in names}
+    options |= names
+    return in_memory

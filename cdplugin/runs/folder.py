@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -44,10 +43,6 @@ class RunFolder:
         self.preparation = Preparation()
         self.infers_attributes = False  # known once the data is loaded
         self._wandb_id = uuid.uuid4().hex[:12] if config.use_wandb else None
-
-    @property
-    def recorded(self) -> dict[str, Any]:  # until its callers have moved
-        return self.start.as_stored() if self.start else {}
 
     def model_file(self, epoch: int | str) -> Path:
         return self.file_named(f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth")

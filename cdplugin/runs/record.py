@@ -81,8 +81,8 @@ class _Stored:
     def _read(cls, path: Path, algorithm: str | None = None) -> Self:
         try:
             stored = upgrade(read_versioned_json(path), algorithm)
-            # The flags go unchecked, since a checkout knows more choices than ours.
-            return cls(**stored | {"config": RunConfig.from_stored(stored["config"])})
+            stored["config"] = RunConfig.from_stored(stored["config"])  # unchecked: a checkout has more choices
+            return cls(**stored)
         except ValidationError as error:
             first = error.errors()[0]
             fault = "lacks" if first["type"] == "missing" else "has a faulty"

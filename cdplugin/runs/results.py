@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -23,6 +23,7 @@ from cdplugin.evaluation.prediction_files import write_predictions, write_schema
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, details
 from cdplugin.models.spec import ModelSpec
+from cdplugin.runs.config import RunConfig
 from cdplugin.runs.history import History
 from cdplugin.runs.label_use import costs_of, in_words
 from cdplugin.runs.record import DataFacts, Inference, RunRecord
@@ -37,7 +38,7 @@ class Results:
     """Writes a run's outcome. results.json comes last, so its presence marks a finished run."""
 
     scorer: Scorer
-    config: Any  # a RunConfig; until the hosts have moved, also its stored form
+    config: RunConfig
     data: DataIdentity
     spec: ModelSpec | None
     needs: Sequence[str]
@@ -82,7 +83,7 @@ class Results:
         facts |= {"rows": {split: len(rows) for split, rows in scorer.splits.items()}, **dataset.notes}
         packages = {name: version(name) for name in ("torch", "transformers", "timm", "wilds", "numpy", "scikit-learn")}
         record = RunRecord(
-            config=self.config if isinstance(self.config, RunConfig) else RunConfig.from_stored(self.config),
+            config=self.config,
             best_epoch=history.best_epoch,
             versions={"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
             hardware=self.hardware,
@@ -122,9 +123,7 @@ def _write_predictions(folder: Path, scorer: Scorer, logits: Logits, temperature
     return splits
 
 
-def log_results(record: RunRecord | dict[str, Any], folder: Path) -> None:
-    if isinstance(record, dict):  # until the hosts have moved
-        record = RunRecord.read(folder)
+def log_results(record: RunRecord, folder: Path) -> None:
     config = record.config
     chosen = f"L2 strength {record.l2['chosen']:g}" if record.l2 else f"epoch {record.best_epoch}"
     if not record.l2 or len(record.l2["path"]) > 1:

@@ -109,7 +109,7 @@ def implied_flags(typed: Layer, algorithm_defaults: Layer) -> dict[str, Any]:
     """The typed flags, and below them what the algorithm, the preset, the model and the dataset imply."""
     given = _merged([typed, algorithm_defaults])
     dataset = DatasetEntry.named(given["dataset"])
-    own = dataset.flags(given.get("dataset_kwargs", {}), given.get("split_scheme") or "official")
+    own: Layer = dataset.flags(given.get("dataset_kwargs", {}), given.get("split_scheme") or "official")
     preset = preset_of(given["dataset"], given.get("preset"))
     model = given.get("model") or preset.get("model") or own.get("model")
     if model is None:

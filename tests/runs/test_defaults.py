@@ -146,7 +146,7 @@ def test_a_stored_run_is_untouched_by_later_defaults_and_readers(monkeypatch):
         "logs/predictions/test.csv"
     ).id.tolist()
     monkeypatch.setitem(PriorCorrectedERM.__init__.__kwdefaults__, "tau", 3.0)
-    monkeypatch.setattr(preparation, "table_splits", None)
+    monkeypatch.setattr(preparation.Examples, "copies", None)
     monkeypatch.setattr(preparation.FeatureEncoding, "fit", None)
     assert train(f"{flags} --n_epochs 2 --resume")["splits"] == whole["splits"]
 
