@@ -15,7 +15,7 @@ from cdplugin.data.stored import FEATURE_CACHE
 from cdplugin.datasets.interface import split_rows
 from cdplugin.hosts.builtin.runner import dataset_of
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.runs.settings import config_from
+from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import model_spec
 
 SIDE, N_SHOWN = 160, 8
@@ -26,12 +26,14 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="facebook/dinov2-small")
     parser.add_argument("--sheet", default="backgrounds.png", help="each column has an image and its two edits")
     given = parser.parse_args()
-    config = config_from(
-        algorithm="ERM",
-        dataset="waterbirds",
-        dataset_kwargs={"masks": given.masks},
-        model=given.model,
-        freeze_featurizer=True,
+    config = resolve(
+        dict(
+            algorithm="ERM",
+            dataset="waterbirds",
+            dataset_kwargs={"masks": given.masks},
+            model=given.model,
+            freeze_featurizer=True,
+        )
     )
     dataset = dataset_of(config)
     encoder = FrozenFeatures(model_spec(dataset, config), {}, best_device(), Path(config.root_dir) / FEATURE_CACHE)

@@ -37,24 +37,27 @@ def ours(flags: list[str], options: Case, pause: Pause, algorithm: str = "ERM") 
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    from cdplugin.core.devices import keep_freed_memory
+    from cdplugin.cli.run_expt import parse_flags
+    from cdplugin.core.devices import chosen_device, keep_freed_memory
     from cdplugin.datasets.interface import splits_of
-    from cdplugin.hosts.builtin.processes import Processes
-    from cdplugin.hosts.builtin.runner import assemble, dataset_of
+    from cdplugin.hosts.builtin.learner import Learner
+    from cdplugin.hosts.builtin.runner import dataset_of
     from cdplugin.models.tokens import to_device
-    from cdplugin.runs.flags import parse_flags
-    from cdplugin.runs.folder import RunFolder
     from cdplugin.runs.settings import resolve
+    from cdplugin.training.processes import Processes
+    from cdplugin.training.run import TrainingRun
 
     config = resolve(parse_flags([*flags, f"--algorithm={algorithm}"]))
-    processes = Processes(config)
+    processes = Processes(chosen_device(config.device[0] if config.device else None))
     if processes.on_cuda:  # as in a run
         torch.backends.cudnn.deterministic = True
     else:
         keep_freed_memory()
     dataset = dataset_of(config)
     splits = splits_of(dataset, config.frac)
-    learner = assemble(RunFolder(config), dataset, splits, processes).learner
+    run = TrainingRun(config, processes)
+    run.adopt(dataset)
+    learner = Learner(run, splits)
     batches, test = shared_rows(len(splits["train"]), len(splits["test"]), options)
     flops_per_unit = 0.0
     for i, step in enumerate(learner.batches(0, positions=batches)):
@@ -103,10 +106,10 @@ def trainer(flags: list[str], options: Case, pause: Pause, grouped: bool = False
     import torch
     import transformers
 
+    from cdplugin.cli.run_expt import parse_flags
     from cdplugin.datasets.interface import splits_of
     from cdplugin.hosts.builtin.runner import dataset_of
     from cdplugin.models.hub import model_folder
-    from cdplugin.runs.flags import parse_flags
     from cdplugin.runs.settings import resolve
 
     config = resolve(parse_flags(flags))

@@ -27,7 +27,7 @@ from cdplugin.hosts.builtin.runner import dataset_of
 from cdplugin.models.building import build_model
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.hub import model_folder
-from cdplugin.runs.settings import config_from
+from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import model_spec
 
 IMAGE_BATCHES, TEXT_BATCHES = [16], [8, 32, 64]  # the others count at their quickest size
@@ -71,7 +71,7 @@ def in_onnx_runtime(network: Plain, example: tuple[torch.Tensor, ...]) -> Callab
 
 
 def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Contender]:
-    config = config_from(algorithm="ERM", freeze_featurizer=True, **flags)
+    config = resolve({"algorithm": "ERM", "freeze_featurizer": True, **flags})
     dataset = dataset_of(config)
     spec = model_spec(dataset, config)
     frozen, preprocess = FrozenFeatures(spec, {}, torch.device("cpu"), scratch), build_model(spec, {}).preprocess

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from cdplugin.runs.config import RunConfig
-from cdplugin.runs.upgrade import read_record
+from cdplugin.runs.record import RunRecord
 
 COLORS = {"ERM": "#59616e", "GuessCDA": "#d55e00", "FullCDA": "#0072b2"}
 TONES = {
@@ -18,16 +17,13 @@ TONES = {
 }
 
 
-def is_plain(results: dict) -> bool:
-    return not RunConfig.from_stored(results["config"]).given_options("algorithm_kwargs")
-
-
 def draw(folder: Path, target: Path) -> None:
-    runs = [read_record(path) for path in folder.glob("*/results.json")]
+    runs = [RunRecord.read(path.parent) for path in folder.glob("*/results.json")]
+    plain = [run for run in runs if not run.config.given_options("algorithm_kwargs")]
     figure = Figure(figsize=(10, 3.3), layout="constrained")
     for axes, label in zip(figure.subplots(1, 2, sharey=True), ("unhelpful", "helpful"), strict=True):
         for i, (name, color) in enumerate(COLORS.items()):
-            own = [r["splits"]["test"] for r in runs if r["algorithm"] == name and is_plain(r)]
+            own = [run.splits["test"] for run in plain if run.config.algorithm == name]
             means = [
                 np.mean([s["acc_by_group"][f"y:{label}_reviewer:{group}"] for s in own]) for group in TONES.values()
             ]

@@ -35,16 +35,16 @@ y = (rng.dirichlet(np.ones(5), {n_reviewers}).cumsum(axis=1)[z] < rng.random((le
 _LOSSES = """
 import timeit, torch
 from wilds.common.grouper import CombinatorialGrouper
-from cdplugin.runs.settings import config_from
+from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import build_algorithm
 from cdplugin.training.training_set import training_summary
 dataset = cdplugin.get_dataset("colored_digits")
-config = config_from(algorithm="ERM")
+config = resolve({"algorithm": "ERM"})
 train = training_summary(dataset, dataset.get_subset("train").indices, CombinatorialGrouper(dataset, ["y"]), config)
 batch = cdplugin.Batch(*(torch.from_numpy(array[:16]) for array in (train.id, train.y, train.z, train.group)))
 logits = torch.zeros(16, 2, requires_grad=True)
 for name in ("ERM", "PriorCorrectedERM"):
-    algorithm = build_algorithm(train, config_from(algorithm=name))
+    algorithm = build_algorithm(train, resolve({"algorithm": name}))
     seconds = min(timeit.repeat(lambda: algorithm.loss(logits, batch).backward(), number={n}, repeat=5)) / {n}
     print(f"{{name}} {{seconds * 1e6:.0f}} µs", end="; ")
 """

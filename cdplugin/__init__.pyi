@@ -23,7 +23,7 @@ from .fits.fit import fit as fit
 from .hosts.trainer import PriorCorrectedTrainer as PriorCorrectedTrainer
 from .hosts.wilds.launch import register as register
 from .models.base import Classifier as Classifier
-from .models.base import ModelSpec as ModelSpec
+from .models.spec import ModelSpec as ModelSpec
 from .predictors.run import load_run as load_run
 from .scans.scan import scan as scan
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from cdplugin import UserError, get_dataset, load_run
-from cdplugin.models.base import preprocessing_of
+from cdplugin.models.spec import preprocessing_of
 from tests.models.encoders import replace_weights
 from tests.support import ROOT, train
 
