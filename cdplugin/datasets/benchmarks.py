@@ -17,7 +17,7 @@ from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.images import StoredImages, load_as_wilds_does
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.masks import MaskedImages, masks_in_folder
-from cdplugin.data.tables import split_names
+from cdplugin.data.spellings import split_names
 from cdplugin.datasets import celeba_text
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.editors.backgrounds import BackgroundEditor

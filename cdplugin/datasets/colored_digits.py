@@ -5,7 +5,7 @@ from PIL import Image
 
 from cdplugin.core.options import Index, Probability
 from cdplugin.core.rows import Column
-from cdplugin.data.splits import is_usual, stratified_splits
+from cdplugin.data.splits import planted_attribute, stratified_splits
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.editors.simple import ColorEditor
 
@@ -22,8 +22,7 @@ class ColoredDigits(AttributeDataset):
         digits, rng, editor = load_digits(), np.random.default_rng(data_seed), ColorEditor()
         y = (digits.target >= 5).astype(np.int64)
         splits = stratified_splits(digits.target, rng)
-        cells = np.char.add(splits, y.astype(str))
-        color = np.where(is_usual(cells, np.where(splits == "train", correlation, 0.5), rng), y, 1 - y)
+        color = planted_attribute(y, splits, np.where(splits == "train", correlation, 0.5), rng)
         grey = (digits.images * (255 / 16)).round().astype(np.uint8)
         images = [editor.edit(Image.fromarray(pixels), z) for pixels, z in zip(grey, color, strict=True)]
         super().__init__(images, y, {"color": Column("color", ("red", "green"), color)}, splits, editor=editor)

@@ -10,10 +10,8 @@ from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import Index
 from cdplugin.core.rows import Column
 from cdplugin.data.downloads import Remote, fetch
-from cdplugin.data.examples import text_cells
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.layouts import Part, parts_of
-from cdplugin.data.recoding import with_class_names
 from cdplugin.data.splits import first_alike, stratified_splits
 from cdplugin.data.tables import Table
 from cdplugin.datasets.base import AttributeDataset
@@ -48,27 +46,25 @@ class MultiNLI(AttributeDataset):
         home = Path(root_dir) / "multinli_1.0"
         source = Path(path).expanduser() if path else fetch([REMOTE], home, download, _FILES[0])
         table, y = _labelled_pairs(source)
-        negation = np.array([has_negation(text) for text in table.texts("hypothesis")], np.int64)
+        premises, hypotheses = table.texts("premise"), table.texts("hypothesis")
         published = Path(split_path) if split_path else source / PUBLISHED_SPLIT
-        if split_path or published.is_file():
+        if is_published := bool(split_path) or published.is_file():
             if data_seed:
                 raise UserError(f"data_seed does nothing here, since {published} gives the split. Drop one of them.")
             splits, negation = _published_split(published, table, y)
             log.info("This is the published split, from %s.", published)
         else:
-            premises = first_alike(table.texts("premise"))
-            splits = stratified_splits(2 * y + negation, np.random.default_rng(data_seed), premises, _PATTERN)
+            negation = np.array(list(map(has_negation, hypotheses)), np.int64)
+            rng = np.random.default_rng(data_seed)
+            splits = stratified_splits(2 * y + negation, rng, first_alike(premises), _PATTERN)
             log.warning(
                 "This split is seeded, so its scores do not compare with published ones. For the published split, "
                 "give %s (from github.com/kohpangwei/group_DRO) as split_path.",
                 PUBLISHED_SPLIT,
             )
-        pairs = text_cells(table, ["premise", "hypothesis"])
-        super().__init__(
-            pairs, Column("y", _CLASSES, y), {"negation": Column("negation", ("0", "1"), negation)}, splits
-        )
-        self.notes["split"] = "published" if split_path or published.is_file() else "seeded"
-        self.notes["input_columns"] = ["premise", "hypothesis"]
+        attributes = {"negation": Column("negation", ("0", "1"), negation)}
+        super().__init__(list(zip(premises, hypotheses, strict=True)), Column("y", _CLASSES, y), attributes, splits)
+        self.notes |= {"split": "published" if is_published else "seeded", "input_columns": ["premise", "hypothesis"]}
 
 
 def has_negation(text: str) -> bool:
@@ -79,12 +75,11 @@ def _labelled_pairs(source: Path) -> tuple[Table, np.ndarray]:
     """From the authors' folder, which has each file in two formats, or from any table."""
     is_official = (source / _FILES[0]).is_file()
     parts = [Part(source / name, source) for name in _FILES] if is_official else parts_of(source)
-    table = Table.of_parts(parts, _COLUMNS)
-    table = with_class_names(table, table.class_names)
-    labels = table.cells["label"].str.lower()
-    is_labelled = ~labels.isin(["-", ""]).to_numpy(bool)
-    if len(odd := np.flatnonzero(is_labelled & ~labels.isin(_CLASSES).to_numpy(bool))):
-        raise UserError(f"{table.where(odd[0])}: the label {labels.iloc[odd[0]]!r} is none of {listing(_CLASSES)}.")
+    table = Table.of_parts(parts, _COLUMNS).with_class_names()
+    labels = np.char.lower(table.texts("label"))
+    is_labelled = ~np.isin(labels, ["-", ""])
+    if len(odd := np.flatnonzero(is_labelled & ~np.isin(labels, _CLASSES))):
+        raise UserError(f"{table.where(odd[0])}: the label '{labels[odd[0]]}' is none of {listing(_CLASSES)}.")
     if not is_labelled.any():
         raise UserError(f"No pair in {source} has a label.")
     if not is_labelled.all():

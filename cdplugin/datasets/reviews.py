@@ -10,7 +10,8 @@ from pathlib import Path
 
 from cdplugin.core.errors import UserError
 from cdplugin.data.downloads import Remote, fetch
-from cdplugin.data.records import Records, folded
+from cdplugin.data.records import Records
+from cdplugin.data.spellings import folded
 
 ADDRESS = "https://mcauleylab.ucsd.edu/public_datasets/data/amazon_v2"
 FOLDER = "amazon_reviews"

@@ -5,7 +5,7 @@ import numpy as np
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Probability
 from cdplugin.data.kinds import TEXT_DEFAULTS
-from cdplugin.data.splits import is_usual, stratified_splits
+from cdplugin.data.splits import planted_attribute, stratified_splits
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.reviews import category_file, read_reviews, sample_distinct
 from cdplugin.editors.simple import SuffixEditor
@@ -46,6 +46,6 @@ class SuffixAmazon(AttributeDataset):
             )
         rng, editor, y = np.random.default_rng(data_seed), SuffixEditor(), np.repeat([0, 1], n_per_class)
         splits = stratified_splits(y, rng)
-        z = np.where(is_usual(np.char.add(splits, y.astype(str)), correlation, rng), 1 - y, y)
+        z = 1 - planted_attribute(y, splits, correlation, rng)
         inputs = [editor.edit(text, context) for text, context in zip(texts[0] + texts[1], z, strict=True)]
         super().__init__(inputs, y, {"z": z}, splits, editor=editor)

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from cdplugin.core.errors import UserError, first_line
 from cdplugin.core.labels import typed_classes
 from cdplugin.core.patches import import_onnxruntime
-from cdplugin.data.records import NUMBER
-from cdplugin.data.spellings import MISSING_AMONG_NUMBERS
+from cdplugin.data.features import FeatureEncoding
+from cdplugin.data.spellings import ALWAYS_MISSING, MISSING_AMONG_NUMBERS, NUMBER
 from cdplugin.data.stored import FORMAT
-from cdplugin.data.tables import ALWAYS_MISSING
 from cdplugin.data.writing import write_json
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
 from cdplugin.models.huggingface_text import Tokenize
@@ -206,7 +205,7 @@ def _graph(plain: PlainModel, folder: Path) -> _Graph:
         sizes = [{"name": name, "height": height, "width": width} for name, (height, width) in own.steps]
         return of_one_tensor("pixel_values", {"steps": sizes, "mean": own.mean, "std": own.std}, _SCALING_PIXELS)
     if isinstance(own, Vectors):
-        columns = plain.record.data.get("features") or [unscaled(plain.spec.n_features or 0)]
+        columns = plain.record.data.get("features") or FeatureEncoding.unscaled(plain.spec.n_features or 0).columns
         empty = {"empty": sorted(ALWAYS_MISSING), "empty_among_numbers": sorted(MISSING_AMONG_NUMBERS)}
         steps: dict[str, object] = {"columns": columns, "number_pattern": NUMBER.pattern, **empty}
         return of_one_tensor("features", steps, _SCALING_COLUMNS)
@@ -231,8 +230,3 @@ def _of_tokens(plain: PlainModel, own: Tokenize, folder: Path) -> _Graph:
     steps: dict[str, object] = {"tokenizer": "tokenizer.json", "max_length": own.max_length}
     steps |= {"prompt": own.prompt, "hidden_markers": own.hidden_markers}
     return _Graph(feed, lambda **tensors: plain.network(**tensors).logits, steps, _TOKENIZING)
-
-
-def unscaled(width: int) -> dict[str, object]:
-    """The one column of a dataset that made its vectors by itself."""
-    return {"name": "features", "kind": "vector", "mean": [0.0] * width, "scale": [1.0] * width, "marks_empty": False}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.data.records import class_name, value_key
+from cdplugin.data.spellings import class_name, value_key
 from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint
 from cdplugin.models.spec import ModelSpec

@@ -159,7 +159,7 @@ class _Standardise(nn.Module):
 
     def check_saved(self, saved: Mapping[str, Tensor], prefix: str, *_: object) -> None:
         """A hook for when a run's weights are loaded, which hold the mean of its training features."""
-        then, now = saved[f"{prefix}mean"].cpu(), self.mean.cpu()
+        then, now = saved.get(f"{prefix}mean", self.mean).cpu(), self.mean.cpu()  # a refitted head comes without
         if then.shape != now.shape or ((then - now) / self.scale.cpu()).abs().mean() > _ROUNDING:
             raise UserError(_REFUSAL.format("features"))
 
