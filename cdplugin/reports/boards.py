@@ -1,48 +1,17 @@
-"""A board, its methods and their runs. It keeps methods apart by the attribute labels that they really used."""
+"""A board: the methods whose runs can be compared, in the order of their validation scores."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from cdplugin.core.labels import words_by_key
-from cdplugin.core.options import METRIC_OF_RULE
-from cdplugin.core.rows import Column
-from cdplugin.data.stored import PREDICTIONS, SCHEMA, read_versioned_json
-from cdplugin.reports.collecting import Finished
-
-
-class Budget(NamedTuple):
-    """The larger of two budgets sorts first."""
-
-    rank: tuple[int, int]
-    words: str
-
-    @property
-    def heading(self) -> str:
-        return f"With {self.words}"
-
-
-FOR_TRAINING = Budget((0, 0), "attribute labels for training")
-FOR_VALIDATION = Budget((1, 0), "attribute labels for validation only")
-NO_LABELS = Budget((3, 0), "no attribute labels")
-DOMAINS = Budget((4, 0), "domain labels")
-NOT_STATED = Budget((5, 0), "labels that the source does not state")
-
-
-def budget_of(used: Mapping[str, int], n_rows: Mapping[str, int]) -> Budget:
-    """Both are by split."""
-    total = used["train"] + used["val"]
-    if not total:
-        return NO_LABELS
-    if used["train"] >= n_rows["train"]:
-        return FOR_TRAINING
-    if not used["train"] and used["val"] >= n_rows["val"]:
-        return FOR_VALIDATION
-    return Budget((2, -total), f"{total:,} attribute labels")
-
+from cdplugin.core.grouping import grouped
+from cdplugin.models.spec import preprocessing_of
+from cdplugin.reports.collection import Run
+from cdplugin.reports.estimates import Estimate, gain_over
+from cdplugin.reports.methods import Method, mean_of, methods_of
+from cdplugin.runs.comparing import PATH_OPTIONS
+from cdplugin.runs.record import RunRecord
 
 _METRIC_WORDS = {
     "acc_wg": "worst-group accuracy",
@@ -55,141 +24,146 @@ _METRIC_WORDS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pick(Finished):
-    """One run at its chosen epoch."""
-
-    entry: dict[str, Any]
-    val_score: tuple[float, float]  # higher is better; the second is the average accuracy, which breaks ties
-
-    @property
-    def is_saved_epoch(self) -> bool:
-        return self.entry["epoch"] == self.results["best_epoch"]
-
-    def split(self, name: str) -> dict[str, Any]:
-        """With intervals and calibration details where this is the epoch that the run saved."""
-        return (self.results if self.is_saved_epoch else self.entry)["splits"].get(name, {})
+def boards_of(runs: Iterable[Run]) -> list["Board"]:
+    """By title, with those last that their sweep has since replaced."""
+    boards: list[Board] = []
+    for alike in grouped(runs, _comparable).values():
+        # A run that did not record its images fits with any one set of them.
+        by_images = grouped(alike, lambda run: run.record.data.get("images", ""))
+        boards += map(Board, by_images.values() if len(by_images.keys() - {""}) > 1 else [alike])
+    return sorted(boards, key=lambda board: (board.is_outdated, board.title, board.subtitle))
 
 
-@dataclass
-class Method:
-    """An algorithm at the settings that validation chose for it."""
-
-    name: str
-    picks: dict[int, Pick]  # by seed
-    chosen: dict[str, Any]  # the settings that varied, at their chosen values
-    n_candidates: int
-    is_searched: bool = False
-    family: str = ""  # its name at any budget of labels
-
-    @property
-    def first(self) -> Pick:
-        return next(iter(self.picks.values()))
-
-    @property
-    def best(self) -> Pick:
-        """The seed with the best validation score."""
-        return max(self.picks.values(), key=lambda pick: pick.val_score)
-
-    @property
-    def is_erm(self) -> bool:
-        return self.first.results["algorithm"] == "ERM"
-
-    @property
-    def is_constant(self) -> bool:
-        return any(pick.split("test")["is_constant"] for pick in self.picks.values())
-
-    def best_run(self, relative_to: Path) -> str:
-        return os.path.relpath(self.best.folder, relative_to.resolve())
-
-
-@dataclass
 class Board:
-    """Runs that share data, groups, model and validation metric."""
+    """Runs that share data, groups, model and validation metric. No test score has a say in its order or its pick."""
 
-    data_name: str
-    model: str
-    facts: list[str]  # of its data
-    methods: list[Method]
-    notes: list[str]
-    rule: str
-    data_key: str  # the same for boards that differ only in their validation metric
-    is_outdated: bool = field(default=False, init=False)
+    def __init__(self, runs: list[Run]) -> None:
+        self.first, self.record = runs[0], runs[0].record  # for what all have in common
+        self.notes: list[str] = []  # on the runs that do not count
+        self.methods = list(methods_of(runs, self.notes))
+        self.runs = [run for method in self.methods for run in method.runs.values()]
+        self.is_outdated = all(run.is_superseded for run in self.runs)
+        self.is_by_domain = bool(self.record.held_out_domains)  # whether the test groups are held-out domains
+        # A tie goes to ERM, and then to the method that needs less.
+        best_first = sorted(self.methods, key=lambda m: (not m.is_erm, m.n_labels, len(m.first.record.needs), m.name))
+        rank = self.first.selection.rank
+        best_first.sort(key=lambda m: (m.validation_kind is not None, rank(*mean_of(m.runs))), reverse=True)
+        self.ranked = sorted(best_first, key=lambda method: method.budget)
+        # The pick is the best of all whose scores can be compared with those of the largest budget.
+        kind = next((method.validation_kind for method in self.ranked if method.validation_kind), None)
+        self.picked = next(method for method in best_first if method.validation_kind == kind)
+
+    def erm_for(self, method: Method) -> Method | None:
+        """With the same labels, host and solver if there is one, and otherwise with every label."""
+        own = method.first.config
+
+        def likeness(erm: Method) -> tuple[bool, ...]:
+            config = erm.first.config
+            labels = config.attribute_labels == own.attribute_labels, config.attribute_labels == "all"
+            return *labels, bool(config.wilds_dir) == bool(own.wilds_dir), config.solver == own.solver
+
+        return max((one for one in self.methods if one.is_erm), key=likeness, default=None)
+
+    def gain(self, method: Method, n_rivals: int = 1) -> Estimate:
+        """In worst-group accuracy, over ERM."""
+        erm = self.erm_for(method)
+        if erm is None or erm is method or self.has_unchecked_groups:
+            return Estimate()
+        return gain_over(erm.split("test"), method.split("test"), n_rivals)
+
+    @cached_property
+    def has_inferred_groups(self) -> bool:
+        is_inferred = any(method.first.split("test").get("n_inferred") for method in self.methods)
+        return is_inferred and not self.record.has_classes_alone
+
+    @property
+    def has_unchecked_groups(self) -> bool:
+        """Whether the test groups come from a model's errors, with no attribute label at all."""
+        return self.has_inferred_groups and any(m.first.record.inference_method == "twins" for m in self.methods)
+
+    @cached_property
+    def group_names(self) -> dict[str, str]:
+        """Of the test groups, by key."""
+        tests = (method.first.record.splits["test"] for method in self.methods)
+        return {key: name for test in tests for key, name in test.get("group_names", {}).items()}
+
+    @property
+    def data_key(self) -> str:
+        """The same for boards that differ only in their validation metric."""
+        return _data_and_model(self.record) + self.record.data.get("images", "")
+
+    @property
+    def data_name(self) -> str:
+        if self.is_by_domain:
+            return f"{self.record.config.dataset} without domain {', '.join(map(str, self.record.held_out_domains))}"
+        return self.record.config.data_name
+
+    @property
+    def model(self) -> str:
+        return ", ".join(filter(None, [self.record.harness, self.record.config.model_name]))
 
     @property
     def title(self) -> str:
-        own_metric = self.first.config.val_metric
-        if own_metric == "acc_wg" or self.is_by_domain:
-            return self.titled(self.data_name)
-        return f"{self.titled(self.data_name)} · by {_METRIC_WORDS.get(own_metric, own_metric)}"
+        metric = self.record.config.val_metric
+        by = "" if metric == "acc_wg" or self.is_by_domain else f" · by {_METRIC_WORDS.get(metric, metric)}"
+        return self.titled(self.data_name) + by
+
+    def titled(self, data_name: str) -> str:
+        groups = " · inferred groups" if self.has_inferred_groups else ""
+        if self.record.has_classes_alone:
+            groups = " · no attribute"
+        return f"{data_name} · {self.model}{groups}{' (earlier)' if self.is_outdated else ''}"
 
     @property
     def subtitle(self) -> str:
         return ", ".join(self.facts)
 
-    def titled(self, data_name: str) -> str:
-        inferred = " · inferred groups" if self.has_inferred_groups else ""
-        if self.first.has_classes_alone:
-            inferred = " · no attribute"
-        return f"{data_name} · {self.model}{inferred}{' (earlier)' if self.is_outdated else ''}"
-
-    @property
-    def first(self) -> Pick:
-        return self.methods[0].first
-
-    @property
-    def metric(self) -> str:
-        """The validation metric that ranks the methods."""
-        return METRIC_OF_RULE.get(self.rule) or self.first.config.val_metric
-
-    @property
-    def metric_words(self) -> str:
-        is_by_class = self.metric == "acc_wg" and self.first.has_classes_alone
-        return _METRIC_WORDS.get("acc_wc" if is_by_class else self.metric, self.metric)
-
-    @property
-    def is_by_domain(self) -> bool:
-        """Whether the test groups are held-out domains."""
-        return "held_out_domains" in self.first.results
+    @cached_property
+    def facts(self) -> list[str]:
+        """Of its data and its model: all that may set it apart from a board of the same title."""
+        config, data, model = self.record.config, self.record.data, self.record.model
+        facts = [
+            f"{key}={Path(str(value)).name if key in (*PATH_OPTIONS, 'masks') else value}"
+            for key, value in config.given_options("dataset_kwargs").items()
+        ]
+        if "split" in data:
+            facts.append(f"{data['split']} split")
+        if config.frac != 1:
+            facts.append(f"frac={config.frac}")
+        if "rows" in data:
+            facts.append(f"{data['rows']['test']:,} test rows")
+        facts.append(f"validation metric {config.val_metric}")
+        if not self.record.harness:
+            facts.append(f"data {data.get('images', data['fingerprint'])[:8]}")
+        if model:
+            facts += [f"{name}={value}" for name, value in preprocessing_of(model).items()]
+        if model and model.identity:
+            facts.append(f"encoder {model.identity[:8]}")
+        return facts + [f"{part} code {digest}" for part, digest in _shared_code(self.record).items()]
 
     @property
     def headline(self) -> str:
         """What `acc_wg` on the test split is called."""
-        if "headline" in self.first.results:
-            return self.first.results["headline"]
-        if not self.is_by_domain:
-            return "Worst class" if self.first.has_classes_alone else "Worst group"
-        return "Held-out domain" if len(self.first.results["held_out_domains"]) == 1 else "Worst held-out domain"
+        return self.record.headline or ("Worst class" if self.record.has_classes_alone else "Worst group")
 
     @property
-    def has_inferred_groups(self) -> bool:
-        is_inferred = any(method.first.split("test").get("n_inferred") for method in self.methods)
-        return is_inferred and not self.first.has_classes_alone
-
-    @property
-    def has_unchecked_groups(self) -> bool:
-        """Whether the test groups come from a model's errors, with no attribute label at all."""
-        methods = (method.first.results.get("inference", {}).get("method") for method in self.methods)
-        return self.has_inferred_groups and "twins" in methods
-
-    @cached_property
-    def group_names(self) -> dict[str, str]:
-        """Of the test groups, by key."""
-        names: dict[str, str] = {}
-        for method in self.methods:
-            names |= method.first.results["splits"]["test"].get("group_names") or _names_from_schema(method.first)
-        return names
-
-    def group_name(self, key: str) -> str:
-        return self.group_names.get(key, key)
+    def metric_words(self) -> str:
+        """For the validation metric that ranks the methods."""
+        metric = self.first.metric
+        return _METRIC_WORDS.get("acc_wc" if metric == "acc_wg" and self.record.has_classes_alone else metric, metric)
 
 
-def _names_from_schema(run: Pick) -> dict[str, str]:
-    """For a run that stored no names."""
-    path = run.folder / PREDICTIONS / SCHEMA
-    if not path.is_file():
-        return {}
-    schema = read_versioned_json(path)
-    label = Column.without_rows(str(run.config.dataset_kwargs.get("label", "y")), schema["classes"])
-    columns = [Column.without_rows(one["name"], one["values"]) for one in (*schema["attributes"], *schema["strata"])]
-    return words_by_key(label, columns)
+def _shared_code(record: RunRecord) -> dict[str, object]:
+    return {part: digest for part, digest in record.config.code.items() if part in ("dataset", "model", "editor")}
+
+
+def _data_and_model(record: RunRecord) -> str:
+    config, model = record.config, record.model
+    data = config.dataset, config.frac, record.data["fingerprint"], config.dataset_kwargs.get("min_group_size")
+    encoder = config.model, config.freeze_featurizer, model and model.identity, preprocessing_of(model) if model else {}
+    return json.dumps([*data, record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True)
+
+
+def _comparable(run: Run) -> str:
+    metric = run.config.val_metric, run.config.val_metric_decreasing, run.config.code.get("val_metric")
+    return json.dumps([_data_and_model(run.record), *metric])

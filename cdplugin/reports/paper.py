@@ -1,45 +1,30 @@
-"""The table that papers print: methods by datasets, in percent, grouped by the labels that they use."""
+"""Tables as papers print them: methods by datasets in percent, and a sweep's figures beside published ones."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdplugin.core.errors import printable
+from cdplugin.core.grouping import grouped
 from cdplugin.core.options import RULES
+from cdplugin.evaluation.summary import flat
 from cdplugin.pages.markup import Cell, ReportTable
-from cdplugin.reports.boards import Board, Budget
-from cdplugin.reports.published import PublishedFigures
-from cdplugin.reports.standings import Estimate, Standing
+from cdplugin.reports.boards import Board, boards_of
+from cdplugin.reports.collection import Run
+from cdplugin.reports.estimates import Estimate
+from cdplugin.reports.leaderboard import estimate_cell, headings_of
+from cdplugin.reports.methods import FOR_TRAINING, FOR_VALIDATION, NO_LABELS, NOT_STATED, Budget, Method
+from cdplugin.runs.flags import arguments_of
 
-DAGGER = "†"
-_AVERAGE = "Average"
-# What fits on a page in small type. A larger table is continued in another.
-_MOST_COLUMNS, _LINES_A_PAGE, _FEWEST_LINES = 5, 50, 10
-_LETTERS_A_LINE = {"caption": 55, "header": 9, "name": 20}
-
-
-class Figure(NamedTuple):
-    """A mean over seeds and its standard error, which is NaN where there is none."""
-
-    mean: float
-    error: float = np.nan
-    is_best: bool = False
-
-    @property
-    def mean_text(self) -> str:
-        return f"{100 * round(self.mean, 3):.1f}"  # as a board rounds it
-
-    @property
-    def error_text(self) -> str:
-        return "" if np.isnan(self.error) else f"{100 * self.error:.1f}"
+Manifest = Mapping[str, Any]  # a sweep.json, whose `published` the sweep has checked
+_BUDGETS = {"train": FOR_TRAINING, "val": FOR_VALIDATION, "none": NO_LABELS}
 
 
-class RowKey(NamedTuple):
+class _Row(NamedTuple):
     """Rows sort by budget, and within one the published come last."""
 
     budget: Budget
@@ -48,248 +33,178 @@ class RowKey(NamedTuple):
 
 
 @dataclass
-class PaperColumn:
+class _Column:
     """One metric on one dataset."""
 
     data: str
     metric: str
-    figures: dict[RowKey, Figure] = field(default_factory=dict)
+    cells: dict[_Row, Cell] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     n_seeds: set[int] = field(default_factory=set)
 
+    def add(self, row: _Row, estimate: Estimate, n_seeds: int = 0) -> None:
+        if not np.isnan(estimate.mean):
+            error = "" if np.isnan(estimate.spread) else f" ± {100 * estimate.spread / n_seeds**0.5:.1f}"
+            self.cells[row] = Cell(_percent(estimate.mean) + error, estimate.mean)
+            self.n_seeds.add(n_seeds)
 
-class PaperRow(NamedTuple):
-    """A method's figures, with None where it has not been run."""
-
-    budget: Budget
-    name: str
-    figures: list[Figure | None]
-
-
-class PaperTable(NamedTuple):
-    """As much as fits on a page."""
-
-    title: str
-    explanation: str
-    columns: list[PaperColumn]
-    rows: list[PaperRow]
-
-    @property
-    def caption(self) -> str:
-        return f"{self.title}. {self.explanation}"
-
-    @property
-    def has_several_metrics(self) -> bool:
-        return len({column.metric for column in self.columns}) > 1
-
-    def sections(self) -> list[tuple[str, list[PaperRow]]]:
-        return [(budget.heading, list(rows)) for budget, rows in groupby(self.rows, lambda row: row.budget)]
-
-    def as_report_table(self) -> ReportTable:
-        header = [f"{c.data}: {c.metric.lower()}" if self.has_several_metrics else c.data for c in self.columns]
-        rows: list[list[Cell]] = []
-        headings = {}
-        for heading, own in self.sections():
-            headings[len(rows)] = heading
-            rows += [[Cell(row.name), *map(_cell, row.figures)] for row in own]
-        return ReportTable(self.title, "", ["Method", *header], rows, [self.explanation], headings=headings)
+    def cell(self, row: _Row) -> Cell:
+        """Means that are printed alike are bold alike."""
+        ours = {one: cell.value or 0.0 for one, cell in self.cells.items() if not one.is_published}
+        is_best = row in ours and _percent(ours[row]) == _percent(max(ours.values()))
+        return self.cells.get(row, Cell("-"))._replace(is_bold=is_best)
 
 
-def paper_tables(boards: list[tuple[Board, list[Standing]]], published: list[PublishedFigures]) -> list[PaperTable]:
-    """One table for a few datasets. For more, one for each metric."""
-    columns = _columns(boards, published)
-    parts = [columns] if columns else []
-    if len(columns) > _MOST_COLUMNS:
-        metrics = dict.fromkeys(column.metric for column in columns)
-        by_metric = [[column for column in columns if column.metric == metric] for metric in metrics]
-        parts = [own[i : i + _MOST_COLUMNS] for own in by_metric for i in range(0, len(own), _MOST_COLUMNS)]
-    return [table for part in parts for table in _tables(part, boards[0][0].rule)]
+def _percent(share: float) -> str:
+    return f"{100 * round(share, 3):.1f}"  # as a board rounds it
 
 
-def _columns(boards: list[tuple[Board, list[Standing]]], published: list[PublishedFigures]) -> list[PaperColumn]:
+def paper_tables(boards: list[Board], sweeps: Mapping[Path, Manifest], rule: str) -> list[ReportTable]:
+    """One table for one dataset. For several, one for each metric."""
+    columns = _columns(boards, sweeps)
+    if len({column.data for column in columns}) == 1:
+        return [_table(columns[0].data, {column.metric: column for column in columns}, rule)]
+    metrics = dict.fromkeys(column.metric for column in columns)
+    return [_table(metric.lower(), {c.data: c for c in columns if c.metric == metric}, rule) for metric in metrics]
+
+
+def _columns(boards: list[Board], sweeps: Mapping[Path, Manifest]) -> list[_Column]:
     """Boards that differ only in their validation metric share their columns."""
-    names, columns = _data_names([board for board, _ in boards]), dict[tuple[str, str], PaperColumn]()
-    n_boards = Counter(board.data_key for board, _ in boards)
-    for board, standings in boards:
-        data = names[board.data_key]
-        worst = columns.setdefault((data, board.headline), PaperColumn(data, board.headline))
-        is_marked = n_boards[board.data_key] > 1 and board.first.config.val_metric != "acc_wg"
-        mark = f", chosen by {board.metric_words}" if is_marked else ""
-        n_alike = Counter((standing.budget, standing.method.family) for standing in standings)
-        for standing in standings:
-            method = standing.method  # the heading of its budget says what "labels=40" would
-            name = method.family if n_alike[standing.budget, method.family] == 1 else method.name
-            key = RowKey(standing.budget, False, name + mark)
-            _add(worst, key, standing.metrics["acc_wg"], standing, board)
-            if not board.is_by_domain:
-                average = columns.setdefault((data, _AVERAGE), PaperColumn(data, _AVERAGE))
-                _add(average, key, standing.average, standing, board)
-        for source in (one for one in published if one.is_for(board)):
-            for budget, name, accuracy in source.worst_groups(standings):
-                worst.figures[RowKey(budget, True, name + DAGGER)] = Figure(accuracy)
-                worst.notes += [f"{DAGGER} marks a published figure, which is never bold.", *source.notes]
-    return list(map(_with_the_best_marked, columns.values()))
-
-
-def _add(column: PaperColumn, key: RowKey, estimate: Estimate, standing: Standing, board: Board) -> None:
-    if np.isnan(estimate.mean):
-        return
-    n_seeds = len(standing.method.picks)
-    column.figures[key] = Figure(estimate.mean, estimate.spread / n_seeds**0.5)
-    column.n_seeds.add(n_seeds)
-    column.notes.append(f"The model for {board.first.config.data_name} is {board.model}.")
-    if column.metric == _AVERAGE and standing.average_name != "acc_avg":
-        column.notes.append(f"The average on {board.data_name} is under the training mix of groups.")
-    if board.has_inferred_groups:
-        column.notes.append(f"The test groups of {board.data_name} are inferred.")
+    names, columns = _data_names(boards), dict[tuple[str, str], _Column]()
+    n_boards = Counter(board.data_key for board in boards)
+    for board in boards:
+        data, config = names[board.data_key], board.record.config
+        metrics = {board.headline: "acc_wg"} | ({} if board.is_by_domain else {"Average": board.picked.average_name})
+        is_marked = n_boards[board.data_key] > 1 and config.val_metric != "acc_wg"
+        n_alike = Counter((method.budget, method.family) for method in board.methods)
+        for title, metric in metrics.items():
+            column = columns.setdefault((data, title), _Column(data, title))
+            for method in board.methods:  # the heading of its budget says what "labels=40" would
+                name = method.family if n_alike[method.budget, method.family] == 1 else method.name
+                row = _Row(method.budget, False, f"{name}, chosen by {board.metric_words}" if is_marked else name)
+                column.add(row, method.metrics[metric], len(method.runs))
+            column.notes.append(f"The model for {config.data_name} is {board.model}.")
+            if metric == "adj_acc_avg":
+                column.notes.append(f"The average on {board.data_name} is under the training mix of groups.")
+            if board.has_inferred_groups:
+                column.notes.append(f"The test groups of {board.data_name} are inferred.")
+        for folder, sweep in sweeps.items():
+            if sweep.get("published") and any(run.folder.parent == folder for run in board.runs):
+                _add_published(columns[data, board.headline], board, sweep)
+    return list(columns.values())
 
 
 def _data_names(boards: list[Board]) -> dict[str, str]:
     """By data key: the dataset's name, with no more added than tells it from the others."""
     by_key = {board.data_key: board for board in boards}
-    names = {key: board.data_name for key, board in by_key.items()}
+    names = {}
     for key, board in by_key.items():
         namesakes = [other for other in by_key.values() if other.data_name == board.data_name]
-        if len({other.model for other in namesakes}) > 1:
-            names[key] += f", {board.model}"
+        model = [board.model] if any(other.model != board.model for other in namesakes) else []
         twins = [other.facts for other in namesakes if other.model == board.model]
         own = [fact for fact in board.facts if not all(fact in facts for facts in twins)]
-        if own:
-            names[key] += ", " + ", ".join([fact for fact in own if "=" in fact] or own)
+        names[key] = ", ".join([board.data_name, *model, *([fact for fact in own if "=" in fact] or own)])
     counts = Counter(names.values())
     return {key: name if counts[name] == 1 else f"{name} ({i + 1})" for i, (key, name) in enumerate(names.items())}
 
 
-def _with_the_best_marked(column: PaperColumn) -> PaperColumn:
-    """Figures that are printed alike are marked alike."""
-    ours = {key: figure for key, figure in column.figures.items() if not key.is_published}
-    best = max(ours.values(), key=lambda figure: figure.mean, default=Figure(np.nan)).mean_text
-    marked = {key: figure._replace(is_best=figure.mean_text == best) for key, figure in ours.items()}
-    return replace(column, figures=column.figures | marked)
+def _add_published(column: _Column, board: Board, sweep: Manifest) -> None:
+    """Others' worst-group accuracies, and the lowest of a method's rows if they cover every test group."""
+    published, figures = sweep["published"], dict[tuple[Budget, str], float]()
+    for other in published.get("others", ()):
+        figures[_BUDGETS.get(other.get("labels"), NOT_STATED), f"{other['method']} ({other['source']})"] = other[
+            "acc_wg"
+        ]
+    rows = {row["metric"]: row for row in published.get("rows", ()) if row["split"] == "test"}
+    for method, name in _published_names(board, published).items():
+        groups = method.first.split("test")["acc_by_group"]
+        metrics = ["acc_wg"] if "acc_wg" in rows else [f"acc_{group}" for group in groups]
+        if metrics and all(name in rows.get(metric, {}) for metric in metrics):
+            figures[method.budget, f"{method.name} ({published['source']})"] = min(rows[m][name] for m in metrics)
+    for (budget, name), accuracy in figures.items():
+        column.add(_Row(budget, True, f"{name}†"), Estimate(accuracy))
+    if figures:
+        column.notes += ["† marks a published figure, which is never bold.", *_notes(sweep)]
 
 
-def _tables(columns: list[PaperColumn], rule: str) -> Iterator[PaperTable]:
-    keys = sorted({key for column in columns for key in column.figures}, key=_erm_first)
-    metrics = " and ".join(dict.fromkeys(column.metric.lower() for column in columns))
-    title = f"Test accuracy in percent: {metrics}"
-    explanation = _explanation(columns, rule)
-    room = _LINES_A_PAGE - _n_lines(explanation, "caption") - max(_n_lines(c.data, "header") for c in columns)
-    rows: list[PaperRow] = []
-    n_lines = 0
-    for key in keys:
-        if n_lines >= max(room, _FEWEST_LINES):
-            yield PaperTable(title, explanation, columns, rows)
-            title, rows, n_lines = f"{title.removesuffix(', continued')}, continued", [], 0
-        is_new_section = not rows or rows[-1].budget != key.budget
-        n_lines += _n_lines(key.name, "name") + (2 if is_new_section else 0)
-        rows.append(PaperRow(key.budget, key.name, [column.figures.get(key) for column in columns]))
-    if rows:
-        yield PaperTable(title, explanation, columns, rows)
+def _table(subject: str, columns: dict[str, _Column], rule: str) -> ReportTable:
+    rows = sorted(
+        {row for column in columns.values() for row in column.cells},
+        key=lambda row: (row.budget, row.is_published, not row.name.startswith("ERM"), row.name.casefold()),
+    )
+    n_seeds = sorted({n for column in columns.values() for n in column.n_seeds if n}) or [1]
+    seeds = n_seeds[0] if len(n_seeds) == 1 else f"{n_seeds[0]} to {n_seeds[-1]}"
+    spread = (
+        "Each figure is from one seed." if seeds == 1 else f"Figures are the mean ± standard error over {seeds} seeds."
+    )
+    notes = dict.fromkeys(note for column in columns.values() for note in column.notes)
+    caption = " ".join([spread, RULES[rule], "The highest mean of a column is bold.", *notes])
+    cells = [[Cell(row.name), *(column.cell(row) for column in columns.values())] for row in rows]
+    title, headings = f"Test accuracy in percent: {subject}", headings_of([row.budget for row in rows])
+    return ReportTable(title, "", ["Method", *columns], cells, [caption], headings=headings)
 
 
-def _n_lines(text: str, place: str) -> int:
-    return 1 + len(text) // _LETTERS_A_LINE[place]
+def published_tables(runs: list[Run], sweep: Manifest) -> Iterator[ReportTable]:
+    """The [published] table of a sweep, beside its current runs."""
+    published, boards = sweep["published"], boards_of(runs)
+    tables = []
+    if "others" in published:
+        for alike in grouped(boards, lambda board: board.data_key).values():
+            tables.append((alike[0], *_beside_others(alike, published)))
+    if "rows" in published:
+        for selected, last in zip(boards, boards_of(replace(run, rule="last_epoch") for run in runs), strict=True):
+            tables.append((selected, *_beside_rows(selected, last, published)))
+    for board, header, rows in tables:
+        subtitle = f"{board.title}: {board.subtitle}"
+        yield ReportTable(f"Beside {published['source']}", subtitle, header, rows, _notes(sweep))
 
 
-def _erm_first(key: RowKey) -> tuple[Budget, bool, bool, str]:
-    return key.budget, key.is_published, not key.name.startswith("ERM"), key.name.casefold()
+def _beside_others(boards: list[Board], published: Manifest) -> tuple[list[str], list[list[Cell]]]:
+    """Our methods under published ones, with how each was reached. No test score has a say in the order."""
+    rows = []
+    for other in published["others"]:
+        how = [Cell(other[key]) for key in ("model", "validation", "source")]
+        rows.append([Cell(other["method"]), estimate_cell(Estimate(other["acc_wg"])), *how])
+    for method in (method for board in boards for method in board.methods):
+        record, config = method.first.record, method.first.config
+        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model}"
+        validation = "half fits the head" if record.fits_on_validation else "selects"
+        how = [Cell(model), Cell(validation if record.is_validation_held_out else "fits the head"), Cell("this sweep")]
+        rows.append([Cell(method.name), estimate_cell(method.metrics["acc_wg"]), *how])
+    return ["Method", "Worst group", "Model", "Validation", "Source"], rows
 
 
-def _explanation(columns: list[PaperColumn], rule: str) -> str:
-    n_seeds = sorted({n for column in columns for n in column.n_seeds}) or [1]
-    spread = "Each figure is from one seed."
-    if n_seeds != [1]:
-        seeds = n_seeds[0] if len(n_seeds) == 1 else f"{n_seeds[0]} to {n_seeds[-1]}"
-        spread = f"Figures are the mean ± standard error over {seeds} seeds."
-    notes = dict.fromkeys(note for column in columns for note in column.notes)
-    return " ".join([spread, RULES[rule], "The highest mean of a column is bold.", *notes])
+def _beside_rows(selected: Board, last: Board, published: Manifest) -> tuple[list[str], list[list[Cell]]]:
+    """For each method the paper's figures, and ours at the selected and at the last epoch."""
+    rows = published["rows"]
+    columns = {"": [Cell(row["title"]) for row in rows]}
+    for (method, name), at_last in zip(_published_names(selected, published).items(), last.methods, strict=True):
+        if name in published.get("methods", [name]):
+            if any(name in row for row in rows):
+                columns[f"{method.name}: paper"] = [estimate_cell(Estimate(row.get(name, np.nan))) for row in rows]
+            columns[f"{method.name}: selected"] = [_ours(method, row["split"], row["metric"]) for row in rows]
+            columns[f"{method.name}: last"] = [_ours(at_last, row["split"], row["metric"]) for row in rows]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 
-def _cell(figure: Figure | None) -> Cell:
-    if figure is None:
-        return Cell("-")
-    text = f"{figure.mean_text} ± {figure.error_text}" if figure.error_text else figure.mean_text
-    return Cell(text, figure.mean, figure.is_best)
+def _ours(method: Method, split: str, metric: str) -> Cell:
+    summaries = (run.epoch["splits"].get(split) for run in method.runs.values())
+    return estimate_cell(Estimate.over_seeds([flat(one).get(metric) if one else None for one in summaries]))
 
 
-_ESCAPES = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # at the start of a row they would extend \\
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "·": r"$\cdot$",
-    DAGGER: r"$^\dagger$",
-}
-# Shares of the text's width, and how many letters of 8 points surely fit across the narrowest usual page.
-_FIGURES_SHARE, _WIDEST_FIGURE, _WIDEST_NAME, _LETTERS_A_PAGE = 0.7, 0.17, 0.45, 72
-_LONGEST_WORD_IN_A_CAPTION = 15
+def _published_names(board: Board, published: Manifest) -> dict[Method, str]:
+    """What the table calls each method. A name without a prior is for the paper's, or else for the one that ran."""
+    known = {*published.get("methods", ()), *(key for row in published.get("rows", ()) for key in row)}
+    names = {method: method.name for method in board.methods}
+    for method in sorted(board.methods, key=lambda method: "prior=paper" not in method.name):
+        bare = re.sub(r" \(prior=\w+\)$|(?<=\()prior=\w+, |, prior=\w+", "", method.name)
+        if method.name not in known and bare not in names.values():
+            names[method] = bare
+    return names
 
 
-def latex_text(text: str, longest_word: int = _LONGEST_WORD_IN_A_CAPTION) -> str:
-    """A longer word, such as a file's name, may break after its punctuation, and failing that anywhere."""
-    words = []
-    for word in printable(text).split(" "):
-        pieces = [word]
-        if len(word) > longest_word:
-            parts = re.findall(r".+?(?:[_./:=]+|$)", word)
-            pieces = [piece for part in parts for piece in (part if len(part) > longest_word else [part])]
-        escaped = ("".join(_ESCAPES.get(character, character) for character in piece) for piece in pieces)
-        words.append(r"\allowbreak{}".join(escaped))
-    return " ".join(words)
-
-
-def as_latex(table: PaperTable) -> str:
-    n_columns = len(table.columns)
-    width = min(_WIDEST_FIGURE, _FIGURES_SHARE / n_columns)
-    name_width = min(_WIDEST_NAME, 0.99 - n_columns * width)
-    lines = [
-        r"\begin{table*}",
-        rf"\caption{{{latex_text(table.caption)}}}",
-        r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-        rf"\begin{{tabular}}{{l{'c' * n_columns}}}",
-        r"\toprule",
-        *_header(table, width),
-    ]
-    for heading, rows in table.sections():
-        lines += [r"\midrule", rf"\multicolumn{{{n_columns + 1}}}{{l}}{{\emph{{{latex_text(heading)}}}}} \\"]
-        lines += [_row(row, name_width) for row in rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table*}"])
-
-
-def _header(table: PaperTable, width: float) -> list[str]:
-    if not table.has_several_metrics:
-        return [_line(["Method", *(_box(column.data, width, "b", r"\centering") for column in table.columns)])]
-    spans, rules, first = [], [], 2
-    for data, n in Counter(column.data for column in table.columns).items():
-        box = _box(data, n * width, "b", r"\centering")
-        spans.append(rf"\multicolumn{{{n}}}{{c}}{{{box}}}")
-        rules.append(rf"\cmidrule(lr){{{first}-{first + n - 1}}}")
-        first += n
-    metrics = (_box(column.metric, width, "b", r"\centering") for column in table.columns)
-    return [_line(["", *spans]), "".join(rules), _line(["Method", *metrics])]
-
-
-def _row(row: PaperRow, name_width: float) -> str:
-    return _line([_box(row.name, name_width, "t", r"\raggedright"), *map(_figure, row.figures)])
-
-
-def _figure(figure: Figure | None) -> str:
-    if figure is None:
-        return "--"
-    mean = rf"\textbf{{{figure.mean_text}}}" if figure.is_best else figure.mean_text
-    return rf"{mean}\,{{\scriptsize$\pm${figure.error_text}}}" if figure.error_text else mean
-
-
-def _box(text: str, width: float, position: str, alignment: str) -> str:
-    """`width` includes the space between columns."""
-    content = latex_text(text, int(width * _LETTERS_A_PAGE) - 1)
-    return rf"\parbox[{position}]{{\dimexpr{width:.3f}\textwidth-2\tabcolsep\relax}}{{{alignment} {content}\strut}}"
-
-
-def _line(cells: list[str]) -> str:
-    return " & ".join(cells) + r" \\"
+def _notes(sweep: Manifest) -> list[str]:
+    notes = [sweep["published"]["note"]] if "note" in sweep["published"] else []
+    if changes := " ".join(arguments_of(sweep["changes"])):
+        notes.append(f"Our data, size or settings differ from the paper's: {changes}")
+    return notes

@@ -8,7 +8,9 @@ from pathlib import Path
 from cdplugin.core.errors import UserError, listing
 from cdplugin.data.stored import EpochFile, allows_colons, epoch_files, without_colons
 from cdplugin.data.writing import atomic
-from cdplugin.reports.boards import Board, Method, Pick
+from cdplugin.reports.boards import Board
+from cdplugin.reports.collection import Run
+from cdplugin.reports.methods import Method
 
 # The datasets that evaluate.py knows, and how many seeds it wants of each, counted from 0.
 _N_SEEDS = {"camelyon17": 10, "civilcomments": 5} | dict.fromkeys(("amazon", "fmow", "iwildcam", "rxrx1"), 3)
@@ -21,12 +23,12 @@ def export_for_wilds(boards: list[Board], folder: Path) -> list[str]:
     """
     exports: dict[Path, tuple[Method, list[EpochFile]]] = {}
     for method in (method for board in boards for method in board.methods):
-        if harness := method.first.harness:
+        if harness := method.first.record.harness:
             raise UserError(f"{harness} stores no predictions, so its runs cannot be exported. Leave its folders out.")
-        target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.results["dataset"]).name
+        target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.config.dataset).name
         if target in exports:
             raise UserError(f"Two boards use {target.name}, and WILDS's layout holds one. Export them separately.")
-        exports[target] = method, [file for pick in method.picks.values() for file in _predictions(pick)]
+        exports[target] = method, [file for run in method.runs.values() for file in _predictions(run)]
     folder.mkdir(parents=True, exist_ok=True)
     has_colons = allows_colons(folder)
     lines = [f"For WILDS's evaluate.py: {folder}/METHOD/DATASET"]
@@ -43,24 +45,22 @@ def export_for_wilds(boards: list[Board], folder: Path) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _predictions(pick: Pick) -> list[EpochFile]:
-    epoch = str(pick.entry["epoch"])
-    if pick.is_saved_epoch:
+def _predictions(run: Run) -> list[EpochFile]:
+    epoch = str(run.epoch["epoch"])
+    if run.is_at_its_saved_epoch:
         epoch = "best"
-    elif pick.entry is pick.results["history"][-1]:
+    elif run.epoch is run.record.history[-1]:
         epoch = "last"
-    own = (file for file in epoch_files(pick.folder) if file.is_of(pick.results["dataset"], pick.results["seed"]))
+    own = (file for file in epoch_files(run.folder) if file.is_of(run.config.dataset, run.config.seed))
     if not (files := [file for file in own if file.epoch == epoch and file.ending == "pred.csv"]):
-        raise UserError(f"{pick.folder} kept no predictions for epoch {epoch}. Export with --rule val_metric.")
+        raise UserError(f"{run.folder} kept no predictions for epoch {epoch}. Export with --rule val_metric.")
     return files
 
 
 def _advice(method: Method, files: list[EpochFile], target: Path) -> list[str]:
     dataset = target.name
     if dataset not in _N_SEEDS:
-        return [
-            f"evaluate.py will refuse {dataset}: it scores only WILDS's official benchmarks, such as civilcomments."
-        ]
+        return [f"evaluate.py will refuse {dataset}: it scores only WILDS's official benchmarks, such as amazon."]
     root_dir = method.first.config.root_dir
     command = ["cdplugin", "wilds_evaluate", "WILDS_DIR", str(target), str(target), "--dataset", dataset]
     lines = [f"evaluate.py will refuse {target}: {reason}." for reason in _objections(method, files, dataset)]
@@ -69,11 +69,11 @@ def _advice(method: Method, files: list[EpochFile], target: Path) -> list[str]:
 
 def _objections(method: Method, files: list[EpochFile], dataset: str) -> Iterator[str]:
     config, seeds = method.first.config, range(_N_SEEDS[dataset])
-    if lacking := [seed for seed in seeds if seed not in method.picks]:
+    if lacking := [seed for seed in seeds if seed not in method.runs]:
         yield f"it needs the seeds 0 to {seeds[-1]}, and there is no run for {listing(lacking)}"
-    if confusable := [seed for seed in method.picks if seed >= 10 and int(str(seed)[0]) in seeds]:
+    if confusable := [seed for seed in method.runs if seed >= 10 and int(str(seed)[0]) in seeds]:
         yield f"it goes by the start of a name, and may take seed {confusable[0]} for seed {str(confusable[0])[0]}"
-    splits = [split for split in method.first.results["data"]["rows"] if split != "train" and "flipped" not in split]
+    splits = [split for split in method.first.record.data["rows"] if split != "train" and "flipped" not in split]
     if lacking_splits := [split for split in splits if split not in {file.split for file in files}]:
         yield f"it needs every split, and there are no predictions for {listing(lacking_splits)}"
     if config.frac != 1:

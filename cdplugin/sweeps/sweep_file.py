@@ -1,74 +1,58 @@
-"""The layout of a sweep's TOML file."""
+"""A sweep's TOML file, and the flags that it gives to each algorithm on each dataset."""
 
 import tomllib
+from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Keep
 from cdplugin.data.stored import FORMAT, check_format
 from cdplugin.data.text_files import TextFile, existing_file
+from cdplugin.runs.comparing import flattened
+from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 
 INSTALLED = {file.stem: file for file in sorted((Path(__file__).parent / "installed").glob("*.toml"))}
-# What to say when a key, or anything inside it, does not fit.
-_EXPECTED = {
-    "seeds": "seeds must be a list, such as [0, 1, 2].",
-    "datasets": 'datasets must list names, or tables with a name: datasets = ["A", {name = "B", lr = 0.1}].',
-    "algorithms": 'algorithms must list names, or tables with a name: algorithms = ["A", {name = "B", lr = 0.1}].',
-    "search": "search must be the number of settings to draw for each method, such as 16.",
-    "keep": f"keep must be one of {', '.join(get_args(Keep))}.",
-    "flags": "flags must be a table, such as [flags].",
-    "slurm": "slurm must be a table, such as [slurm].",
-    "published": "[published] needs a source as text, and rows or others. Its note is text, and its methods a list.",
-    "published.rows": '[published] needs rows = [{title = "A", split = "test", metric = "acc_wg", ERM = 0.7}].',
-    "published.others": "[published] others must list tables of method, acc_wg, model, validation and source. "
-    'Their labels may be "train", "val" or "none".',
-}
+_SET_BY_THE_SWEEP = ("dataset", "algorithm", "seed", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch")
 
 
-class Entry(BaseModel):
-    """A dataset or an algorithm, with any flags of its own."""
+class Entry(BaseModel, strict=True, extra="allow"):
+    """A dataset or an algorithm. Every further key is a flag of its own."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
     name: str
 
     @model_validator(mode="before")
     @classmethod
-    def _from_a_bare_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    def flags(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+    def _from_a_bare_name(cls, value: object) -> object:
+        return value if isinstance(value, dict) else {"name": value}
 
 
-class PublishedRow(BaseModel):
+class PublishedRow(BaseModel, strict=True, extra="allow"):
     """One figure of a paper. Every further key is a method's name, with its value."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
     __pydantic_extra__: dict[str, float]
     title: str
     split: str
     metric: str
 
 
-class OtherResult(BaseModel):
-    """A published worst-group accuracy, with how it was reached. `validation` says what that split was used for."""
+class OtherResult(BaseModel, strict=True):
+    """A published worst-group accuracy, with how it was reached."""
 
-    model_config = ConfigDict(strict=True)
     method: str
     acc_wg: float
     model: str
-    validation: str
+    validation: str  # what that split was used for
     source: str
     labels: Literal["train", "val", "none"] | None = None  # the attribute labels that it used
 
 
-class Published(BaseModel):
+class Published(BaseModel, strict=True, extra="forbid"):
     """Only the report reads this table, and by then the runs have been paid for, so it is checked at the start."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
     source: str
     note: str | None = None
     methods: list[str] | None = None
@@ -78,16 +62,15 @@ class Published(BaseModel):
     @model_validator(mode="after")
     def _has_figures(self) -> Self:
         if self.rows is None and self.others is None:
-            raise ValueError("no figures")
+            raise ValueError("it needs rows, others or both")
         return self
 
 
-class SweepFile(BaseModel):
+class SweepFile(BaseModel, strict=True, extra="forbid"):
     """Seeds and flags are checked later, run by run, as run_expt.py checks them."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
     format: int = FORMAT
-    title: Any = None
+    title: Any
     seeds: list[Any] = Field([0], min_length=1)
     search: int | None = Field(None, ge=1)
     datasets: list[Entry] = Field(min_length=1)
@@ -101,13 +84,49 @@ class SweepFile(BaseModel):
     def read(cls, path: Path) -> Self:
         try:
             content = tomllib.loads("".join(TextFile(path).lines()))
+            check_format("It", content.get("format", FORMAT))
+            return cls.model_validate({"title": path.stem} | content)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise UserError(f"It is not valid TOML: {error}.") from None
-        check_format("It", content.get("format", FORMAT))
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            raise _in_one_line(error) from None
+        except ValidationError as error:  # a misspelt key comes first, since it explains a missing one
+            problem = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+        *within, key = map(str, problem["loc"])
+        if problem["type"] != "extra_forbidden":
+            raise UserError(f"{'.'.join([*within, key])}: {problem['msg']}. See “Sweeps” in docs/formats.md.")
+        if within:
+            raise unknown("[published] key", key, Published.model_fields)
+        raise unknown("key", key, cls.model_fields, "Flags of run_expt.py go under [flags].")
+
+    def entries(self, names: list[str] | None, overrides: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Flat settings, still with their lists and ranges. Of the algorithms `names`, a listed one keeps its own."""
+        algorithms = [] if names else self.algorithms
+        for name in names or ():
+            algorithms += [entry for entry in self.algorithms if entry.name == name] or [Entry(name=name)]
+        datasets = [dataset.name for dataset in self.datasets]
+        for dataset, algorithm in product(self.datasets, algorithms):
+            own = dict(algorithm.model_extra or {})
+            only_on = own.pop("datasets", datasets)
+            if not isinstance(only_on, list) or not set(map(str, only_on)) <= set(datasets):
+                raise UserError(f"The datasets of {algorithm.name} must be a list of some of {', '.join(datasets)}.")
+            if dataset.name in only_on:
+                settings = _stacked([self.flags, dataset.model_extra or {}, own, overrides])
+                yield {"dataset": dataset.name, "algorithm": algorithm.name, **settings}
+
+
+def _stacked(layers: list[Mapping[str, object]]) -> dict[str, object]:
+    """Later layers win, option by option. Each option becomes a setting of its own, such as model_kwargs.width."""
+    by_flag: dict[str, dict[str, object]] = {}  # a search's draws depend on this order
+    for flag, value in (item for layer in layers for item in layer.items()):
+        if flag in _SET_BY_THE_SWEEP:
+            raise UserError(f"{flag} is set by the sweep. See its file's datasets, --algorithms, --seeds and --out.")
+        if flag in SweepFile.model_fields:
+            raise UserError(f"{flag} is no flag of a run. Move it to the top of the file, above any [table].")
+        if flag not in FLAGS and flag not in CHECKOUT_ONLY:
+            raise unknown("flag", flag, [*FLAGS, *CHECKOUT_ONLY])
+        if flag.endswith("_kwargs") and not isinstance(value, dict):
+            raise UserError(f"{flag} must be a table of options.")
+        by_flag.setdefault(flag, {}).update(flattened({flag: value}) if flag.endswith("_kwargs") else {flag: value})
+    return {name: value for settings in by_flag.values() for name, value in settings.items()}
 
 
 def find_sweep(source: str) -> Path:
@@ -117,15 +136,3 @@ def find_sweep(source: str) -> Path:
     if source not in INSTALLED:
         raise unknown("sweep", source, INSTALLED, "Or give the path of a TOML file.")
     return INSTALLED[source]
-
-
-def _in_one_line(error: ValidationError) -> UserError:
-    problems = error.errors()
-    for problem in problems:  # a misspelt key comes first, since it explains a missing one
-        if problem["type"] == "extra_forbidden":
-            key = str(problem["loc"][-1])
-            if len(problem["loc"]) > 1:
-                return unknown("[published] key", key, Published.model_fields)
-            return unknown("key", key, SweepFile.model_fields, "Flags of run_expt.py go under [flags].")
-    place = [str(part) for part in problems[0]["loc"]]
-    return UserError(_EXPECTED.get(".".join(place[:2])) or _EXPECTED.get(place[0]) or f"{place[0]} does not fit.")

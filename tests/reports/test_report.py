@@ -104,7 +104,7 @@ def test_users_text_is_escaped_in_each_format(add_run):
     add_run()
     report()
     assert r"=a\|b\_%\<i\>.csv" in Path("out/leaderboard.md").read_text()
-    latex = Path("out/leaderboard.tex").read_text().replace(r"\allowbreak{}", "")
+    latex = Path("out/leaderboard.tex").read_text()
     assert r"=a\textbar{}b\_\%\textless{}i\textgreater{}.csv" in latex
     assert "=a|b_%&lt;i&gt;.csv" in Path("out/leaderboard.html").read_text()
 

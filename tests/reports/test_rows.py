@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cdplugin.reports.boards import Method, Pick
-from cdplugin.reports.selection import mean_score
-from cdplugin.reports.standings import gain_over
+from cdplugin.reports.estimates import gain_over
 from tests.reports.boards import edited, markdown, report, with_test_groups
 
 
@@ -67,17 +65,9 @@ def test_a_narrow_win_of_the_best_of_several_is_not_claimed(add_run):
 
 
 def test_among_equal_methods_the_pick_seldom_beats_erm():
-    rng = np.random.default_rng(0)
-
-    def method():
-        runs = [({"best_epoch": 0, "splits": {"test": {"acc_wg": luck}}}, luck) for luck in rng.normal(0.8, 0.03, 3)]
-        picks = [Pick(Path(), results, entry={"epoch": 0}, val_score=(luck, 0)) for results, luck in runs]
-        return Method("", dict(enumerate(picks)), {}, 1)
-
     wins = []
-    for _ in range(1500):
-        erm, *rivals = (method() for _ in range(7))
-        best = max(rivals, key=lambda one: mean_score(one.picks))
-        wins.append([gain_over(erm, best, n_rivals).low > 0 for n_rivals in (1, 6)])
+    for erm, *rivals in np.random.default_rng(0).normal(0.8, 0.03, (1500, 7, 3)):  # a seed's luck shows in both splits
+        base, best = ({seed: {"acc_wg": luck} for seed, luck in enumerate(one)} for one in (erm, max(rivals, key=sum)))
+        wins.append([gain_over(base, best, n_rivals).low > 0 for n_rivals in (1, 6)])
     alone, allowing = np.mean(wins, axis=0)
     assert allowing < 0.025 < alone

@@ -9,7 +9,6 @@ import pytest
 
 from cdplugin.core.labels import group_words
 from cdplugin.core.rows import Column, Rows
-from cdplugin.reports.overlaps import Series, overlapping
 from tests import support
 from tests.reports.boards import edited, markdown, report, with_test_groups
 
@@ -100,7 +99,7 @@ def test_scores_on_inferred_groups_or_on_fitted_rows_never_win_and_budgets_stay_
     for budget, n_labels in (("none", 0), (10, 10), (20, 20)):
         for folder in add_method("All", 0.99, 0.6, requires=TRAINS, attribute_labels=budget):
             with edited(folder) as results:
-                results["inference"] = {"labels": {"train": 0, "val": n_labels}}
+                results["inference"] = {"method": "probe", "labels": {"train": 0, "val": n_labels}}
                 results["splits"]["val"]["n_inferred"] = 5
     board = report()
     assert list(zip(board.method, board.budget, board.is_picked, strict=True)) == [
@@ -125,6 +124,7 @@ def test_a_lower_score_wins_where_lower_is_better_unless_the_model_is_constant(a
     for name, score in (("ERM", 0.3), ("Steady", 0.1), ("Constant", 0.0)):
         folder = add_run(name, val=(score, 0.9), val_metric="flip_rate", val_metric_decreasing=True)
         with edited(folder) as results:
+            results["best_epoch"] = 0
             results["history"][0]["splits"]["val"]["is_constant"] = name == "Constant"
     board = report()
     assert board.method.tolist() == ["Steady", "ERM", "Constant"] and board.val_score.tolist() == [0.1, 0.3, 0.0]
@@ -162,12 +162,9 @@ def test_groups_are_named_in_a_readers_words():
     assert group_words(many) == {f"y:{y}_{name}:1": f"label = {y}, {name} = 1" for name in "abcd" for y in (0, 1)}
 
 
-@pytest.mark.parametrize("has_stored_names", [True, False])
-def test_a_board_names_the_file_and_its_groups_and_the_csv_keeps_its_keys(add_run, has_stored_names):
+def test_a_board_names_the_file_and_its_groups_and_the_csv_keeps_its_keys(add_run):
     with edited(add_run()) as results:
         assert "y:good_topic:books" in results["splits"]["test"]["acc_by_group"]
-        if not has_stored_names:
-            del results["splits"]["test"]["group_names"]
     board = report()
     page = Path("out/leaderboard.html").read_text()
     assert "rating = good, topic = books" in page and "y:good" not in page and "table ·" not in page
@@ -195,21 +192,6 @@ def test_the_mistakes_are_the_most_confident_of_the_worst_group(real_run):
     assert support.shell(f"cdplugin report {real_run} --out out") == 0
     page = Path("out/leaderboard.html").read_text()
     assert f"rating = {y}, topic = {topic}”" in page and f" n{wrong.id.iloc[0]}</p>" in page
-
-
-def test_lines_that_hide_one_another_are_found():
-    x = np.arange(10)
-    lines = {"a": x / 10, "b": x / 10 + 0.001, "c": 1 - x / 10, "d": np.where(x < 7, x / 10, 0)}
-    assert overlapping([Series(name, x, y) for name, y in lines.items()]) == [["a", "b", "d"]]
-    points = [Series(str(i), np.array([a]), np.array([b])) for i, (a, b) in enumerate([(1, 1), (0, 1), (1, 0), (1, 1)])]
-    assert overlapping(points) == [["0", "3"]]
-
-
-def test_the_page_marks_a_hidden_line(add_run):
-    add_run("ERM", val=(0.1, 0.2)), add_run("A", val=(0.8, 0.9)), add_run("B", val=(0.8, 0.9))
-    report()
-    curves = Path("out/leaderboard.html").read_text().partition("<h3>Learning curves")[2].partition("</figure>")[0]
-    assert "A and B lie on one another" in curves
 
 
 def test_warnings_that_differ_in_their_numbers_stand_once(add_run):

@@ -42,17 +42,8 @@ class Notes(AttributeDataset):
 """
 
 
-class InThisProcess:
-    """A pool that spares these tests the start of a worker."""
-
-    def __init__(self, folder, runner, n_parallel):
-        self.run = lambda jobs: ((job, runner(job.arguments(folder))) for job in jobs)
-        self.close = lambda: None
-
-
 @pytest.fixture(autouse=True)
-def rows(in_a_scratch_folder, monkeypatch):
-    monkeypatch.setattr("cdplugin.sweeps.sweep.LocalPool", InThisProcess)
+def rows(in_a_scratch_folder, in_this_process, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     rows = [
         {**row, "part": ["train", "train", "val", "test", "train"][i % 5]} for i, row in enumerate(review_rows(120))

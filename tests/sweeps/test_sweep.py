@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from cdplugin import UserError, load_run
-from cdplugin.sweeps.planning import read_sweep
+from cdplugin.sweeps.planning import Plan
 from tests import support
 from tests.support import assert_same_run, review_rows, shell, train, wait_for, write_amazon, write_csv
 
@@ -35,7 +35,7 @@ def sweep_file(in_a_scratch_folder):
 
 def names(text):
     Path("s.toml").write_text(text)
-    return [job.name for job in read_sweep("s.toml", {}).jobs]
+    return [job.name for job in Plan("s.toml", {}).jobs]
 
 
 def leaderboard(folder):
@@ -55,7 +55,7 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
 
 def test_typed_algorithms_replace_the_files_and_keep_its_settings():
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', '{name = "ERM", lr = [0.1, 0.2]}, '))
-    jobs = read_sweep("s.toml", {}, [0], ["Reweighted", "ERM"]).jobs
+    jobs = Plan("s.toml", {}, [0], ["Reweighted", "ERM"]).jobs
     assert [(job.flags["algorithm"], job.flags.get("lr")) for job in jobs] == [
         ("Reweighted", None),
         ("ERM", 0.1),
@@ -72,8 +72,8 @@ def test_typed_algorithms_replace_the_files_and_keep_its_settings():
         (SWEEP + "lr = []", "empty list"),
         (SWEEP + "= 1", "not valid TOML"),
         ("seed = 1\n" + SWEEP, "Did you mean 'seeds'"),
-        (SWEEP + "[published]\nrows = []", "needs a source"),
-        (SWEEP + "[published]\nsource = 'a'\nrows = [{title = 'b'}]", "needs rows"),
+        (SWEEP + "[published]\nrows = []", "published.source"),
+        (SWEEP + "[published]\nsource = 'a'\nrows = [{title = 'b'}]", "published.rows.0.split"),
         (SWEEP.replace('"ERM", "PriorCorrectedERM"', '{name = "ERM", datasets = []}'), "nothing to run"),
         ("format = 3\n" + SWEEP, "reads up to 2"),
         (SWEEP.replace("PriorCorrectedERM", "IRM"), "--wilds_dir"),
@@ -138,7 +138,7 @@ def has_ended(process):
 
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
-    command = "cdplugin sweep s.toml --n_epochs 12 --parallel 1"
+    command = "cdplugin sweep s.toml --n_epochs 6 --parallel 1"
     assert shell(f"{command} --out unbroken") == 0
     process = psutil.Popen([sys.executable, "-m", *command.split()])
     wait_for(lambda: any(Path("runs/s").glob("*Prior*/resume.pt")))
@@ -152,7 +152,7 @@ def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
 
 
 @pytest.mark.slow
-def test_damaged_results_are_made_again_and_nothing_else_is_lost(capsys):
+def test_damaged_results_are_made_again_and_nothing_else_is_lost(in_this_process, capsys):
     command = "cdplugin sweep s.toml --algorithms ERM --keep all"
     assert shell(command) == 0
     board, runs = leaderboard("runs/s"), sorted(Path("runs/s").glob("table_*"))
@@ -170,7 +170,7 @@ def test_damaged_results_are_made_again_and_nothing_else_is_lost(capsys):
 
 @pytest.mark.parametrize("dataset", ["table", "waterbirds"])
 @pytest.mark.slow
-def test_changed_images_make_new_runs_and_keep_the_old(dataset, capsys):
+def test_changed_images_make_new_runs_and_keep_the_old(dataset, in_this_process, capsys):
     folder = support.write_waterbirds()
     for i in range(24):
         Image.new("RGB", (9, 9), (i, 0, 0)).save(folder / f"{i}.png")
@@ -195,26 +195,19 @@ def test_changed_images_make_new_runs_and_keep_the_old(dataset, capsys):
     assert state() == "finished" and shell("cdplugin report runs/s") == 0 and leaderboard("runs/s").data.nunique() == 2
 
 
-def test_slurm_jobs_that_ask_for_no_gpu_or_memory_are_questioned(monkeypatch, caplog, refused):
-    scripts = []
-    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
-
-    def submit(jobs, folder, module, executor):
-        scripts.append(executor._make_submission_file_text("true", "id"))
-        yield from ()
-
-    monkeypatch.setattr("cdplugin.sweeps.sweep.run_on_slurm", submit)
+def test_slurm_jobs_that_ask_for_no_gpu_or_memory_are_questioned(slurm_executors, caplog, refused):
     shell("cdplugin sweep s.toml --launcher slurm")
     assert "no GPU" in caplog.text and "no memory" in caplog.text
     caplog.clear()
     shell("cdplugin sweep s.toml --launcher slurm --slurm gpus_per_node=1 mem=32G")
-    assert not caplog.text and "--gpus-per-node=1" in scripts[1] and "--mem=32G" in scripts[1]
+    script = slurm_executors[1]._make_submission_file_text("true", "id")
+    assert not caplog.text and "--gpus-per-node=1" in script and "--mem=32G" in script
     refused("cdplugin sweep s.toml --slurm mem=32G", "--launcher slurm")
 
 
 @pytest.mark.parametrize("name", ["table1", "table2", "table3", "guess_vs_full"])
 @pytest.mark.slow
-def test_each_paper_sweep_checks_at_full_size_and_reports_at_a_small_one(name, capsys):
+def test_each_paper_sweep_checks_at_full_size_and_reports_at_a_small_one(name, in_this_process, capsys):
     assert shell(f"cdplugin sweep {name} --dry_run") == 0 and not Path("runs").exists()
     support.write_waterbirds()
     reviews = f"--model bag_of_words --dataset_kwargs path={write_amazon()} n_per_class=100"
@@ -257,7 +250,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=20000
 PartitionName=main Nodes=ALL Default=YES State=UP
 """)
-    monkeypatch.setattr("cdplugin.sweeps.slurm._SECONDS_BETWEEN_POLLS", 0.5)
+    monkeypatch.setattr("cdplugin.sweeps.launchers._SECONDS_BETWEEN_POLLS", 0.5)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     munge = [
         f"--{option}={folder}/{name}"
@@ -272,7 +265,7 @@ PartitionName=main Nodes=ALL Default=YES State=UP
         yield
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', "") + "[slurm]\ncpus_per_task = 1\ntime = 10")
     sweep, stopped = support.start("cdplugin sweep s.toml --launcher slurm --n_epochs 100 --keep all"), []
@@ -317,17 +310,15 @@ def test_a_loose_method_with_a_stage_keeps_only_its_own_model(host, capsys):
     assert shell(command) == 0 and "1 finished, 0 to go" in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_a_changed_editor_makes_new_runs():
-    write_csv(review_rows())
+def test_a_changed_editor_makes_new_runs(in_this_process, capsys):
     Path("s.toml").write_text('algorithms = ["ERM"]\ndatasets = ["table"]')
-    command = f"cdplugin sweep s.toml --n_epochs 1 {support.TABLE.removeprefix('-d table')} editor=ed.py:edit"
+    command = f"cdplugin sweep s.toml --n_epochs 1 {support.TABLE.removeprefix('-d table')} editor=swept_editor.py:edit"
 
     def n_finished(word, more=""):
-        Path("ed.py").write_text(f"def edit(x, *, assumed, target, rng):\n    return x + ' {word}'")
-        status, output = support.run_in_subprocess(f"{command} {more}")
-        assert status == 0, output
-        return output.count("finished run_expt.py")
+        Path("swept_editor.py").write_text(f"def edit(x, *, assumed, target, rng):\n    return x + ' {word}'")
+        assert shell(f"{command} {more}") == 0
+        del sys.modules["swept_editor"]
+        return capsys.readouterr().out.count("finished run_expt.py")
 
     n_finished("great")
     assert n_finished("great", "--dry_run") == 1 and n_finished("broken", "--dry_run") == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from cdplugin.core import reuse
+from cdplugin.sweeps.launchers import LocalPool
 from tests import support
 from tests.support import assert_same_run, shell, train
 
@@ -34,7 +35,16 @@ def test_runs_that_share_a_worker_load_once_and_equal_lone_runs(tiny_bert, monke
     Path("s.toml").write_text('seeds = [0, 1]\ndatasets = ["table"]\nalgorithms = ["ERM", "groupDRO"]')
     flags = f"{support.TABLE.removeprefix('-d table')} --model {tiny_bert} --freeze_featurizer --n_epochs 2"
     alone = train(f"-d table {flags} --algorithm groupDRO --seed 1")
-    monkeypatch.setattr("cdplugin.cli.run_expt.main", support.run_and_remove_the_data)
+    run = LocalPool.run
+
+    def removing_the_data(pool, runs):
+        """After its first run, the worker has only what it has kept."""
+        for ended in run(pool, runs):
+            Path("reviews.csv").unlink(missing_ok=True)
+            shutil.rmtree("data", ignore_errors=True)
+            yield ended
+
+    monkeypatch.setattr(LocalPool, "run", removing_the_data)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
     assert shell(f"cdplugin sweep s.toml {flags} --keep all") == 0
     (last,) = Path("runs/s").glob("*groupDRO_seed1*")
@@ -79,21 +89,15 @@ def test_a_worker_has_the_threads_that_the_environment_asks_for(asked, n_threads
         *[("UNLIMITED", 0), ("4h", None), ("1.5", None)],
     ],
 )
-def test_slurms_time_limit_reaches_the_code_that_requeues_a_job_as_minutes(limit, minutes, monkeypatch, refused):
-    submitit = pytest.importorskip("submitit")
+def test_slurms_time_limit_reaches_the_code_that_requeues_a_job_as_minutes(limit, minutes, slurm_executors, refused):
+    import submitit
+
     Path("s.toml").write_text('seeds = [0]\ndatasets = ["colored_digits"]\nalgorithms = ["ERM"]')
-    sweep, executors = f"cdplugin sweep s.toml --launcher slurm --slurm time={limit}", []
-    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
-
-    def submit(jobs, folder, module, executor):
-        executors.append(executor)
-        yield from ()
-
-    monkeypatch.setattr("cdplugin.sweeps.sweep.run_on_slurm", submit)
+    sweep = f"cdplugin sweep s.toml --launcher slurm --slurm time={limit}"
     if minutes is None:
         return refused(sweep, "04:00:00")
     shell(sweep)
-    assert f"--time={minutes}\n" in executors[0]._make_submission_file_text("true", "id")
+    assert f"--time={minutes}\n" in slurm_executors[0]._make_submission_file_text("true", "id")
     job = submitit.helpers.DelayedSubmission(print)
-    job.set_timeout(executors[0].parameters["time"], 3)
+    job.set_timeout(slurm_executors[0].parameters["time"], 3)
     assert submitit.core.job_environment.SignalHandler(None, None, job).has_timed_out() == (minutes == 0)

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from cdplugin.core.errors import UserError
 from cdplugin.data.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.runs.comparing import flattened
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.upgrade import read_record
+from cdplugin.runs.upgrade import upgrade
 from cdplugin.runs.upgrade.settings import resolved_settings
 
 _OPTIONS = ("dataset_kwargs", "algorithm_kwargs", "model_kwargs")
@@ -18,15 +18,39 @@ _NAMING_THE_RUN = ("dataset", "algorithm", "model", "freeze_featurizer", "split_
 _FIRST_EPOCHS = {"algorithm_kwargs.first_epochs": {"loguniform": [1, 4]}}
 
 
-def upgrade_manifest(manifest: Mapping[str, Any] | None, folder: Path) -> dict[str, Any]:
-    """A sweep.json with `earlier`, `contents` and `defaults`. Where there is none, the folder's runs must tell."""
+class Content(TypedDict):
+    """Digests of what a run is made of."""
+
+    files: dict[str, str]
+    code: dict[str, object]
+    encoder: str | None
+
+
+class Defaults(TypedDict):
+    """The settings and ranges that defaults chose for a method with these flags and this code."""
+
+    flags: Mapping[str, object]
+    settings: dict[str, object]
+    ranges: dict[str, object]
+    code: dict[str, object]
+
+
+class Manifest(TypedDict):
+    """The part of sweep.json from which a sweep goes on (docs/formats.md)."""
+
+    runs: dict[str, Mapping[str, object]]
+    earlier: dict[str, Mapping[str, object]]
+    contents: dict[str, Content]
+    defaults: list[Defaults]
+
+
+def upgrade_manifest(manifest: Mapping[str, Any] | None, folder: Path) -> Manifest:
+    """Where there is no sweep.json, the folder's runs must tell."""
     if manifest is not None and manifest["format"] > 1:
-        return dict(manifest)
-    listed = {} if manifest is None else manifest["runs"]
-    runs = {
-        name: {key: value for key, value in flags.items() if key != "input_rules"} for name, flags in listed.items()
-    }
-    begun, earlier = dict(_begun(folder)), {}
+        return cast(Manifest, manifest)
+    runs, earlier, begun = dict(manifest["runs"]) if manifest else {}, dict[str, Any](), dict(_begun(folder))
+    for flags in runs.values():
+        flags.pop("input_rules", None)
     defaults = [_defaults(flags, begun[name]) for name, flags in runs.items() if name in begun]
     for name, flags in runs.items():
         if name not in begun:
@@ -54,13 +78,13 @@ def kept_no_record_of_reports(folders: Iterable[Path]) -> bool:
 
 
 def _begun(folder: Path) -> Iterator[tuple[str, RunConfig]]:
-    for path in sorted(folder.glob(f"*/{SETTINGS}")):
-        if re.fullmatch(r".+_seed\d+_[0-9a-f]{8}(_[0-9a-f]+)?", path.parent.name):
+    for run in sorted(folder.glob("*")):
+        if re.fullmatch(r".+_seed\d+_[0-9a-f]{8}(_[0-9a-f]+)?", run.name):
             with suppress(UserError):
-                yield path.parent.name, RunConfig.from_stored(read_record(path)["config"])
+                yield run.name, RunConfig.from_stored(upgrade(read_versioned_json(run / SETTINGS))["config"])
 
 
-def _defaults(flags: Mapping[str, Any], config: RunConfig, known: list[str] | None = None) -> dict[str, Any]:
+def _defaults(flags: Mapping[str, Any], config: RunConfig, known: list[str] | None = None) -> Defaults:
     """If only some settings of `config` are sure to be defaults, they are its options and those that are `known`."""
     typed, settings = flattened(flags), flattened(config.as_stored())
     names = [name for name in config.defaulted if known is None or name in (*known, "infer_attribute") or "." in name]
