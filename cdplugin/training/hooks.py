@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,10 +52,23 @@ class AttributeUse:
         self._telling = ("z",) if are_groups_classes else ("z", "group")
 
     def record(self, given: Record, split: str = TRAIN) -> Record:
-        watched = _WATCHED[type(given)](**{field.name: getattr(given, field.name) for field in fields(given)})
-        telling = self._telling if isinstance(given, TrainingSummary) else ("z", "group")
-        vars(watched)["_watch"] = self, telling, split
-        return watched
+        """A copy that tells when its fields of the attribute are read."""
+        use, telling = self, self._telling if isinstance(given, TrainingSummary) else ("z", "group")
+        plain: Any = type(given)
+
+        class Watched(plain):
+            def __getattribute__(self, name: str) -> Any:
+                if name in telling:
+                    use.requires.add(split)
+                return super().__getattribute__(name)
+
+            def examples(self, step: int = 1) -> Iterator[Example]:
+                return map(use.example, super().examples(step))
+
+            def __reduce__(self) -> Any:  # a spawned worker gets the plain one
+                return partial(plain, **_fields_of(self)), ()
+
+        return Watched(**_fields_of(given))
 
     def batch(self, given: Batch) -> Batch:
         if TRAIN in self.requires:
@@ -81,36 +95,8 @@ def requires_of(algorithm: Algorithm) -> set[str]:
     return {*algorithm.requires, *(use.requires if use else ())}
 
 
-class _Watching:
-    """A record whose fields of the attribute tell when they are read."""
-
-    def __getattribute__(self, name: str) -> Any:
-        use, telling, split = object.__getattribute__(self, "__dict__").get("_watch", (None, (), None))
-        if name in telling:
-            use.requires.add(split)
-        return object.__getattribute__(self, name)
-
-
-class _WatchedSummary(_Watching, TrainingSummary):
-    """Its examples are watched too."""
-
-    def examples(self, step: int = 1) -> Iterator[Example]:
-        return map(vars(self)["_watch"][0].example, super().examples(step))
-
-
-class _WatchedHeldOut(_Watching, HeldOut):
-    """For the hook `refit`."""
-
-
-class _WatchedPredictions(_Watching, Predictions):
-    """What a stage returns."""
-
-
-_WATCHED: dict[type, Any] = {
-    TrainingSummary: _WatchedSummary,
-    HeldOut: _WatchedHeldOut,
-    Predictions: _WatchedPredictions,
-}
+def _fields_of(record: Any) -> dict[str, object]:
+    return {field.name: vars(record)[field.name] for field in fields(record)}
 
 
 class _WatchedExample(Example):

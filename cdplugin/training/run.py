@@ -73,7 +73,7 @@ class TrainingRun:
         return self.folder.config
 
     @property
-    def stored_model(self) -> Mapping[str, Any] | None:
+    def stored_model(self) -> Mapping[str, object] | None:
         """What a run that has begun knows of its model."""
         return self.folder.start.model if self.folder.start else None
 

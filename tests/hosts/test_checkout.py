@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -66,7 +65,8 @@ def test_augmentation_does_not_depend_on_workers(checkout, flags):
     for n in (0, 2):
         train_in(checkout, f"{flags} --n_epochs 2 --loader_kwargs num_workers={n}", n)
     assert_same_run("0", "2")
-    assert results("0")["splits"] != train_in(checkout, f"{flags} --n_epochs 2 --algorithm ERM")["splits"]
+    first, second = pd.read_csv("0/train_eval.csv").filter(like="count_").to_numpy().tolist()
+    assert first != second  # each epoch draws its own edits
 
 
 @checkouts
@@ -81,6 +81,7 @@ def test_mistakes_are_refused_and_a_used_folder_is_safe(checkout):
         ("--overwrite --val_metric acc_gw", "Did you mean 'acc_wg'"),
         ("--frac 10", "at most 1"),
         ("--freeze_featurizer", "built-in runner"),
+        ("--overwrite --infer_attribute", "every row here has one"),
         ("--overwrite --log_dir taken", "predictions/test.csv"),
     ]:
         status, output = run_in_subprocess(f"run_expt.py --wilds_dir {checkout} {DIGITS} --algorithm ERM {flags}")
@@ -197,7 +198,14 @@ def test_a_fork_needs_two_lines(checkout):
     script = Path("fork/examples/run_expt.py")
     script.write_text("import cdplugin; cdplugin.register()\n" + script.read_text())
     flags = f"-d colored_digits --root_dir data {DIGITS} --algorithm PriorCorrectedERM --algorithm_kwargs prior=paper"
-    subprocess.run([sys.executable, script, *flags.split()], check=True, capture_output=True)
+    as_a_script = f"""
+import runpy, sys
+sys.argv = {[str(script), *flags.split()]}
+runpy.run_path(sys.argv[0], run_name="__main__")
+sys.exit()
+"""
+    status, output = run_in_subprocess("", as_a_script)
+    assert status == 0, output
     assert results()["config"]["algorithm_kwargs"]["prior"] == "paper"
 
 
@@ -277,7 +285,7 @@ def test_another_benchmark_keeps_its_own_columns():
 def test_our_group_dro_weights_follow_wildss_on_the_same_batches():
     record = """
 import torch
-from cdplugin.hosts.wilds.scores import ScoredAlgorithm
+from cdplugin.hosts.wilds.algorithm import ScoredAlgorithm
 capture, seen = ScoredAlgorithm._capture, []
 def recording(self, method, *arguments, **options):
     results = capture(self, method, *arguments, **options)
@@ -311,7 +319,7 @@ def test_wildss_group_weights_outlive_a_resume():
     saved = torch.load("logs/resume.pt")["algorithm_by_epoch"][0]["group_weights"]
     note = """
 import torch
-from cdplugin.hosts.wilds.scores import ScoredAlgorithm
+from cdplugin.hosts.wilds.algorithm import ScoredAlgorithm
 train_epoch = ScoredAlgorithm.train_epoch
 def noting(self, one_pass):
     torch.save(self._theirs.group_weights, "at_the_start.pt")

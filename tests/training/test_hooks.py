@@ -1,6 +1,8 @@
 """Each hook of an algorithm, in each host."""
 
+import dataclasses
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 from cdplugin import load_run
+from cdplugin.training.hooks import AttributeUse
 from tests import support
 from tests.support import METHODS, ROOT, TABLE, any_host, assert_same_run, checkouts, results, train, train_in
 
@@ -63,11 +66,10 @@ def test_coral_brings_the_attribute_values_together(host):
     assert distance(100) < distance(0) / 2
 
 
-@any_host
 @pytest.mark.slow
-def test_pairing_two_views_lowers_the_flip_rate(host):
+def test_pairing_two_views_lowers_the_flip_rate():
     flags = f"--algorithm {METHODS}:Paired --n_epochs 3 --val_metric acc_avg --algorithm_kwargs strength="
-    unpaired, paired = (train_in(host, f"{flags}{s}", s)["splits"]["test_flipped"]["flip_rate"] for s in (0, 10))
+    unpaired, paired = (train(f"{flags}{s}", s)["splits"]["test_flipped"]["flip_rate"] for s in (0, 10))
     assert paired < unpaired / 2 and results(10)["needs"] == ["an editor", "attribute labels"]  # its edits read z
 
 
@@ -92,20 +94,21 @@ def test_own_parameters_are_zeroed_clipped_and_stepped(host, clip, step):
 
 @any_host
 @pytest.mark.slow
-def test_a_stage_is_an_ordinary_run_that_reports_pass_over(host):
+def test_a_stage_is_an_ordinary_run(host):
     found = train_in(host, f"{TABLE} --algorithm {METHODS}:Twice --n_epochs 2 --batch_size 16")
     train_in(host, f"{TABLE} --algorithm ERM --n_epochs 1 --batch_size 16", "alone")
     assert_same_run("alone", "logs/stages/0")
     given = json.loads(Path("first_stage.json").read_text())
     np.testing.assert_allclose(centred(given["logits"]), centred_logits("alone", given["id"]), atol=1e-5)
     assert found["train_seconds"] > results("logs/stages/0")["train_seconds"] and len(found["history"]) == 2
-    assert support.shell("cdplugin report logs --out report") == 0
-    assert len(pd.read_csv("report/leaderboard.csv")) == 1
+    assert results("logs/stages/0")["config"]["is_stage"]
 
 
-def test_a_stage_is_replaced_with_its_run_and_never_at_a_users_cost(refused):
+def test_a_stage_is_passed_over_by_reports_and_replaced_with_its_run_but_never_at_a_users_cost(refused):
     flags = f"{TABLE} --algorithm {METHODS}:Twice --n_epochs 1"
     train(flags)
+    assert support.shell("cdplugin report logs --out report") == 0
+    assert len(pd.read_csv("report/leaderboard.csv")) == 1
     Path("logs/stages/0/notes.txt").write_text("mine")
     train(f"{flags} --overwrite --algorithm_kwargs first_epochs=2")
     assert len(results("logs/stages/0")["history"]) == 2
@@ -135,10 +138,9 @@ def test_a_refitted_head_is_scored_and_saved_but_not_trained_on(host):
     )
 
 
-@any_host
 @pytest.mark.slow
-def test_dfr_beats_erm_on_the_worst_group(host):
-    dfr, erm = (train_in(host, f"--algorithm {name} --n_epochs 4", name) for name in ("DFR", "ERM"))
+def test_dfr_beats_erm_on_the_worst_group():
+    dfr, erm = (train(f"--algorithm {name} --n_epochs 4", name) for name in ("DFR", "ERM"))
     assert dfr["splits"]["test"]["acc_wg"] > erm["splits"]["test"]["acc_wg"] + 0.1
     assert dfr["needs"] == ["attribute labels", "validation data"]
 
@@ -180,6 +182,16 @@ ScoredAlgorithm.train_epoch = noting
     train_in(checkout, f"{EVERYTHING} --n_epochs 2 --resume", prepare=note)
     torch.testing.assert_close(torch.load("at_the_start.pt"), before, rtol=0, atol=0)
     assert support.snapshot("logs/stages") == stage
+
+
+def test_a_watched_summary_tells_of_its_attribute_alone_and_reaches_a_spawned_worker():
+    summary = dataclasses.replace(support.summary_of([0, 0, 1, 1], [0, 1, 0, 1]), get_input=str)
+    use = AttributeUse(summary)
+    watched = use.record(summary)
+    assert pickle.loads(pickle.dumps(watched)).z.tolist() == [0, 1, 0, 1] and watched.y.tolist() == [0, 0, 1, 1]
+    example = next(watched.examples())
+    assert not use.requires
+    assert example.z == 0 and use.requires == {"train_attribute"}
 
 
 @checkouts

@@ -21,7 +21,6 @@ from cdplugin.data.stored import CHECKPOINT
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.hosts.builtin.batches import SIGNALS
-from cdplugin.hosts.builtin.exact import fit_exactly
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.hosts.builtin.logs import Logs
 from cdplugin.runs.folder import RunFolder
@@ -92,7 +91,7 @@ class Loop:
             while self._epoch < self.config.n_epochs:
                 self._clock = time.monotonic()
                 if self.config.solver == "exact":
-                    self._seen = [fit_exactly(self.learner, self._validate)]
+                    self._seen = [self.learner.fit_exactly(self._validate)]
                 else:
                     self._take_steps()
                 self._finish_epoch()

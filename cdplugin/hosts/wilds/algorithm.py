@@ -1,26 +1,114 @@
-"""One of our algorithms inside WILDS's ERM, which keeps the model, the optimiser and the loop."""
+"""A checkout's algorithm with our metrics, and one of our algorithms inside its ERM."""
 
+import copy
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
 
 from cdplugin.algorithms.base import Batch
-from cdplugin.core.errors import UserError
-from cdplugin.datasets.base import WILDSSubset
+from cdplugin.core.errors import RunStopped, UserError
+from cdplugin.datasets.base import FLIPPED, AttributeDataset, WILDSSubset
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.datasets.interface import find_input_kind
 from cdplugin.editors.base import Example
-from cdplugin.hosts.wilds.scores import CONTEXT, ROW, Original, ScoredAlgorithm
-from cdplugin.models.base import Classifier
+from cdplugin.evaluation.readable import readable
+from cdplugin.evaluation.summary import Summary, flat
+from cdplugin.models.base import Classifier, tolerate_single_rows
 from cdplugin.training.refitting import Head, head_of, put_head, refitted_head
 from cdplugin.training.run import TrainingRun
 from cdplugin.training.step import Visitor
 from cdplugin.training.training_set import Subsample
 
+_ROW, _CONTEXT = -2, -1  # the columns that the training loader adds to the metadata
 _TRAINED_HEAD = "trained head"  # its key among the algorithm's own state
+Original = Callable[..., Any]
+
+
+class ScoredAlgorithm:
+    """WILDS's algorithm, `theirs`. `logits` and `summaries` are those of the held-out splits in the epoch under way."""
+
+    def __init__(self, run: TrainingRun, theirs: Any, datasets: dict[str, Any]) -> None:
+        self._run, self._theirs, self._scorer = run, theirs, run.scorer
+        self._loaders = {split: parts["loader"] for split, parts in datasets.items()}
+        self.logits: dict[str, np.ndarray] = {}
+        self.summaries: dict[str, Summary] = {}
+        self._captured: list[Tensor] = []
+        tolerate_single_rows(theirs)
+        theirs.update, theirs.evaluate = partial(self._capture, theirs.update), partial(self._capture, theirs.evaluate)
+        for split, parts in datasets.items():  # on a copy, since the loaders' subsets are pickled for workers
+            parts["dataset"] = copy.copy(parts["dataset"])
+            parts["dataset"].eval = partial(self._score, split, parts["dataset"].eval)
+
+    def train_epoch(self, one_pass: Original) -> Any:
+        self.logits, self.summaries, started = {}, {}, time.monotonic()
+        outcome = one_pass()
+        self._run.history.train_seconds += time.monotonic() - started
+        return outcome
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of groupDRO and IRM, which keep it in plain attributes."""
+        return {name: value for name, value in vars(self._theirs).items() if name in ("group_weights", "update_count")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._theirs).update(tree_map_only(Tensor, lambda tensor: tensor.to(self._run.processes.device), state))
+
+    def score_every_split(self) -> None:
+        """Without the script, and so without a row in its tables."""
+        self.logits = {split: self._through(self._loaders[split], self._logits) for split in self._scorer.evaluated}
+        self.summaries = {split: self._scorer.summary(split, self.logits) for split in self.logits}
+
+    def outputs(self, rows: np.ndarray, compute: Callable[[Any], Tensor] | None = None) -> np.ndarray:
+        """The logits of any rows, or what `compute` gives for their batches, which are made as validation's are."""
+        like = self._loaders["val"]
+        loader = DataLoader(
+            WILDSSubset(like.dataset.dataset, rows, like.dataset.transform, like.dataset.do_transform_y),
+            like.batch_size,
+            collate_fn=like.collate_fn,
+            num_workers=like.num_workers if len(rows) > like.batch_size else 0,
+            generator=torch.Generator(),  # or starting it would shift the run's random stream
+        )
+        return self._through(loader, compute or self._logits)
+
+    @torch.no_grad()
+    def _through(self, loader: Iterable[Any], compute: Callable[[Any], Tensor]) -> np.ndarray:
+        if self._theirs.training:
+            self._theirs.eval()
+        return torch.cat([compute(batch).float().cpu() for batch in loader]).numpy()
+
+    def _logits(self, batch: Any) -> Tensor:
+        return self._theirs.process_batch(batch)["y_pred"]
+
+    def _capture(self, method: Original, *arguments: Any, **options: Any) -> Any:
+        """WILDS takes the argmax before a dataset sees the outputs."""
+        results = method(*arguments, **options)
+        if not results["y_pred"].isfinite().all():
+            raise RunStopped("Training diverged: the outputs are no longer finite. Saved models are kept. Lower --lr.")
+        self._captured.append(results["y_pred"].float().cpu())
+        return results
+
+    def _score(self, split: str, original: Original, y_pred: Tensor, y: Tensor, metadata: Tensor) -> tuple[Any, str]:
+        logits, self._captured = torch.cat(self._captured).numpy(), []
+        if split == "train":
+            ids, z = metadata[:, [_ROW, _CONTEXT]].long().numpy().T
+            summary = self._scorer.train_summary(ids, y.numpy(), z, logits)
+        else:
+            self.logits[split] = logits
+            if split == "val" and "val" + FLIPPED in self._loaders:  # selection comes before WILDS reaches it
+                self.logits["val" + FLIPPED] = self._through(self._loaders["val" + FLIPPED], self._logits)
+            summary = self.summaries[split] = self._scorer.summary(split, self.logits)
+        row = flat(summary)
+        if not isinstance(self._run.dataset, AttributeDataset):  # scripts may read WILDS's own group columns
+            scored = self._scorer.scored.get(split, slice(None))
+            their_row, _ = original(y_pred[scored], y[scored], metadata[scored])
+            row |= {key: value for key, value in their_row.items() if key not in row}
+        return row, readable({split: summary}) + "\n"
 
 
 class OurAlgorithm(ScoredAlgorithm):
@@ -79,7 +167,7 @@ class OurAlgorithm(ScoredAlgorithm):
         if not self._theirs.training:
             return original(results)
         tags = results["metadata"].to(results["y_pred"].device).long()
-        return self._step.loss(self._outputs, Batch(tags[:, ROW], results["y_true"], tags[:, CONTEXT], results["g"]))
+        return self._step.loss(self._outputs, Batch(tags[:, _ROW], results["y_true"], tags[:, _CONTEXT], results["g"]))
 
     def _optimise_too(self, own: list[nn.Parameter]) -> None:
         """WILDS clips and zeroes the gradients of its model alone."""

@@ -1,21 +1,43 @@
-"""Starts a checkout's own run_expt.py or evaluate.py, or prepares a fork's. Its files stay as they are."""
+"""Starts a checkout's scripts, or prepares a fork's, with every point at which we hook in. No file is changed."""
 
 import atexit
 import importlib.util
+import logging
 import os
 import runpy
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
-from cdplugin.core.errors import RunStopped, UserError, print_failure
+from cdplugin.core import registry
+from cdplugin.core.errors import RunStopped, UserError, for_terminal, print_failure, unknown
 from cdplugin.core.global_state import write_no_bytecode
-from cdplugin.core.patches import object_strings, patch_wilds
-from cdplugin.runs.flags import FLAGS, OUR_FLAGS, examples_folder, peek
+from cdplugin.core.options import literal
+from cdplugin.core.patches import allow_numpy_scalars, import_with_adamw, object_strings, patch_wilds
+from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues, examples_folder, peek
+from cdplugin.runs.weights import save_tensors
 
+# Each function, with the method of the current `CheckoutRun` that is given it and its arguments.
+_WRAPPED = {
+    "configs.utils.populate_defaults": "populate_defaults",
+    "wilds.get_dataset": "get_dataset",
+    "transforms.initialize_transform": "models.initialize_transform",
+    "wilds.common.data_loaders.get_train_loader": "get_train_loader",
+    "models.initializer.initialize_model": "models.initialize_model",
+    "algorithms.initializer.initialize_algorithm": "initialize_algorithm",
+    "train.train": "train",
+    "train.run_epoch": "run_epoch",
+    "train.evaluate": "evaluate",
+}
+_FILE_PREFIXES = ("get_model_prefix", "get_pred_prefix")  # a fork may name its files otherwise
 _installed: dict[Path, ExitStack] = {}
+log = logging.getLogger(__name__)
 
 
 def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
@@ -69,14 +91,120 @@ def run_evaluate_script(checkout: Path, arguments: list[str]) -> None:
 
 
 def _install(examples: Path, script: dict[str, Any]) -> ExitStack:
-    """Returns what must be closed when the script ends. A fork that registers us may also be given as --wilds_dir."""
-    if examples not in _installed:
-        ours, sys.argv[1:] = peek(sys.argv[1:], *OUR_FLAGS)  # WILDS builds its parser inside main(), out of reach
-        sys.path[:0] = [str(examples), str(examples.parent)]
-        # A namespace package, which any installed `algorithms` would hide.
-        sys.modules.setdefault("algorithms", ModuleType("algorithms")).__path__ = [str(examples / "algorithms")]
-        patch_wilds()
-        from cdplugin.hosts.wilds.wrapping import wrap_checkout  # only now, since wilds must be the checkout's
+    """`script` holds the global names of the script that is about to run. Returns what must be closed when it ends."""
+    if examples in _installed:  # a fork that registers us may also be given as --wilds_dir
+        return _installed[examples]
+    our_flags, sys.argv[1:] = peek(sys.argv[1:], *OUR_FLAGS)  # WILDS builds its parser inside main(), out of reach
+    _import_checkout(examples)
+    _register_our_parts()
+    from cdplugin.hosts.wilds.run import CheckoutRun  # only now, since wilds must be the checkout's
 
-        _installed[examples] = wrap_checkout(examples, script, {**ours, "wilds_dir": str(examples.parent)})
-    return _installed[examples]
+    def call(method: str, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        return attrgetter(method)(CheckoutRun.current)(original, *arguments, **options)
+
+    utils = import_module("utils")
+    prefixes = {f"utils.{name}": "file_prefix" for name in _FILE_PREFIXES if hasattr(utils, name)}
+    for target, method in (_WRAPPED | prefixes).items():
+        module, _, name = target.rpartition(".")
+        _rebind(examples, module, name, partial(call, method, getattr(import_module(module), name)))
+    for name, stand_in in {**_loggers(utils), "ParseKwargs": _TypedKeyValues, "save_model": _save_model}.items():
+        _rebind(examples, "utils", name, stand_in)
+    CheckoutRun.current = CheckoutRun(script, our_flags | {"wilds_dir": str(examples.parent)})
+    return _installed.setdefault(examples, CheckoutRun.current.opened)
+
+
+def _import_checkout(examples: Path) -> None:
+    sys.path[:0] = [str(examples), str(examples.parent)]
+    # A namespace package, which any installed `algorithms` would hide.
+    sys.modules.setdefault("algorithms", ModuleType("algorithms")).__path__ = [str(examples / "algorithms")]
+    patch_wilds()
+    allow_numpy_scalars()  # checkpoints written without us may hold a NumPy best_val_metric
+    try:
+        import_with_adamw("optimizer")
+        for module in ("train", "transforms", "configs.utils", "algorithms.initializer"):
+            import_module(module)
+    except ImportError as error:
+        raise UserError(f"The checkout at {examples.parent} cannot be imported: {error}.") from None
+
+
+def _register_our_parts() -> None:
+    supported, datasets = vars(import_module("configs.supported")), import_module("wilds").supported_datasets
+    datasets += [name for name in registry.datasets.targets if name not in datasets]
+    algorithms = supported["algorithms"] = _Choices(supported["algorithms"], registry.algorithms.targets)
+    supported["models"] = _Choices(supported["models"], registry.models.targets)
+    named, _ = peek(sys.argv[1:], "dataset", "algorithm")
+    if "dataset" in named and named["dataset"] not in datasets:
+        raise unknown("dataset", named["dataset"], datasets)
+    if (name := named.get("algorithm", "ERM")) not in algorithms.theirs and name not in registry.algorithms:
+        raise unknown("algorithm", name, algorithms)
+
+
+def _rebind(examples: Path, home: str, name: str, replacement: Any) -> None:
+    """In its own module, and in every module of the checkout that has already imported it by name."""
+    original = getattr(import_module(home), name)
+    for module_name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {})
+        is_theirs = module_name in (home, "__main__") or str(names.get("__file__")).startswith(str(examples))
+        if is_theirs and names.get(name) is original:
+            names[name] = replacement
+
+
+def _save_model(algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
+    """WILDS's content, written atomically."""
+    content = {"algorithm": algorithm.state_dict(), "epoch": epoch, "best_val_metric": float(best_val_metric)}
+    save_tensors(Path(path), content)
+
+
+def _loggers(utils: Any) -> dict[str, type]:
+    """Stand-ins for the checkout's own, which truncate their files before any check has run."""
+
+    class Logger(utils.Logger):
+        """Prints, and leaves log.txt to our own log."""
+
+        def __init__(self, fpath: str | None = None, mode: str = "w") -> None:
+            super().__init__()
+
+        def write(self, msg: str) -> None:
+            super().write(for_terminal(msg))  # it quotes the names of groups
+            log.debug("%s", msg.removesuffix("\n"))
+
+        def close(self) -> None:
+            """Theirs also closes stdout."""
+
+    class BatchLogger(utils.BatchLogger):
+        """Opens its file when the first row comes."""
+
+        def __init__(self, csv_path: str, mode: str = "w", use_wandb: bool = False) -> None:
+            super().__init__(os.devnull, mode, use_wandb)
+            self.file.close()
+            self.path, self.split = csv_path, Path(csv_path).stem
+
+        def setup(self, log_dict: dict[str, Any]) -> None:
+            self.file: IO[str] = open(self.path, self.mode, encoding="utf-8")  # noqa: SIM115 - closed by the script
+            super().setup(log_dict)
+
+    return {"Logger": Logger, "BatchLogger": BatchLogger}
+
+
+class _Choices(list[str]):
+    """argparse's choices for --algorithm or --model. Any name may turn out to be a file, a folder or a hub model."""
+
+    def __init__(self, theirs: list[str], ours: Iterable[str]) -> None:
+        super().__init__(dict.fromkeys([*theirs, *ours]))
+        self.theirs = theirs
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+class _TypedKeyValues(KeyValues):
+    """WILDS's ParseKwargs leaves 1e-3 a string and fails on a value that holds `=`."""
+
+    def __call__(self, parser: Any, namespace: object, values: Any, option_string: Any = None) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        if self.dest == "dataset_kwargs":  # a dataset's options have types of their own
+            return
+        options = getattr(namespace, self.dest)
+        for key, value in options.items():
+            if key != "revision":  # a commit may look like a number
+                options[key] = literal(value)

@@ -3,10 +3,11 @@
 import copy
 import inspect
 import logging
+import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,13 +20,13 @@ import torch
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import seeded
+from cdplugin.core.selection import Selection
 from cdplugin.data.stored import CHECKPOINT
 from cdplugin.datasets.inferred import InferredDataset
 from cdplugin.datasets.interface import find_input_kind, splits_of
 from cdplugin.datasets.loading import load_dataset
-from cdplugin.hosts.wilds.algorithm import OurAlgorithm, TaggedSubset
+from cdplugin.hosts.wilds.algorithm import Original, OurAlgorithm, ScoredAlgorithm, TaggedSubset
 from cdplugin.hosts.wilds.parts import Models, their_dataset, with_our_rows
-from cdplugin.hosts.wilds.scores import ScoredAlgorithm, Steering
 from cdplugin.hosts.wilds.settings import (
     aligns_labelled_domains,
     config_of,
@@ -40,7 +41,6 @@ from cdplugin.training.processes import Processes
 from cdplugin.training.run import NOT_INHERITED, TrainingRun
 from cdplugin.training.training_set import groupby_fields
 
-Original = Callable[..., Any]
 log = logging.getLogger(__name__)
 
 
@@ -222,6 +222,22 @@ class CheckoutRun:
                 return stage._scored.outputs(self.run.train.id)
         finally:
             CheckoutRun.current, sys.argv = self, argv
+
+
+class Steering:
+    """Gives WILDS scores under which it agrees with us, on ties and on NaN too."""
+
+    def __init__(self, best_so_far: float | None, lower_is_better: bool) -> None:
+        self._selection, self._sign = Selection(lower_is_better), -1 if lower_is_better else 1
+        self._best = None if best_so_far is None else self._sign * best_so_far
+
+    def score_for_wilds(self, score: float, is_best: bool | None) -> float:
+        """`is_best` is None where we have no view. Only a tie changes the score, and then by the last bit."""
+        value, _ = self._selection.rank(score)  # NaN would stay "best" for ever
+        if self._best is not None and is_best is not None:
+            value = max(value, math.nextafter(self._best, math.inf)) if is_best else min(value, self._best)
+        self._best = value if self._best is None else max(self._best, value)
+        return self._sign * value
 
 
 class _FilePrefix(str):

@@ -4,7 +4,7 @@ import copy
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Annotated, Any, get_origin
 
@@ -12,14 +12,14 @@ import torch
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, import_extra
-from cdplugin.core.options import checked_options, literal
+from cdplugin.core.options import checked_options
 from cdplugin.data.tables import split_names
 from cdplugin.datasets.entries import DatasetEntry
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues, checked_flags
+from cdplugin.runs.flags import FLAGS, OUR_FLAGS, checked_flags
 from cdplugin.runs.settings import (
     check_checkout_flags,
     check_folder_flags,
@@ -41,30 +41,6 @@ _CLASSIFICATION = {
 # The checkout knows these for each split scheme.
 _LEFT_TO_A_BENCHMARK = ("val_metric", "groupby_fields", "no_group_logging", "n_groups_per_batch")
 log = logging.getLogger(__name__)
-
-
-class Choices(list[str]):
-    """argparse's choices for --algorithm or --model. Any name may turn out to be a file, a folder or a hub model."""
-
-    def __init__(self, theirs: list[str], ours: Iterable[str]) -> None:
-        super().__init__(dict.fromkeys([*theirs, *ours]))
-        self.theirs = theirs
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-
-class TypedKeyValues(KeyValues):
-    """WILDS's ParseKwargs leaves 1e-3 a string and fails on a value that holds `=`."""
-
-    def __call__(self, parser: Any, namespace: object, values: Any, option_string: Any = None) -> None:
-        super().__call__(parser, namespace, values, option_string)
-        if self.dest == "dataset_kwargs":  # a dataset's options have types of their own
-            return
-        options = getattr(namespace, self.dest)
-        for key, value in options.items():
-            if key != "revision":  # a commit may look like a number
-                options[key] = literal(value)
 
 
 def config_of(settings: Namespace) -> RunConfig:
