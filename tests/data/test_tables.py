@@ -15,9 +15,7 @@ from cdplugin import UserError, audit, get_dataset
 from cdplugin.data import text_files as text
 from cdplugin.data.tables import Table
 from cdplugin.data.writing import protect, unprotect
-from cdplugin.worksheets.export import export_sheet
-from cdplugin.worksheets.sheet import import_lines, read_lines
-from tests.support import read_csv, write_csv
+from tests.support import read_csv, shell, write_csv
 
 TEXTS = ["None", "NA", "café “quoted”", 'says "hi", twice; ok', "two\nlines", "=1+1", "plain words here"]
 ROWS = [
@@ -115,19 +113,11 @@ def test_an_audit(name):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_worksheet(name):
-    dataset = as_dataset(write_csv(ROWS), split="split")
-    export_sheet(
-        dataset,
-        Path("sheet.csv"),
-        contexts="likely",
-        threshold=0.01,
-        context_model="recorded",
-        splits=["train", "val"],
-        seed=0,
-    )
+    data = f"-d table --dataset_kwargs path={write_csv(ROWS)} text=body label=stars attribute=topic split=split"
+    assert shell(f"cdplugin worksheet export sheet.csv {data} --context_model recorded --splits train val") == 0
     Path(name).write_bytes(FORMS[name]([{**row, "rewrite": "née\nNone"} for row in read_csv("sheet.csv")]))
-    outcome = import_lines(read_lines(Path(name), None), Path(name), Path("rewrites.csv"))
-    assert len(outcome["rewritten"]) == 32
+    assert shell(f"cdplugin worksheet import {name} --out rewrites.csv") == 0
+    assert sum(row["rewrite"] == "née\nNone" for row in read_csv("rewrites.csv")) == 32
     editor = as_dataset("reviews.csv", editor="rewrites:rewrites.csv").editor
     for i, x in enumerate(TEXTS):
         assert editor.outcomes(x, assumed=i // 2 % 2, target=1 - i // 2 % 2) == ["née\nNone"]
