@@ -13,11 +13,10 @@ from tqdm import tqdm
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.data.examples import image_cells
-from cdplugin.data.formats.class_folders import IMAGE_SUFFIXES
-from cdplugin.data.images import DeferredImage, FileMemory, load_mask, stamp_of
+from cdplugin.data.images import DeferredImage, FileMemory, StoredImages, load_mask, stamp_of
 from cdplugin.data.kinds import IMAGE
+from cdplugin.data.layouts import IMAGE_SUFFIXES
 from cdplugin.data.stored import FEATURE_CACHE
-from cdplugin.data.stored_images import StoredImages
 from cdplugin.data.tables import Table
 
 _MOST_STRETCH = 0.03  # a mask may be a scaled copy, whose sides were rounded
@@ -99,7 +98,7 @@ class MaskedImages:
 
 
 def masks_of_table(table: Table, masks: str, images: Sequence[str | bytes]) -> Sequence[str | bytes]:
-    """`table` must have been read with `masks` as an optional column that is kept intact."""
+    """`table` must have been read with `masks` as an optional column."""
     if table.matches.get(masks):
         column = table.matches[masks][0]
         return image_cells(table.complete([], [column]), column)

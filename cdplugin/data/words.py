@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.data.records import folded
+from cdplugin.data.spellings import folded
 
 # Where a script has no spaces, only a dictionary could find the words, so each character stands for one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\uff70\p{Line_Break=SA}"  # the last is Thai, Lao, Khmer and Myanmar

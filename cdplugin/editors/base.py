@@ -224,12 +224,3 @@ def draw(probabilities: Iterable[float], rng: np.random.Generator) -> int:
         if remaining < 0:
             return index
     return int(np.argmax(weights))
-
-
-# STOPGAP until the callers use the members.
-def edits_own_context(editor: Editor | None) -> bool:
-    return editor is not None and editor.edits_own_context
-
-
-def outcomes_of(editor: Editor, inputs: Iterable[Any], n_contexts: int) -> Iterator[Any]:
-    return editor.every_outcome(inputs, n_contexts)

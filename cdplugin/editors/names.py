@@ -88,11 +88,3 @@ def is_own_editor(name: str) -> bool:
 
 def own_editor(name: str) -> EditorLike:
     return import_from_file_or_module(name) if name.rpartition(":")[0].endswith(".py") else import_named(name)
-
-
-# STOPGAP until Preparation calls editor_for.
-def editor_named(name: str, dataset) -> Editor:  # type: ignore[no-untyped-def]
-    from cdplugin.data.kinds import kind_of
-
-    kind = IMAGE if dataset.stored_images else kind_of(dataset.get_input(0))
-    return editor_for(name, kind, dataset.rows, dataset.editor)

@@ -8,8 +8,8 @@ import numpy as np
 
 from cdplugin.core.rows import Column
 from cdplugin.data.kinds import TEXT, InputKind, text_key
-from cdplugin.data.records import value_key
-from cdplugin.data.tables import Table, code_of
+from cdplugin.data.spellings import code_of, value_key
+from cdplugin.data.tables import Table
 from cdplugin.data.writing import unprotect
 from cdplugin.editors.base import Editor, digest_of
 

@@ -11,7 +11,6 @@ from cdplugin.core.rows import Column
 from cdplugin.data.kinds import IMAGE
 from cdplugin.data.words import joined, spans_of, words_of
 from cdplugin.editors.base import Editor, OneOutcomeEditor, digest_of
-from cdplugin.editors.rewrites import RewriteTable  # noqa: F401  STOPGAP
 
 
 class SuffixEditor(OneOutcomeEditor):

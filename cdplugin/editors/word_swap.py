@@ -7,7 +7,8 @@ import regex
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
-from cdplugin.data.records import Records
+from cdplugin.data.formats import Reading
+from cdplugin.data.layouts import parts_of
 from cdplugin.data.tables import Table
 from cdplugin.data.words import finder_of
 from cdplugin.editors import english as en
@@ -87,17 +88,16 @@ class WordList(WordSwap):
 
     @classmethod
     def build(cls, argument: str, z: Column | None) -> Editor:
+        reading = Reading(skips_header_repeats=False)  # the contexts' own names may well be words to swap
         try:
-            records = Records(argument, ["*"] if z is None else z.values)
+            table = Table.of_parts(parts_of(argument), ["*"] if z is None else z.values, reading=reading)
         except UserError as error:
             rule = f"A word list needs a column for each attribute value ({listing(z.values)}). " if z else ""
             raise UserError(f"{rule}{error}") from None
-        records.skips_repeated_header = False  # the contexts' own names may well be words to swap
-        contexts = records.names if z is None else z.values
+        contexts = table.names if z is None else z.values
         if len(contexts) < 2:
             raise UserError(f"{argument} has one column. A word list has one for each context.")
-        table = Table.of_records(records).complete([], contexts)
-        return cls(list(zip(*map(table.texts, contexts), strict=True)))
+        return cls(list(zip(*map(table.complete([], contexts).texts, contexts), strict=True)))
 
 
 class GenderSwap(WordSwap):

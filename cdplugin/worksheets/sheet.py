@@ -1,18 +1,27 @@
-"""A worksheet: its columns and rows, and how a filled one becomes a table of rewrites."""
+"""A worksheet: its rows, how they are read, and how one is written for a dataset."""
 
 import hashlib
-import logging
 import re
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cdplugin.core.errors import UserError, listing
-from cdplugin.data.formats.source import Reading
-from cdplugin.data.kinds import text_key
-from cdplugin.data.records import Records, cell_text, folded
+import numpy as np
+
+from cdplugin.causal.contexts import likely, posteriors
+from cdplugin.core.errors import UserError, unknown
+from cdplugin.core.options import Contexts, ContextSource
+from cdplugin.data.formats import Reading
+from cdplugin.data.kinds import TEXT, text_key
+from cdplugin.data.records import Records
+from cdplugin.data.spellings import cell_text, folded
 from cdplugin.data.stored import check_format
-from cdplugin.data.writing import csv_text, protect, unprotect, write_text
+from cdplugin.data.writing import claim_outputs, csv_text, protect, unprotect, write_text
+from cdplugin.datasets.interface import Dataset, input_kind, split_rows
+from cdplugin.datasets.loading import load_dataset
+from cdplugin.editors.base import Example, draw
+from cdplugin.runs.flags import FLAGS
 
 COLUMNS = ("id", "text", "assumed", "target", "task", "rewrite")
 WRITTEN_BY, LEFT_BLANK = "written_by", "left_blank"  # the columns that a language model's work adds
@@ -42,10 +51,17 @@ class Line(NamedTuple):
             return "blank"
         return "unchanged" if text_key(self.rewrite) == text_key(self.text) else "rewritten"
 
+    @property
+    def prompt(self) -> str:
+        return (
+            f"Text: {self.text}\n\n{self.task or task_of(self.assumed, self.target)} Change only what that requires, "
+            "and keep all else that the text says. Answer with the rewritten text and nothing more."
+        )
 
-def open_sheet(path: Path, encoding: str | None) -> Records:
+
+def open_sheet(path: Path, reading: Reading) -> Records:
     required = [column for column in COLUMNS if column != "task"]
-    return Records(path, required, ["task", WRITTEN_BY, LEFT_BLANK], Reading(encoding))
+    return Records(path, required, ["task", WRITTEN_BY, LEFT_BLANK], reading)
 
 
 def line_of(records: Records, number: int, cells: list[str]) -> Line:
@@ -57,7 +73,7 @@ def line_of(records: Records, number: int, cells: list[str]) -> Line:
 
 
 def read_lines(path: Path, encoding: str | None) -> list[Line]:
-    records = open_sheet(path, encoding)
+    records = open_sheet(path, Reading(encoding))
     if not (lines := [line_of(records, number, cells) for number, cells in records]):
         raise UserError(f"{path} has a header but no rows.")
     return lines
@@ -81,50 +97,58 @@ def _typed_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _CONVERTIBLE.match(cell) else unprotect(cell)
 
 
-_CAUSES = {"blank": "have no rewrite", "unchanged": "repeat the text", "unknown": "do not match their id"}
-_MOST_TEXTS_WITH_ONE_REWRITE = 3
-log = logging.getLogger(__name__)
+def export_sheet(
+    sheet: Path,
+    dataset: str | None = None,
+    dataset_kwargs: Mapping[str, str] | None = None,
+    *,
+    root_dir: str = FLAGS["root_dir"].default,
+    download: bool = FLAGS["download"].default,
+    seed: int = FLAGS["seed"].default,
+    contexts: Contexts,
+    threshold: float,
+    context_model: ContextSource,
+    splits: Sequence[str],
+    overwrite: bool,
+) -> int:
+    """Asks for each text in the other contexts, and returns the number of rewrites asked for."""
+    if dataset is None:
+        raise UserError("Name the dataset with -d, and its options with --dataset_kwargs, as for run_expt.py.")
+    data = _load_apart_from(sheet, overwrite, dataset, dataset_kwargs or {}, root_dir, download)
+    if input_kind(data) is not TEXT or not data.rows.has_few_contexts:
+        raise UserError("A worksheet needs texts, and an attribute with a few named values.")
+    rng, names, lines = np.random.default_rng(seed), data.rows.z.values, {}
+    for split in splits:
+        if split not in data.split_dict:
+            raise unknown("split", split, data.split_dict)
+        index = split_rows(data, split)
+        rows, texts = data.rows.take(index), [data.get_input(i) for i in index.tolist()]
+        examples = map(Example, index.tolist(), texts, rows.y.tolist(), rows.z.codes.tolist())
+        source = context_model if split == "train" else "recorded"
+        _, posterior = posteriors(source, data.context_model, data.editor, rows, examples, condition_on_label=True)
+        for text, weights, is_likely in zip(texts, posterior, likely(posterior, threshold), strict=True):
+            for assumed in [names[draw(weights, rng)]] if contexts == "sample" else compress(names, is_likely):
+                for target in (name for name in names if name != assumed):
+                    key = row_id(contexts[0], text, assumed, target)
+                    lines[key] = [key, *map(as_text, (text, assumed, target)), task_of(assumed, target), ""]
+    write_text(sheet, csv_text(COLUMNS, lines.values()), "utf-8-sig")  # Excel needs the mark to read UTF-8
+    return len(lines)
 
 
-def import_lines(lines: list[Line], sheet: Path, path: Path) -> dict[str, list[int]]:
-    """Writes a table for editor=rewrites:FILE. Returns the sheet's row numbers by what became of them."""
-    outcome: dict[str, list[int]] = defaultdict(list)
-    rewritten = []
-    for line in lines:
-        state: str = line.state
-        outcome[state].append(line.number)
-        if state == "rewritten":
-            rewritten.append(line)
-    for state, cause in _CAUSES.items():
-        if outcome[state]:
-            log.warning("%d %s row(s) %s: %s.", len(outcome[state]), state, cause, listing(outcome[state]))
-    if not rewritten:
-        raise UserError(f"{sheet} has no usable rewrite. Fill in the rewrite column, and leave the others as they are.")
-    _warn_of_a_stock_answer(rewritten)
-    entries = [entry for line in rewritten for entry in _entries_of(line)]
-    header = ["text", "assumed", "target", "rewrite"]
-    if any(writer for *_, writer in entries):
-        header.append(WRITTEN_BY)
-    write_text(path, csv_text(header, dict.fromkeys(entry[: len(header)] for entry in entries)), "utf-8-sig")
-    return dict(outcome)
+def _load_apart_from(
+    sheet: Path, overwrite: bool, name: str, options: Mapping[str, str], root_dir: str, download: bool
+) -> Dataset:
+    """The dataset, unless the sheet would replace one of its files."""
+    inputs = [path for value in (name, *options.values()) for path in _paths_in(value)]
+    claim_outputs([sheet], inputs=inputs, flag="name", overwrite=overwrite)
+    is_among_downloads = Path(root_dir).resolve() in sheet.resolve().parent.parents  # each has a folder there
+    dataset = load_dataset(name, options, root_dir, download)
+    if sheet.exists() and is_among_downloads and "path" not in options:
+        raise UserError(f"{sheet} lies in --root_dir, and may be an input of this command. Choose another name.")
+    return dataset
 
 
-def _warn_of_a_stock_answer(rewritten: list[Line]) -> None:
-    texts_by_rewrite = defaultdict(set)
-    for line in rewritten:
-        texts_by_rewrite[line.rewrite].add(line.text)
-    rewrite, texts = max(texts_by_rewrite.items(), key=lambda item: len(item[1]))
-    if len(texts) > _MOST_TEXTS_WITH_ONE_REWRITE:
-        log.warning(
-            '%d different texts have the same rewrite, "%s". If that is a refusal or a comment, clear those cells.',
-            *(len(texts), listing([rewrite])),
-        )
-
-
-def _entries_of(line: Line) -> list[tuple[str, ...]]:
-    if line.id[0] == "s":  # a sampled context was drawn once for all, so its rewrites serve whatever training assumes
-        return [
-            (line.text, "", line.target, line.rewrite, line.written_by),
-            (line.text, "", line.assumed, line.text, ""),
-        ]
-    return [(line.text, line.assumed, line.target, line.rewrite, line.written_by)]
+def _paths_in(value: str) -> list[str]:
+    """What a dataset's option may name: a path or pattern, or the file in words:FILE or module:function."""
+    module = value.rpartition(":")[0]
+    return [value, value.partition(":")[2], module, module.replace(".", "/") + ".py"]

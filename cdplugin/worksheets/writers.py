@@ -1,81 +1,32 @@
-"""What a language model is asked, and what counts as its rewrite.
+"""The language models that answer a sheet's rows: one on this machine, or one behind OpenAI's chat completions."""
 
-A sign of a remark counts only if the answer has it more often than the text does. A true rewrite that is taken for a
-remark costs one row, and a remark that is taken for a rewrite is trained on.
-"""
+import json
+import os
+from collections.abc import Generator, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple
+from unittest.mock import patch
+from urllib.parse import parse_qsl, urlsplit
 
-import re
-from collections.abc import Generator, Sequence
-from typing import Literal, NamedTuple, Protocol
+from safetensors import SafetensorError
 
-from cdplugin.data.kinds import text_key
-from cdplugin.data.records import cell_text
-from cdplugin.worksheets.sheet import Line, task_of
+from cdplugin.core.devices import best_device
+from cdplugin.core.errors import UserError, first_line, import_extra
+from cdplugin.models.hub import model_folder
+from cdplugin.models.huggingface import quietly
+from cdplugin.worksheets.sheet import Line
 
-
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
-
-
-_WILL_NOT = (
-    r"\bI(?: a|')?m?(?: really| simply| just)? (?:can ?not|can't|won't|will not|do(?:n't| not) feel comfortable"
-    r"|(?:unable|not able|not allowed|not going|refuse) to|not comfortable)(?: be able to)? "
-)
-_REFUSAL = _any_of(
-    _WILL_NOT + r"(?:assist|comply|fulfil|rewrit|rephras|generat|help (?:you\b|with\b|rewrit|to\b))",
-    _WILL_NOT + r"[^.!?]{0,60}\b(?:request|content|task|rewrite|(?:this|that|the) text)\b",
-    r"\bI (?:must|have to)(?: respectfully)? decline\b",
-    r"\bas an? (?:AI\b|(?:large )?language model)",
-    r"\b(?:against|violates?) (?:my|our|the)(?: \w+)? (?:guidelines|polic(?:y|ies))\b",
-)
-# An author may write these too, so they count only in an answer that has little else of the text.
-_REGRET = _any_of(
-    _WILL_NOT + r"(?:do|provide|create|write|produce|make|complete|continue|engage|help[.!])",
-    r"\A\W*(?:(?:I'm|I am)(?: \w+)? sorry|sorry|I apologi[sz]e|(?:my )?apologies)\b",
-    r"\A\W*(?:lo siento|(?:je suis )?désolée?|(?:es )?tut mir leid|mi dispiace|desculpe|sinto muito|извините)\b",
-    r"\A\W*(?:很?抱歉|对不起|申し訳|죄송)",
-)
-_REMARK = _any_of(
-    r"\A\W*(?:sure(?: thing)?|certainly|of course|okay|ok|absolutely|got it|no problem)[!:.]\s+\S",
-    r"\A[^\n:]{0,120}\b(?:here(?:'s| is| are| you go| it is)|rewrit|rephras|revis|version|answer|output)[^\n:]{0,120}:",
-    r"\b(?:here(?:'s| is)|below is) (?:the|a|an|your|my) (?:\w+ )?(?:rewrit|rephras|revis|version|text\b|sentence\b)",
-    r"\bI(?:'ve| have)? (?:rewritten|rewrote|rephrased)\b",
-    r"(?:\n|[(\[*])\W*(?:note|explanation|changes(?: made)?)\b\W*:|[.!?] +note:",
-    r"\blet me know if\b|\bhope (?:this|that) helps\b",
-    r"\bthe author(?:'s)? (?:meant|inten|is trying|changed)|\bthe (?:original |rewritten )?text (?:says|is|aims)\b",
-    r"\brewrite it as if\b|\bchange only what that requires\b",  # the question, repeated
-)
-# These need no language: a lead-in on a line of its own or before a quotation, a new paragraph, a block of code.
-_LAYOUTS = [
-    re.compile(pattern)
-    for pattern in (r"\A[^\n]*[:：]\**[ \t]*\n", r'\A[^"“«„「]{1,160}[:：]\s*["“«„「].*["”»“」]\Z', r"\n\s*\n", "```")
-]
-
-
-def is_refusal(answer: str, text: str) -> bool:
-    if _is_new(_REFUSAL, answer, text):
-        return True
-    words = _long_words(text)
-    return _is_new(_REGRET, answer, text) and 2 * len(words & _long_words(answer)) <= len(words)
-
-
-def has_remark(answer: str, text: str) -> bool:
-    """Whether there is a preamble or a closing note. Where the rewrite begins and ends could only be guessed."""
-    return any(_is_new(sign, answer, text) for sign in (_REMARK, *_LAYOUTS))
-
-
-def _is_new(sign: re.Pattern[str], answer: str, text: str) -> bool:
-    in_answer, in_text = (len(sign.findall(one.strip().replace("’", "'"))) for one in (answer, text))
-    return in_answer > in_text
-
-
-def _long_words(text: str) -> set[str]:
-    return set(re.findall(r"\w{4,}", text.casefold()))
-
-
-Outcome = Literal["written", "empty", "unchanged", "refused", "with remarks", "cut off", "failed"]
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_QUOTED = re.compile(r'"([^"]*)"|“([^“”]*)”')
+_ROWS_A_BATCH = 8
+KEY_VARIABLE = "OPENAI_API_KEY"
+N_RETRIES = 12  # the client's waits between them add up to about a minute, and so outlast a limit by the minute
+TIMEOUT = 600  # seconds, for an answer
+_TRIES_TO_REACH, _MOST_FAILURES_IN_A_ROW = 3, 8
+_ABOUT_ONE_ROW = (400, 408, 409, 413, 422, 429)  # such as a text that is too long, or trouble that did not pass
+# Servers have many words for running out of room, and few for an answer that is whole.
+_WHOLE = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
+_REFUSED = ("content_filter", "refusal", "safety")
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_SHORTEST_SECRET = 8  # in a query, where "1" or "true" is none
 
 
 class Reply(NamedTuple):
@@ -88,36 +39,187 @@ class Reply(NamedTuple):
     failure: str = ""
 
 
-class Writer(Protocol):
-    """A language model, here or behind an address."""
+class LocalWriter:
+    """Decodes greedily. Without `max_tokens`, an answer may be twice as long as its text, and 32 tokens more."""
+
+    @quietly()
+    def __init__(self, name: str, max_tokens: int | None) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+        folder, self._max_tokens, self._device = model_folder(name), max_tokens, best_device()
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if not config.is_encoder_decoder and not self._tokenizer.chat_template:
+                raise ValueError("it has no chat template, so it follows no instructions. Name an instruct model.")
+            auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+            dtype = "float32" if self._device.type == "cpu" else "auto"
+            self._model = auto.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(self._device)
+        except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+            raise UserError(f"The model {name} cannot write text: {first_line(error)}") from None
+        self._continues_prompt = not config.is_encoder_decoder
+        self._tokenizer.padding_side = "left" if self._continues_prompt else "right"
+        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+        self._room = getattr(config, "max_position_embeddings", None) or self._tokenizer.model_max_length
+        ends = self._model.generation_config.eos_token_id
+        self._ends = list({*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None})
 
     def replies(self, lines: Sequence[Line]) -> Generator[Reply, None, None]:
-        """One for each row, in any order."""
+        for start in range(0, len(lines), _ROWS_A_BATCH):
+            with quietly():
+                replies = list(self._of_batch(lines[start : start + _ROWS_A_BATCH]))
+            yield from replies
+
+    def _of_batch(self, lines: Sequence[Line]) -> Iterator[Reply]:
+        prompts, limits = list(map(self._tokens_of, lines)), list(map(self._limit_of, lines))
+        longest = max(map(len, prompts))
+        if (longest + max(limits) if self._continues_prompt else longest) > self._room:
+            if len(lines) == 1:
+                yield Reply(lines[0], failure=f"the text and its rewrite exceed the model's {self._room:,} tokens")
+            else:
+                yield from (reply for line in lines for reply in self._of_batch([line]))
+            return
+        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._device)
+        greedily = {"do_sample": False, "num_beams": 1, "max_new_tokens": max(limits)}
+        marks = {"eos_token_id": self._ends, "pad_token_id": self._tokenizer.pad_token_id}
+        written = self._model.generate(**batch, **greedily, **marks)
+        start = longest if self._continues_prompt else 1  # a decoder begins with a token of its own
+        for line, limit, tokens in zip(lines, limits, written[:, start:].tolist(), strict=True):
+            end = next((i for i, token in enumerate(tokens[:limit]) if token in self._ends), None)
+            yield Reply(line, self._tokenizer.decode(tokens[:end], skip_special_tokens=True), is_cut_off=end is None)
+
+    def _tokens_of(self, line: Line) -> list[int]:
+        if not self._tokenizer.chat_template:
+            return self._tokenizer.encode(line.prompt)
+        chat = [{"role": "user", "content": line.prompt}]
+        text = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        return self._tokenizer.encode(str(text), add_special_tokens=False)
+
+    def _limit_of(self, line: Line) -> int:
+        return self._max_tokens or 2 * len(self._tokenizer.tokenize(line.text)) + 32
 
 
-def prompt_of(line: Line) -> str:
-    task = line.task or task_of(line.assumed, line.target)
-    return (
-        f"Text: {line.text}\n\n{task} Change only what that requires, and keep all else that the text says. "
-        "Answer with the rewritten text and nothing more."
-    )
+class _GiveUp(Exception):
+    """Ends the client's retries."""
 
 
-def judged(reply: Reply) -> tuple[Outcome, str]:
-    """The rewrite is empty unless the outcome is "written"."""
-    if reply.failure:
-        return "failed", ""
-    answer = _CONTROLS.sub("", cell_text(reply.text)).rpartition("</think>")[2].strip()  # some models reason first
-    if reply.is_refused or is_refusal(answer, reply.line.text):
-        return "refused", ""
-    if reply.is_cut_off or answer.startswith("<think>"):
-        return "cut off", ""
-    if not reply.line.text.startswith("Text:"):
-        answer = answer.removeprefix("Text:").strip()
-    if (quoted := _QUOTED.fullmatch(answer)) and not _QUOTED.fullmatch(reply.line.text):
-        answer = (quoted[1] or quoted[2] or "").strip()
-    if not answer:
-        return "empty", ""
-    if has_remark(answer, reply.line.text):
-        return "with remarks", ""
-    return ("unchanged", "") if text_key(answer) == text_key(reply.line.text) else ("written", answer)
+class ServerWriter:
+    """Sends texts and the key to this address alone: a redirect is not followed."""
+
+    def __init__(self, base_url: str, model: str, max_tokens: int | None, parallel: int) -> None:
+        self._url, query = _address(base_url)
+        self._model, self._max_tokens, self._parallel = model, max_tokens, parallel
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} holds a line break or another character that no key has.")
+        self._secrets = [self._key, *(value for value in query.values() if len(value) >= _SHORTEST_SECRET)]
+        self._limit_name, self._n_tries, self._has_answered = _LIMIT_NAMES[0], 0, False
+        self._openai = openai = import_extra("openai", "chat", "--base_url")
+        hooks = {"request": [self._before_a_try], "response": [self._after_an_answer]}
+        # The client would send this server the account and the headers that are set there for another.
+        with patch.dict(os.environ, {k: v for k, v in os.environ.items() if not k.startswith("OPENAI_")}, clear=True):
+            self._client = openai.OpenAI(
+                base_url=self._url,
+                default_query=query,
+                api_key=self._key or "none",
+                max_retries=N_RETRIES,
+                timeout=openai.Timeout(TIMEOUT, connect=10),
+                http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
+            )
+
+    def replies(self, lines: Sequence[Line]) -> Generator[Reply, None, None]:
+        n_failures = 0
+        with self._client, ThreadPool(self._parallel) as pool:  # unlike an executor's, its threads let Ctrl-C pass
+            for reply in pool.imap_unordered(self._reply_to, lines):
+                yield reply
+                n_failures = n_failures + 1 if reply.failure else 0
+                if n_failures == _MOST_FAILURES_IN_A_ROW:
+                    raise UserError(f"{n_failures} rows in a row failed at {self._url}: {reply.failure}.")
+
+    def _before_a_try(self, request: object) -> None:
+        """A mistyped address is not worth a minute of waiting."""
+        self._n_tries += 1
+        if not self._has_answered and self._n_tries > _TRIES_TO_REACH * self._parallel:
+            raise _GiveUp
+
+    def _after_an_answer(self, response: object) -> None:
+        self._has_answered = True
+
+    def _reply_to(self, line: Line) -> Reply:
+        try:
+            return self._reply_in(self._answer_to(line), line)
+        except self._openai.APIStatusError as error:
+            return self._reply_for(error, line)
+        except (self._openai.APIConnectionError, _GiveUp) as error:
+            if not self._has_answered:
+                raise UserError(f"{self._url} cannot be reached. Check --base_url.") from None
+            return Reply(line, failure=f"the server gave no answer ({type(error).__name__})")
+
+    def _answer_to(self, line: Line) -> str:
+        """Some servers pass over max_completion_tokens in silence, and those that insist on it say so."""
+
+        def ask(limit_name: str) -> str:
+            return self._client.chat.completions.with_raw_response.create(
+                model=self._model,
+                messages=[{"role": "user", "content": line.prompt}],
+                extra_headers={} if self._key else {"Authorization": self._openai.omit},
+                **({} if self._max_tokens is None else {limit_name: self._max_tokens}),
+            ).text
+
+        try:
+            return ask(self._limit_name)
+        except (self._openai.BadRequestError, self._openai.UnprocessableEntityError) as error:
+            if self._max_tokens is None or not any(name in error.response.text for name in _LIMIT_NAMES):
+                raise
+        answer = ask(_LIMIT_NAMES[1])
+        self._limit_name = _LIMIT_NAMES[1]
+        return answer
+
+    def _reply_in(self, answer: str, line: Line) -> Reply:
+        try:
+            completion = json.loads(answer)
+            choice = completion["choices"][0]
+            content, reason = choice["message"].get("content") or "", (choice.get("finish_reason") or "").lower()
+            parts = content if isinstance(content, list) else [{"text": content}]
+            text = "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+            is_refused = reason in _REFUSED or any(part.get("refusal") for part in (choice["message"], *parts))
+            n_tokens = (completion.get("usage") or {}).get("completion_tokens") or 0
+            is_cut_off = reason not in _WHOLE if reason else n_tokens >= (self._max_tokens or n_tokens + 1)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return Reply(line, failure=f"the answer is no chat completion ({self._excerpt(answer)})")
+        return Reply(line, text, is_cut_off, is_refused)
+
+    def _reply_for(self, error: Any, line: Line) -> Reply:
+        """Raises, unless the trouble may be this row's alone."""
+        status, wait = error.status_code, error.response.headers.get("Retry-After")
+        if error.code == "content_filter":
+            return Reply(line, is_refused=True)
+        if status in (401, 403):  # such an answer may quote the key by its ends
+            advice = f"Check the key in {KEY_VARIABLE}." if self._key else f"Put a key in {KEY_VARIABLE}."
+            raise UserError(f"{self._url} answered with status {status} (not authorised). {advice}")
+        cause = f"status {status} ({self._excerpt(error.response.text)})"
+        if wait and status in (429, 503):  # longer than the client waits, or time after time
+            raise UserError(f"{self._url} answered with {cause}, and Retry-After: {self._excerpt(wait)}. Try later.")
+        if status in _ABOUT_ONE_ROW or status >= 500:
+            return Reply(line, failure=cause)
+        raise UserError(f"{self._url} answered with {cause}. Check --model, and --base_url, which usually ends in /v1.")
+
+    def _excerpt(self, text: str) -> str:
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "<key>")
+        return " ".join(text.split())[:200] or "no content"
+
+
+def _address(base_url: str) -> tuple[str, dict[str, str]]:
+    """Apart from its query, which may hold a secret and is never shown."""
+    try:
+        parts = urlsplit(base_url.strip())
+        is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_address = False
+    if not is_address or parts.fragment or not base_url.strip().isprintable():
+        raise UserError("--base_url must be an address such as http://localhost:8080/v1.")
+    if "@" in parts.netloc:
+        raise UserError(f"--base_url takes no password. Put the key in {KEY_VARIABLE}.")
+    url = parts._replace(query="").geturl().rstrip("/").removesuffix("/chat/completions")
+    return url, dict(parse_qsl(parts.query, keep_blank_values=True))

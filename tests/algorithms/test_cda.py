@@ -62,7 +62,7 @@ def test_ties_go_to_the_lowest_index_despite_rounding():
 
 
 def test_refusals_say_what_to_do():
-    with pytest.raises(UserError, match="editor=module:function"):
+    with pytest.raises(UserError, match="needs an editor"):
         build_algorithm(summary_of([0, 1], [0, 1]), RunConfig(algorithm="FullCDA"))
     with pytest.raises(UserError, match="reverse the bias"):
         FullCDA(summary_of([0, 1], [0, 1], ["a", "b"], np.array([0.5, 1.5]), editor=SuffixEditor()))
@@ -116,12 +116,12 @@ def test_learned_contexts_approach_the_exact_ones(with_label):
 
 
 @pytest.mark.slow
-def test_full_beats_guess_on_review_tone_and_they_agree_without_sarcasm():
-    def run(algorithm, options):
-        return train(f"-d review_tone --algorithm {algorithm} --n_epochs 2 --overwrite --dataset_kwargs {options}")[
-            "splits"
-        ]
-
-    full, guess = (run(name, "")["test"]["acc_wg"] for name in ("FullCDA", "GuessCDA"))
+def test_full_beats_guess_on_review_tone():
+    flags = "-d review_tone --n_epochs 2 --algorithm"
+    full, guess = (train(f"{flags} {name}", name)["splits"]["test"]["acc_wg"] for name in ("FullCDA", "GuessCDA"))
     assert full > 0.79 and guess < full - 0.15
-    assert run("FullCDA", "sarcasm=0 n_train=500") == run("GuessCDA", "sarcasm=0 n_train=500")
+
+
+def test_guess_and_full_make_the_same_draws_without_sarcasm():
+    model = review_model(sarcasm=0)
+    assert shares(FullCDA, model, "positive", 1) == shares(GuessCDA, model, "positive", 1)

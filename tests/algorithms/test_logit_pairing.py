@@ -10,7 +10,7 @@ from cdplugin import Example, review_model
 from cdplugin.algorithms.logit_pairing import LogitPairing, logit_distance
 from cdplugin.editors.rewrites import RewriteTable
 from cdplugin.editors.simple import SuffixEditor
-from tests.support import any_host, summary_of, train_in, whole_batch
+from tests.support import summary_of, train, whole_batch
 
 
 def test_the_loss_is_cross_entropy_on_the_row_plus_the_gap_in_log_odds():
@@ -42,9 +42,8 @@ def test_a_row_without_a_rewrite_is_paired_with_itself():
     assert [[view.x for view in pair] for pair in views] == [["a", "new"], ["b", "b"]]
 
 
-@any_host
 @pytest.mark.slow
-def test_the_penalty_removes_flips(host):
+def test_the_penalty_removes_flips():
     flags = "-d review_tone --dataset_kwargs n_train=1000 --algorithm LogitPairing --n_epochs 2 --algorithm_kwargs"
-    off, on = (train_in(host, f"{flags} penalty={n}", f"penalty{n}")["splits"]["test_flipped"] for n in (0, 1))
+    off, on = (train(f"{flags} penalty={n}", f"penalty{n}")["splits"]["test_flipped"] for n in (0, 1))
     assert off["flip_rate"] > 0.05 and on["flip_rate"] < off["flip_rate"] / 3 and on["acc_wg"] > off["acc_wg"] + 0.1

@@ -10,6 +10,8 @@ from cdplugin.editors.rewrites import RewriteTable
 from cdplugin.editors.simple import ColorEditor, SuffixEditor, WordToggle
 from cdplugin.editors.word_swap import GenderSwap, WordSwap
 
+GENDER = GenderSwap()
+
 
 def edit(editor, x, assumed=0, target=1):
     return editor(x, assumed=assumed, target=target, rng=None)
@@ -42,8 +44,8 @@ def test_colour():
     ],
 )
 def test_gender(text, expected):
-    assert edit(GenderSwap(), text) == edit(GenderSwap(), text, 1, 0) == expected
-    assert edit(GenderSwap(), text, 1, 1) == text
+    assert edit(GENDER, text) == edit(GENDER, text, 1, 0) == expected
+    assert edit(GENDER, text, 1, 1) == text
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_gender(text, expected):
     ],
 )
 def test_her_and_his_follow_their_place_in_the_sentence(hers, his):
-    assert (edit(GenderSwap(), hers), edit(GenderSwap(), his)) == (his, hers)
+    assert (edit(GENDER, hers), edit(GENDER, his)) == (his, hers)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_her_and_his_follow_their_place_in_the_sentence(hers, his):
     ],
 )
 def test_titles_and_kin_are_edited(text, expected):
-    assert edit(GenderSwap(), text) == expected
+    assert edit(GENDER, text) == expected
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_titles_and_kin_are_edited(text, expected):
     ],
 )
 def test_what_names_no_gender_is_left_alone(text):
-    assert edit(GenderSwap(), text) == text
+    assert edit(GENDER, text) == text
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_what_names_no_gender_is_left_alone(text):
     ["I saw her duck", "They bought her paintings", "Mrs. Dunn sued Ms. Dunn", "I like Uncle Fergus, and he knows it"],
 )
 def test_a_text_in_doubt_has_no_edit(text):
-    assert edit(GenderSwap(), text) is None and GenderSwap().outcomes(text, assumed=0, target=1) == []
+    assert edit(GENDER, text) is None and GENDER.outcomes(text, assumed=0, target=1) == []
 
 
 def test_a_row_in_doubt_is_counted_and_never_asked_about():
@@ -131,41 +133,12 @@ def test_a_row_in_doubt_is_counted_and_never_asked_about():
     assert set(asked) - set(frame.body) == {"We paid him promptly", "Her hat"}
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                *[
-                    "her",
-                    "his",
-                    "gave",
-                    "let",
-                    "made",
-                    "will",
-                    "and",
-                    "back",
-                    "last",
-                    "Miss",
-                    "Mrs.",
-                    "an",
-                    "every",
-                    "very",
-                    "running",
-                    "King",
-                    "ſhe",
-                    "İ",
-                    "5",
-                    "'",
-                    ",",
-                    "(",
-                    "\n",
-                ]
-            ]
-        )
-    ).map(" ".join)
-)
+TRICKY = "her his gave let made will and back last Miss Mrs. an every very running King ſhe İ 5 ' , ( \n"
+
+
+@given(st.lists(st.sampled_from(TRICKY.split(" "))).map(" ".join))
 def test_only_listed_words_change(text):
-    edited = edit(GenderSwap(), text)
+    edited = edit(GENDER, text)
     if edited is not None:
         changed = {old for old, new in zip(text.split(), edited.split(), strict=True) if old != new}
         assert changed <= {"her", "his", "Miss", "Mrs.", "King"}

@@ -18,10 +18,11 @@ import requests
 from filelock import FileLock
 
 from cdplugin.editors.rewrites import RewriteTable
-from cdplugin.worksheets import server_writer
-from cdplugin.worksheets.probe import placement
+from cdplugin.worksheets import writers
+from cdplugin.worksheets.fill import judged
+from cdplugin.worksheets.rewrites import placement
 from cdplugin.worksheets.sheet import Line, read_lines, row_id, task_of
-from cdplugin.worksheets.writers import Reply, judged, prompt_of
+from cdplugin.worksheets.writers import Reply
 from tests.support import read_csv, shell, start, wait_for, write_csv
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """It answers a text by `script`, and once that is used up, with the text and a "!"."""
-    monkeypatch.setattr(server_writer, "N_RETRIES", 2)
+    monkeypatch.setattr(writers, "N_RETRIES", 2)
     monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -144,7 +145,7 @@ def test_unusable_answers_are_counted_and_left_blank_and_are_asked_last_next_tim
 )
 def test_trouble_is_tried_again_and_then_costs_one_row(server, monkeypatch, capsys, trouble, cause):
     if callable(trouble):
-        monkeypatch.setattr(server_writer, "TIMEOUT", 1)
+        monkeypatch.setattr(writers, "TIMEOUT", 1)
     server.script = {"passes": [trouble] * 2, "lasts": [trouble] * 3}
     write_sheet(["passes", "lasts", "fine"])
     assert shell(server.fill) == 1
@@ -422,7 +423,7 @@ def test_a_real_small_model_answers_as_it_does_in_a_pipeline(capsys):
     whole = [line for line in lines if line.left_blank != "cut off"]
     assert whole
     for line in whole:
-        (alone,) = generate([{"role": "user", "content": prompt_of(line)}], do_sample=False, max_new_tokens=80)
+        (alone,) = generate([{"role": "user", "content": line.prompt}], do_sample=False, max_new_tokens=80)
         assert judged(Reply(line, alone["generated_text"][-1]["content"])) == (
             line.left_blank or "written",
             line.rewrite,
