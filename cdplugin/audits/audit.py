@@ -1,26 +1,50 @@
-"""Our metrics for any model. Predictions that exist already are scored without torch."""
+"""Our metrics and flip tests for any model. Predictions that exist already are scored without torch."""
 
 import logging
-from collections.abc import Sequence
-from functools import reduce
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from itertools import chain
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast
 
-from cdplugin.audits.scoring import audit_predictions, audit_summary
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from cdplugin.audits.flips import Findings, FlipTest
 from cdplugin.causal.temperature import calibrating_temperature
-from cdplugin.core.errors import UserError, listing, unknown
+from cdplugin.core import registry
+from cdplugin.core.errors import UserError, listing
 from cdplugin.core.global_state import restored_import_path
-from cdplugin.core.options import Missing, PriorKind, Share, convert
-from cdplugin.data.formats.source import Reading
-from cdplugin.data.recoding import label_map_text
+from cdplugin.core.options import Missing, PriorKind
+from cdplugin.core.rows import Column, Rows
+from cdplugin.data.examples import Examples
+from cdplugin.data.kinds import TEXT, TEXT_PAIR
 from cdplugin.data.records import Records
-from cdplugin.data.spec import Request
+from cdplugin.data.spec import TableSpec, named_columns
 from cdplugin.data.stored import RESULTS, SCHEMA, read_versioned_json
+from cdplugin.evaluation.copies import Copies
 from cdplugin.evaluation.prediction_files import has_pairs_within_flipped, post_hoc_offsets, read_predictions
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.evaluation.summary import Summary
+from cdplugin.evaluation.summary import Summary, details, group_name, summarise
+from cdplugin.predictors.base import Predictor
+from cdplugin.predictors.classes import NO_LABELS, matched_answers
+from cdplugin.predictors.given import GivenPredictions, score_column, with_class_names
+from cdplugin.runs.next_command import training_command
+
+log = logging.getLogger(__name__)
 
 
+class Audit(Summary, total=False):
+    """A split's entry, with what an audit that runs the model adds to it (docs/formats.md)."""
+
+    model: str
+    editors: dict[str, Findings]
+    command: str | None
+
+
+@restored_import_path()
 def audit(
     data: Any = None,
     *,
@@ -41,7 +65,7 @@ def audit(
     image: Any = None,
     editor: Any = None,
     masks: Any = None,
-) -> Summary:
+) -> Audit:
     """Scores a model or its predictions, and returns the entry that a split has in results.json.
 
     Args:
@@ -67,58 +91,142 @@ def audit(
         audit("scores.csv", label="rating", attribute="topic", score="p_good")["acc_wg"]
         audit("reviews.csv", model="logs", editor="names")["editors"]["names"]["flip_rate"]
     """
-    if missing not in get_args(Missing):
-        raise unknown("value of missing", missing, get_args(Missing))
-    try:
-        threshold = convert(threshold, Share | None)
-    except ValueError as error:
-        raise UserError(f"threshold {error}.") from None
-    if (encoding is not None or not header) and not isinstance(data, str | Path):
-        raise UserError("encoding and header apply only to a file. Drop them.")
-    if pair is not None and attribute is None:
-        raise UserError("The rows of a pair differ in their attribute, so --pair needs --attribute.")
-    if model is None:
-        unread = text if score is None and pred is None else None
-        if idle := list(_given(text=unread, image=image, editor=editor, masks=masks)):
-            raise UserError(f"{listing([f'--{name}' for name in idle])} can only serve a model. Name one with --model.")
-        if label is None:
-            raise UserError("Name the true labels with --label, or run a flip test with --model and --editor.")
-        if score is None and pred is None:
-            raise UserError("An audit needs a score, a predicted label or a model: give --score, --pred or --model.")
-        roles = _given(label=label, score=score, pred=pred, pair=pair)
-        reading = Reading(encoding, header)
-        return audit_predictions(
-            data, roles, attribute, text, positive, min_group_size, missing, reading, label_map, threshold
-        )
-
-    from cdplugin.audits.model import audit_model
-    from cdplugin.data.arguments import table_options
-
-    if score is not None or pred is not None:
-        raise UserError("--model makes the predictions, so drop --score and --pred.")
     editors = list(editor) if isinstance(editor, list | tuple) else [] if editor is None else [editor]
+    is_given = score is not None or pred is not None
+    if is_given == (model is not None):
+        raise UserError("An audit needs predictions or a model, and not both. Give --score or --pred, or else --model.")
+    if is_given and (editors or image is not None):
+        raise UserError("--editor and --image can only serve a model. Name one with --model.")
+    if label is None and not editors:
+        raise UserError("There is nothing to score by. Give --label, or --editor for a flip test, or both.")
+    if (pair is not None or min_group_size is not None) and (label is None or attribute is None):
+        raise UserError("Groups and pairs are made by an attribute, so --pair and --min_group_size need --attribute.")
     if masks is not None and "background" not in editors:
         raise UserError("--masks is for --editor background. Add that, or drop it.")
-    label_map = label_map_text(label_map)
-    columns = table_options(data, _given(text=text, image=image, label=label, attribute=attribute, pair=pair))
-    data = columns.pop("path")
-    columns.pop("features", None)  # only a run reads those, and it knows their columns
-    how = _given(label_map=label_map, threshold=threshold, missing=missing, encoding=encoding, header=header)
-    request = Request(**columns, masks=None if masks is None else str(masks), **how)
-    with restored_import_path():
-        return audit_model(data, request, model, editors, positive, min_group_size)
+
+    if data is None and not isinstance(attribute, pd.DataFrame | None):  # as in results.json, an array is called z
+        attribute = attribute.to_frame("z") if isinstance(attribute, pd.Series) else named_columns("z", attribute)
+    spec = TableSpec.of(
+        data,
+        label=label,
+        attribute=attribute,
+        score=score_column(score, data),
+        pred=pred,
+        pair=pair,
+        min_group_size=min_group_size,
+        missing=missing,
+        encoding=encoding,
+        header=header,
+        label_map=label_map,
+        threshold=threshold,
+        text=text,
+        image=image,
+        masks=None if masks is None else str(masks),
+    )
+    if is_given:
+        examples = Examples.read(spec, prepare=partial(with_class_names, spec))
+        return _audit(examples, GivenPredictions(examples, score), positive, {})
+
+    from cdplugin.predictors.kinds import predictor_for  # which brings torch along
+
+    predictor = predictor_for(model)
+    examples = predictor.unseen(Examples.read(spec, predictor.inputs))
+    if examples.inputs is None or not examples.inputs.columns:
+        raise UserError("Name the column that the model reads, with --text or --image. Only a run knows its own.")
+    tests = {test.name: test for test in (FlipTest(one, examples) for one in editors)}
+    if len(tests) < len(editors):
+        raise UserError("Two editors have one name. Name each once.")
+    predictor.expect(examples.inputs.kind)
+    found = _audit(examples, predictor, positive, tests)
+    found["model"], flips = predictor.name, found.setdefault("editors", {})
+    found["command"] = _next_run(examples, predictor, [tests[name] for name in editors if isinstance(name, str)], flips)
+    return found
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if value is not None}
+def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Mapping[str, FlipTest]) -> Audit:
+    spec, labels = examples.spec, examples.labels or NO_LABELS
+    if len(splits := {str(origin.split) for origin in examples.table.origins}) > 1:
+        log.warning("These files hold the splits %s, which are scored together.", listing(sorted(splits)))
+    # Without labels, a row that no editor can change need not be predicted.
+    inputs = chain(map(examples.input_at, range(len(labels.codes))), *(test.inputs() for test in tests.values()))
+    progress = tqdm(inputs, "Predicting", unit=" inputs", disable=None, delay=1)
+    matched = matched_answers(predictor, progress, labels, spec.label_map, _named(positive, examples), spec.threshold)
+    if spec.threshold is not None and not matched.is_cut and not examples.cut:
+        raise UserError("threshold does nothing here: it cuts shares, or else the score that makes the predictions.")
+    if matched.is_cut and examples.cut:
+        log.warning("The threshold %g cuts the score, and also the shares in %s.", spec.threshold, listing(examples.cut))
+
+    copies, rows = _copies(examples), None
+    found: Audit = {"n": len(examples), "is_constant": len(matched.pred) > 1 and not np.ptp(matched.pred)}
+    if examples.labels is not None:
+        attributes = examples.attributes or [Column("z", ("any",), np.zeros(len(examples), np.int64))]
+        rows = Rows.build(matched.labels, attributes, id=examples.pairs, min_group_size=spec.min_group_size)
+        own = matched.between(0, len(rows))
+        predictions = Predictions(rows, own.logits, own.pred, copies=copies)
+        found = _summary(predictions, predictions if spec.pair else None, has_groups=bool(examples.attributes))
+    start = len(labels.codes)
+    for name, test in tests.items():
+        found.setdefault("editors", {})[name] = test.findings(matched.between(start, start + len(test)), rows, copies)
+        start += len(test)
+    return found
 
 
-log = logging.getLogger(__name__)
+def _named(positive: object, examples: Examples) -> str | None:
+    """One of Hugging Face's classes may be given by its number."""
+    classes, name = examples.as_read.class_names.get(examples.spec.label or "", ()), str(positive)
+    if name.isdecimal() and name not in classes and int(name) < len(classes):
+        return classes[int(name)]
+    return None if positive is None else name
+
+
+def _copies(examples: Examples) -> Copies | None:
+    if examples.inputs is None or examples.inputs.kind not in (TEXT, TEXT_PAIR):
+        return None
+    return Copies.of(list(map(" ".join, zip(*map(examples.table.texts, examples.inputs.columns), strict=True))))
+
+
+def _summary(
+    predictions: Predictions, pairs: Predictions | None, temperature: float | None = None, has_groups: bool = True
+) -> Audit:
+    summary = summarise(predictions, pairs) | details(predictions, pairs, temperature)
+    if not has_groups:  # they are the classes, and there is nothing to correlate with
+        intervals = _without_groups(summary["intervals"]) | {"acc_wc": summary["intervals"]["acc_wg"]}
+        return cast(Audit, _without_groups(summary) | {"intervals": intervals, "acc_wc": summary["acc_wg"]})
+    if empty := [f'"{group_name(summary, key)}"' for key, n in summary["count_by_group"].items() if not n]:
+        log.warning("Empty groups, left out of the worst group: %s.", listing(empty, 6))
+    if summary.get("n_pairs") == 0:
+        log.warning("No example appears in two contexts, so there is no flip rate.")
+    return cast(Audit, summary)
+
+
+def _without_groups(figures: Mapping[str, object]) -> dict[str, object]:
+    """A user's metric stays, whatever its name."""
+    theirs = [name for name in registry.metrics.targets if not registry.metrics.is_ours(name)]
+    return {name: one for name, one in figures.items() if name in theirs or not re.search("group|^acc_wg|^corr_", name)}
+
+
+def _next_run(
+    examples: Examples, predictor: Predictor, tests: Sequence[FlipTest], found: Mapping[str, Findings]
+) -> str | None:
+    """The run that trains against the editor with the most flips, where the table has all that it needs."""
+    spec, inputs = examples.spec, examples.inputs
+    flipping = [test for test in tests if found[test.name]["n_flipped"]]
+    if not (flipping and inputs and isinstance(spec.path, str)):
+        return None
+    worst = max(flipping, key=lambda test: found[test.name]["flip_rate"])
+    if not worst.suits_training():
+        return None
+    options = spec.options() | {inputs.kind.option: ",".join(inputs.columns)}
+    if worst.name != "background":  # which masks= alone sets up
+        options["editor"] = worst.name
+    unused = ["pair", "min_group_size", *["masks"] * ("editor" in options), *["threshold"] * (not examples.cut)]
+    options = {name: value for name, value in options.items() if name not in unused}
+    return training_command(worst.name, options, {"algorithm": "FullCDA", **predictor.flags})
 
 
 def audit_run_files(
     paths: Sequence[Path], correct: PriorKind | None = None, calibrate: bool = False
-) -> dict[str, Summary]:
+) -> dict[str, Audit]:
     """A summary for each of our predictions files. The last one carries the flip rate over them all."""
     if len({path.resolve().parent for path in paths}) > 1:
         raise UserError("Files are paired by id, so they must lie in one run's predictions folder.")
@@ -148,7 +256,7 @@ def audit_run_files(
     last = paths[-1].stem
     joined = splits[last] if has_pairs_within_flipped(folder) else reduce(Predictions.joined, splits.values())
     pairs = joined if len(paths) > 1 or len(joined.flips().first_row) else None
-    found = {name: audit_summary(split, pairs if name == last else None, temperature) for name, split in splits.items()}
+    found = {name: _summary(split, pairs if name == last else None, temperature) for name, split in splits.items()}
     if pairs and pairs.example is None and results.is_file():  # only that says what was edited
         from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows  # which brings torch along
 

@@ -1,135 +1,151 @@
 """One editor's flip test: the edits that the model is asked about, and what its answers show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 import pandas as pd
 
-from cdplugin.audits.rows import AuditedRows
-from cdplugin.data.kinds import FEATURES, IMAGE, InputKind
+from cdplugin.core.errors import UserError
+from cdplugin.core.options import TOGGLE
+from cdplugin.core.rows import Rows
+from cdplugin.data.examples import Examples
+from cdplugin.data.kinds import IMAGE
 from cdplugin.data.masks import MaskedImages, masks_of_table
-from cdplugin.editors.base import edits_of
-from cdplugin.editors.names import audited_editor
+from cdplugin.editors.base import EditorLike, Edits, edits_of
+from cdplugin.editors.names import audited_editor, editor_for
+from cdplugin.evaluation.copies import Copies
 from cdplugin.evaluation.intervals import flip_interval
-from cdplugin.evaluation.predictions import Flips
-from cdplugin.predictors.answers import Answers
-
-
-class Variants(NamedTuple):
-    """The inputs that are compared with `base`. That is the row's own input, unless the editor leaves traces."""
-
-    base: Any
-    variants: list[Any] | None  # None where the editor has no rewrite that it is sure of
-
-
-RowEditor = Callable[[int], Variants]
-
-
-def row_editor(given: Any, rows: AuditedRows, masks: str | None) -> RowEditor:
-    """`given` is an editor or its name."""
-    is_masked = masks and given == "background" and rows.kind is IMAGE
-    masked = MaskedImages(rows.cells, masks_of_table(rows.table, str(masks), rows.cells)) if is_masked else None
-    editor, z = audited_editor(given, rows.kind, rows.attributes, masked)
-
-    def distinct(row: int) -> Variants:
-        found = edits_of(editor, rows.input_at, row, z, rows.kind, rows.table.where(row))
-        return Variants(found.base, found.variants if found.edits else None)
-
-    return distinct if rows.kind.is_in_files else cache(distinct)  # images are too large to keep, and are made again
-
+from cdplugin.evaluation.predictions import Flips, Predictions
+from cdplugin.evaluation.summary import measured
+from cdplugin.predictors.classes import Matched
 
 _WORST_KEPT = 10
 
 
-class Questions:
-    """Numbers the inputs, so that the model is asked once about each, however often it comes."""
+class Side(TypedDict):
+    """An input before or after its edit."""
 
-    def __init__(self, kind: InputKind) -> None:
-        self._kind = kind
-        self._numbers: dict[bytes, int] = {}
+    text: NotRequired[str]
+    png: NotRequired[str]
+    pred: str
+    probability: float | None
 
-    def new_among(self, inputs: Iterator[Any], numbers: list[int]) -> Iterator[Any]:
-        """Appends the number of every input to `numbers`."""
-        for x in inputs:
-            key = x.tobytes() if self._kind is FEATURES else self._kind.key(x)
-            is_new = key not in self._numbers
-            numbers.append(self._numbers.setdefault(key, len(self._numbers)))
-            if is_new:
-                yield x
+
+class Flip(TypedDict):
+    """An edit that changed the prediction."""
+
+    where: str
+    label: str | None
+    original: Side
+    edited: Side
+
+
+class Findings(TypedDict):
+    """An editor's entry in an audit (docs/formats.md). With labels, every metric on pairs has a key too."""
+
+    editable: float
+    n_editable: int
+    n_declined: int
+    n_edits: int
+    n_flipped: int
+    flip_rate: float
+    flip_rate_interval: list[float]
+    mean_change: float
+    worst: list[Flip]
 
 
 class FlipTest:
     """A row flips if any of its edits gets another prediction than the row itself."""
 
-    def __init__(self, editor: RowEditor, rows: AuditedRows) -> None:
-        self._editor, self._rows = editor, rows
-        self._places: list[tuple[int, int]] = []  # of each input: its row, and 0 for the base or its edit from 1
-        self.numbers: list[int] = []  # of each input, among the questions
+    def __init__(self, given: str | EditorLike, examples: Examples) -> None:
+        assert examples.inputs is not None
+        self._examples, self._kind, masked = examples, examples.inputs.kind, None
+        if examples.spec.masks and given == "background" and self._kind is IMAGE:
+            masked = MaskedImages(examples.cells(), masks_of_table(examples.table, examples.spec.masks, examples.cells()))
+        self._editor, self._z = audited_editor(given, self._kind, examples.attributes, masked)
+        self.name = given if isinstance(given, str) else self._editor.name
+        self._asked: list[tuple[int, int, int, bytes]] = []  # for each input: its row, place, context and key
+        self._kept: dict[int, Edits] = {}
         self._n_declined = 0
 
+    def __len__(self) -> int:
+        return len(self._asked)
+
+    def suits_training(self) -> bool:
+        """Whether a run could be given this name as its editor, with the same label and attribute."""
+        labels, attributes = self._examples.labels, self._examples.attributes
+        if labels is None or not attributes or self.name.startswith(f"{TOGGLE}:"):  # its words would be the attribute
+            return False
+        try:
+            editor_for(self.name, self._kind, Rows.build(labels, attributes), self._editor)
+        except UserError:
+            return False
+        return True
+
     def inputs(self) -> Iterator[Any]:
-        for row in range(len(self._rows)):
-            base, variants = self._editor(row)
-            self._n_declined += variants is None
-            for place, x in enumerate([base, *variants] if variants else []):
-                self._places.append((row, place))
+        """Each editable row at the place 0, and then its edits."""
+        for row in range(len(self._examples)):
+            found = self._edits_of(row)
+            self._n_declined += not found.edits
+            if not found.changed:
+                continue
+            if not self._kind.is_in_files:  # images are too large to keep, and are made again
+                self._kept[row] = found
+            targets = {edit.key: edit.target for edit in found.edits}
+            for place, (key, x) in enumerate([(self._kind.key(found.base), found.base), *found.changed.items()]):
+                self._asked.append((row, place, targets[key] if place else -1, key))
                 yield x
 
-    def findings(self, answers: Answers) -> dict[str, Any]:
-        row, place = np.array(self._places, np.int64).reshape(-1, 2).T
-        numbers, is_edit = np.array(self.numbers, np.int64), place > 0
-        bases = numbers[~is_edit]
-        unit = (np.cumsum(~is_edit) - 1)[is_edit]  # for each edit, its row's place among the editable ones
-        before, after = bases[unit], numbers[is_edit]
-        labels = np.array(answers.labels, object)
-        is_flip = labels[before] != labels[after]
-        found, n_editable = Flips.among(row, numbers, pd.factorize(labels)[0][numbers]), len(bases)
-        copies = self._rows.copies and replace(self._rows.copies, text=self._rows.copies.text[row])
+    def findings(self, answers: Matched, rows: Rows | None, copies: Copies | None) -> Findings:
+        """`answers` are those to `inputs`, and `rows` and `copies` describe the examples."""
+        row, place, target = np.array([asked[:3] for asked in self._asked], np.int64).reshape(-1, 3).T
+        same = pd.factorize(np.array([asked[3] for asked in self._asked], object))[0]  # copies flip together
+        flips, after = Flips.among(row, place, answers.pred), np.flatnonzero(place)
+        before, n_editable = after - place[after], len(flips.first_row)
 
         drop, mean_change = np.zeros(len(after)), np.nan
         if answers.probabilities is not None and n_editable:
-            matrix, predicted = (
-                answers.probabilities.to_numpy(),
-                answers.probabilities.columns.get_indexer(labels[before]),
-            )
-            drop = matrix[before, predicted] - matrix[after, predicted]
-            mean_change = float((np.bincount(unit, np.abs(drop)) / np.bincount(unit)).mean())
-        flips = np.flatnonzero(is_flip)
-        flips = flips[np.argsort(-drop[flips], kind="stable")]
-        worst = flips[np.sort(np.unique(before[flips], return_index=True)[1])][:_WORST_KEPT]  # one for each input
-        return {
-            "editable": n_editable / len(self._rows),
+            drop = answers.probabilities[before, answers.pred[before]] - answers.probabilities[after, answers.pred[before]]
+            mean_change = float(pd.Series(np.abs(drop)).groupby(before).mean().mean())
+        worst = np.flatnonzero(answers.pred[before] != answers.pred[after])
+        worst = worst[np.argsort(-drop[worst], kind="stable")]
+        worst = worst[~pd.Index(same[before[worst]]).duplicated()][:_WORST_KEPT]  # one for each input
+        found: Findings = {
+            "editable": n_editable / len(self._examples),
             "n_editable": n_editable,
             "n_declined": self._n_declined,
             "n_edits": len(after),
-            "n_flipped": int(found.is_flipped.sum()),
-            "flip_rate": found.rate,
-            "flip_rate_interval": flip_interval(found, numbers, copies),  # copies of one input flip together
+            "n_flipped": int(flips.is_flipped.sum()),
+            "flip_rate": flips.rate,
+            "flip_rate_interval": flip_interval(flips, same, copies and replace(copies, text=copies.text[row])),
             "mean_change": mean_change,
-            "worst": [
-                self._example(int(row[is_edit][i]), int(place[is_edit][i]), before[i], after[i], answers) for i in worst
-            ],
+            "worst": [self._flip(int(position), answers) for position in after[worst]],
         }
+        if rows is None or not n_editable:
+            return found
+        rows = rows.take(row)
+        if self._z is not None:
+            rows = replace(rows, z=replace(rows.z, codes=np.where(place, target, rows.z.codes)))
+        return cast(Findings, found | measured(None, Predictions(rows, answers.logits, answers.pred, example=row)))
 
-    def _example(self, row: int, place: int, before: int, after: int, answers: Answers) -> dict[str, Any]:
-        rows, (base, variants) = self._rows, self._editor(row)
-        assert variants is not None
+    def _edits_of(self, row: int) -> Edits:
+        return edits_of(self._editor, self._examples.input_at, row, self._z, self._kind, self._examples.table.where(row))
 
-        def member(x: Any, number: int) -> dict[str, Any]:
-            label, scores = answers.labels[number], answers.probabilities
-            shown = {"text": x} if isinstance(x, str) else rows.kind.preview(x)  # whole, since the edit may come last
-            return {
-                **shown,
-                "pred": label,
-                "probability": None if scores is None else float(scores[label].iloc[number]),
-            }
+    def _flip(self, position: int, answers: Matched) -> Flip:
+        row, place, *_ = self._asked[position]
+        edits, labels = self._kept.get(row) or self._edits_of(row), self._examples.labels
+
+        def side(x: Any, at: int) -> Side:
+            code, scores = answers.pred[at], answers.probabilities
+            shown = {"text": x} if isinstance(x, str) else self._kind.preview(x)  # whole, since the edit may come last
+            probability = None if scores is None else float(scores[at, code])
+            return cast(Side, {**shown, "pred": answers.labels.values[code], "probability": probability})
 
         return {
-            "where": rows.table.where(row),
-            "label": None if rows.labels is None else rows.labels.values[rows.labels.codes[row]],
-            "original": member(base, before),
-            "edited": member(variants[place - 1], after),
+            "where": self._examples.table.where(row),
+            "label": None if labels is None else labels.values[labels.codes[row]],
+            "original": side(edits.base, position - place),
+            "edited": side(edits.variants[place - 1], position),
         }

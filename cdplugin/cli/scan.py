@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 from cdplugin.cli.command import add_command, add_reading_flags
-from cdplugin.core.errors import UserError
 from cdplugin.core.options import Missing, Share
 from cdplugin.runs.flags import typed_as
 
@@ -17,9 +16,7 @@ def add_to(commands: Any) -> None:
     add("--text", metavar="COLUMN", help="for pairs: a,b")
     add("--image", metavar="COLUMN")
     add("--features", metavar="COLUMNS", help="numbers, categories or a column of vectors")
-    add(
-        "--model", help="a run's folder, a Hugging Face classifier, or module:function (default: a quick one is fitted)"
-    )
+    add("--model", help="a run's folder, a Hugging Face classifier, or module:function (default: a quick one)")
     add("--encoder", help="for images, the pretrained model whose features are clustered (default: a ResNet-18)")
     add("--split", metavar="COLUMN", help="leaves out the rows that it marks as test")
     add("--label_map", metavar="MAP", help="such as 1-2:bad,4-5:good; other rows are dropped and counted")
@@ -36,8 +33,6 @@ def print_scan(file: Path, json: bool, **options: Any) -> None:
 
     It needs no attribute. It ends with the command that trains against the strongest cue.
     """
-    if sum(options[name] is not None for name in ("text", "image", "features")) != 1:
-        raise UserError("Name the input with one of --text, --image and --features.")
     from cdplugin.data.writing import strict_json
     from cdplugin.scans.report import for_a_terminal
     from cdplugin.scans.scan import scan

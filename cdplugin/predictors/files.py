@@ -1,190 +1,117 @@
-"""A run's predictions for a file of any size, some rows at a time."""
+"""A model's predictions for a file of any size, which is read and written some rows at a time."""
 
+import base64
+import csv
+import gzip
+import io
+import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.data.examples import text_cells, text_columns
-from cdplugin.data.features import FeatureEncoding
-from cdplugin.data.formats.source import Reading
-from cdplugin.data.images import load_image
-from cdplugin.data.kinds import FEATURES, IMAGE
-from cdplugin.data.layouts import Part, parts_of
-from cdplugin.data.records import Records, Wanted, folded
-from cdplugin.data.table_writers import format_of, table_writer
-from cdplugin.data.tables import Table
-from cdplugin.predictors.run import Run
+from cdplugin.core.global_state import restored_import_path
+from cdplugin.data.examples import Chunk, chunks
+from cdplugin.data.formats import Cells, as_python
+from cdplugin.data.kinds import IMAGE
+from cdplugin.data.spec import TableSpec
+from cdplugin.data.spellings import cell_text, folded
+from cdplugin.data.writing import atomic, claim_outputs, is_formula, with_nulls
+from cdplugin.predictors.base import Predictor
+from cdplugin.predictors.classes import matched_answers
+from cdplugin.predictors.kinds import predictor_for
 
-_IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 128, 2048
+Write = Callable[[Sequence[Cells]], None]  # takes some rows, as columns
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz", ".parquet")
 _MOST_NAMED = 3
-_FORMS = {"number": "plain number, such as 1453.3", "time": "date such as 2024-01-31"}
 _FOOTER = re.compile(r" *((grand |sub)?totals?|sum):? *|```", re.IGNORECASE)
-_Row = tuple[int, list[Any], Sequence[Any]]  # its number, its inputs, and all its cells
+_NULLABLE = {"int64": "Int64", "bool": "boolean"}  # or one empty cell would make pandas read floats or objects
 
 log = logging.getLogger(__name__)
 
 
-def predict_file(run: Run, data: Path, out: Path, column: str | None, reading: Reading) -> int:
-    """Writes every row and column of `data` to `out`, with the predictions. Returns the number of rows.
+@restored_import_path()
+def predict_file(model: object, data: Path, out: Path, overwrite: bool, **options: object) -> int:
+    """Writes every row and column of `data` to `out`, with the predictions, and returns the number of rows.
 
-    `column` replaces the input column that the run was trained on.
+    `options` are text, image, encoding and header.
     """
-    parts = parts_of(data, every_file=True)
-    wanted = _wanted_columns(run, parts[0], column, reading)
-    opened = (_open(run, part, wanted, reading) for part in parts)
-    first = next(opened)
-    header, out_format = first.source.header, format_of(out)
-    schema = first.source.schema if out_format == "parquet" else None
-    labels = run.class_names if out_format in ("csv", "tsv") else run.classes
-    types = [*([] if schema else [None] * len(header)), pa.array(labels).type, *[pa.float64()] * len(labels)]
-    names = [*first.source.as_written(header), *_new_columns(header, run.class_names)]
-    scorer, size = _Scorer(run, labels), _IMAGES_AT_ONCE if run.inputs.kind is IMAGE else _OTHERS_AT_ONCE
-    with table_writer(out, names, types, schema) as write, tqdm(unit=" rows", disable=None, leave=False) as bar:
-        for part, records in zip(parts, chain([first], opened), strict=True):
-            order = _positions_of(header, records)
-            for chunk, batch in _batches(records, order, schema) if schema else _chunks(records, size):
-                answers = scorer.answers(records, chunk, part.folder)
-                if not schema:
-                    answers = [[*(row[2][i] for i in order), *new] for row, new in zip(chunk, answers, strict=True)]
-                write(answers, batch)
-                bar.update(len(chunk))
-        scorer.finish(data)
-    return scorer.n_rows
+    if not out.name.lower().endswith(_SUFFIXES):
+        raise UserError(f"The name {out.name} must end in one of {', '.join(_SUFFIXES)}.")
+    claim_outputs([out], inputs=[data], overwrite=overwrite)
+    predictor, out_format = predictor_for(model), out.name.lower().removesuffix(".gz").rpartition(".")[2]
+    spec = TableSpec.of(data, **{"header": predictor.has_header or bool({"text", "image"} & set(options)), **options})
+    stream = chunks(spec, predictor.inputs)
+    first = next(stream, None)
+    if first is None:
+        raise UserError(f"{data} has no row to predict.")
+    predictor.expect(first.inputs.kind)
+
+    header, schema = first.source.header, first.source.schema if out_format == "parquet" else None
+    classes = predictor.class_names if out_format in ("csv", "tsv") else list(predictor.classes or ())
+    label_type = pa.array(classes or [""]).type
+    types = [*(schema.types if schema else [pa.string()] * len(header)), label_type, *[pa.float64()] * len(classes)]
+    names = [*header, *_new_names(header, predictor.class_names)]
+    n_rows, n_failed, failures = 0, 0, list[str]()
+    with _writer(out, out_format, names, types, schema) as write, tqdm(unit=" rows", disable=None, leave=False) as bar:
+        for chunk in chain([first], stream):
+            # From Arrow to Parquet no cell passes through Python, which would lose the order of categories and more.
+            faults = _faults(chunk, [] if schema else chunk.batch.rows(), spec.header)
+            write([*_columns_of(chunk, header, schema), *_predicted(predictor, classes, chunk, faults)])
+            failed = np.flatnonzero(faults != "")
+            failures += [f"{chunk.table.where(row)}: {faults[row]}" for row in failed[: _MOST_NAMED - len(failures)]]
+            n_rows, n_failed = n_rows + len(faults), n_failed + len(failed)
+            bar.update(len(faults))
+        if n_failed == n_rows:
+            raise UserError(f"{data} has no row to predict. {' '.join(failures)}")
+    if n_failed:
+        log.warning("%d of %d rows are kept without a prediction. %s", n_failed, n_rows, " ".join(failures))
+    return n_rows
 
 
-def _chunks(records: Records, size: int) -> Iterator[tuple[list[_Row], None]]:
-    source = records.source
-    rows = ((n, values, source.as_written(cells)) for n, values, cells in records.with_cells(range(len(source.header))))
-    while chunk := list(islice(rows, size)):
-        yield chunk, None
+def _faults(chunk: Chunk, rows: Sequence[Sequence[object]], has_header: bool) -> np.ndarray:
+    """For each row, why it gets no prediction, or ""."""
+    faults = chunk.inputs.faults(chunk.table)
+    for row, (first, *others) in enumerate(rows):
+        if isinstance(first, str) and _FOOTER.fullmatch(first) and not all(map(cell_text, others)):
+            faults[row] = "it is a total or a footer."
+        elif has_header and chunk.source.repeats_header(rows[row]):
+            faults[row] = "it repeats the header."
+    return faults
 
 
-def _batches(records: Records, order: Sequence[int], schema: Any) -> Iterator[tuple[list[_Row], Any]]:
-    """From Arrow to Parquet the cells never pass through Python, which would lose the order of categories and more."""
-    source = records.source
-    assert source.batches is not None  # a folder holds files of one format
-    rows = ((n, values, [None]) for n, values, _ in records.with_cells(records.positions))  # the other cells are unread
-    for batch in filter(len, source.batches()):
-        try:
-            columns = [batch.column(i).cast(kind) for i, kind in zip(order, schema.types, strict=True)]
-        except pa.ArrowException:
-            raise UserError(f"{source.name} has other types than the first file. Predict it by itself.") from None
-        yield list(islice(rows, len(batch))), pa.record_batch(columns, schema=schema)
-    next(rows, None)  # at its end it reports a nested field that no row has
+def _predicted(predictor: Predictor, classes: Sequence[object], chunk: Chunk, faults: np.ndarray) -> list[pa.Array]:
+    """The label and the probability of each class. An image that cannot be read is added to `faults`."""
+
+    def inputs() -> Iterator[Any]:
+        usable, kind = chunk.table.only(faults == ""), chunk.inputs.kind
+        cells = usable.values(chunk.inputs.columns[0]) if kind is IMAGE else chunk.inputs.cells(usable)
+        for row, cell in zip(usable.positions, cells, strict=True):
+            try:
+                yield kind.load(IMAGE.cell_of(cell, usable.origin(0).folder) if kind is IMAGE else cell)
+            except UserError as error:
+                faults[row] = str(error)
+
+    found = matched_answers(predictor, inputs() if (faults == "").any() else ())
+    label_of = dict(zip(predictor.class_names, classes, strict=True))
+    labels = pa.array([label_of.get(name, name) for name in found.labels.values])
+    scores = pd.DataFrame(found.probabilities, range(len(found.pred)), found.labels.values, float)
+    columns = [labels.take(found.pred), *map(pa.array, scores.reindex(columns=predictor.class_names).to_numpy().T)]
+    places = pa.array(np.cumsum(faults == "") - 1, mask=faults != "")
+    return [column.take(places) for column in columns]
 
 
-class _Scorer:
-    """Answers every row. One whose input is empty or unreadable gets empty cells, and is counted."""
-
-    def __init__(self, run: Run, labels: Sequence[Any]) -> None:
-        self._run, self._kind, self._labels = run, run.inputs.kind, labels
-        self.n_rows = self._n_failed = 0
-        self._failures: list[str] = []
-
-    def answers(self, records: Records, rows: Sequence[_Row], folder: Path) -> list[list[Any]]:
-        table = Table.of_rows(records, [row[:2] for row in rows])
-        causes = self._causes(table)
-        causes[[records.repeats_header(row[2]) for row in rows]] = "it repeats the header."
-        causes[[_is_footer(row[2]) for row in rows]] = "it is a total or a footer."
-
-        def inputs() -> Iterator[Any]:
-            if not (causes == "").any():
-                return
-            usable = table.only(causes == "")
-            if self._kind is FEATURES:
-                yield from self._run.inputs.features_in(usable)
-            elif self._kind is IMAGE:
-                for row, cell in zip(usable.positions, usable.values(records.names[0]), strict=True):
-                    try:
-                        yield load_image(IMAGE.cell_of(cell, folder))
-                    except UserError as error:
-                        causes[row] = str(error)
-            else:
-                yield from text_cells(usable, records.names)
-
-        probabilities = iter(self._run.probabilities_of(inputs()))
-        answers: list[list[Any]] = []
-        for row, cause in enumerate(causes):
-            if cause:
-                self._n_failed += 1
-                if len(self._failures) < _MOST_NAMED:
-                    self._failures.append(f"{table.where(row)}: {cause}")
-                answers.append([None] * (1 + len(self._labels)))
-            else:
-                shares = next(probabilities)
-                answers.append([self._labels[shares.argmax()], *shares.tolist()])
-        self.n_rows += len(table)
-        return answers
-
-    def finish(self, data: Path) -> None:
-        causes = " ".join(self._failures)
-        if self._n_failed == self.n_rows:
-            raise UserError(f"{data} has no row to predict. {causes}".rstrip())
-        if self._n_failed:
-            log.warning("%d of %d rows are kept without a prediction. %s", self._n_failed, self.n_rows, causes)
-
-    def _causes(self, table: Table) -> np.ndarray:
-        """For each row, why it has no input, or nothing."""
-        causes = np.full(len(table), "", object)
-        if self._kind is not FEATURES:
-            causes[(table.cells == "").any(axis=1).to_numpy(bool)] = "the input is empty."
-            return causes
-        for column in self._run.inputs.encoding.columns:
-            name, cells = column["name"], table.cells[column["name"]]
-            for row in np.flatnonzero(FeatureEncoding([column]).unreadable(table) & (causes == "")):
-                causes[row] = f"{name!r} is {cells.iloc[row][:60]!r}, which is no {_FORMS[column['kind']]}."
-        causes[np.all([table.is_missing(name) for name in table.cells], axis=0)] = "every feature is empty."
-        return causes
-
-
-def _is_footer(cells: Sequence[Any]) -> bool:
-    """Such a row begins with its mark, and leaves some cell empty."""
-    if not isinstance(cells[0], str) or not _FOOTER.fullmatch(cells[0]):
-        return False
-    return any(cell is None or (isinstance(cell, str) and not cell) for cell in cells[1:])
-
-
-def _wanted_columns(run: Run, first: Part, column: str | None, reading: Reading) -> list[str]:
-    inputs, flag = run.inputs, f"--{run.inputs.kind.option}"
-    if column is not None:
-        names = [column] if inputs.kind is IMAGE else text_columns(column, first, reading)
-        if len(names) != inputs.n_columns:
-            raise UserError(f"This run reads {inputs.n_columns} column(s), and {flag} names {len(names)}.")
-        return names
-    if inputs.columns:
-        return inputs.columns
-    header = Records(first.content, [], reading=reading).source.header
-    if len(header) == inputs.n_columns:
-        return header
-    if inputs.kind.option not in map(folded, header):
-        raise UserError(f"Name the input with {flag}. The columns are {listing(header)}.")
-    return [inputs.kind.option]
-
-
-def _open(run: Run, part: Part, names: list[str], reading: Reading) -> Records:
-    kind = run.inputs.kind
-    wanted: Sequence[Wanted] = names
-    if not isinstance(part.content, Path) and run.inputs.n_columns == 1:  # a folder of files names its own column
-        wanted = [(names[0], kind.option)]
-    try:
-        records = Records(part.content, wanted, (), reading, intact=names if kind in (IMAGE, FEATURES) else ())
-    except UserError as error:
-        if kind is FEATURES or not str(error).startswith("Unknown column"):
-            raise
-        raise UserError(f"{error} Name the input with --{kind.option}.") from None
-    records.skips_repeated_header = False
-    return records
-
-
-def _new_columns(header: Sequence[str], classes: Sequence[str]) -> list[str]:
+def _new_names(header: Sequence[str], classes: Sequence[str]) -> list[str]:
     """pred and p_CLASS, or pred_2 and so on where the file has those already."""
     plain = names = ["pred", *(f"p_{name}" for name in classes)]
     taken, number = set(map(folded, header)), 1
@@ -196,11 +123,100 @@ def _new_columns(header: Sequence[str], classes: Sequence[str]) -> list[str]:
     return names
 
 
-def _positions_of(header: list[str], records: Records) -> Sequence[int]:
-    """Where a further shard has the first one's columns."""
-    own = records.source.header
-    if own == header:
-        return range(len(header))
-    if sorted(own) != sorted(set(header)) or len(own) != len(header):
-        raise UserError(f"{records.source.name} has other columns than the first file. Predict it by itself.")
-    return [own.index(name) for name in header]
+def _columns_of(chunk: Chunk, header: list[str], schema: pa.Schema | None) -> list[Cells]:
+    """In the order and with the types of the first file, of which the chunk's may be a further shard."""
+    own = chunk.source.header
+    if own != header and (sorted(own) != sorted(header) or len(set(own)) < len(own)):
+        raise UserError(f"{chunk.source.name} has other columns than the first file. Predict it by itself.")
+    columns: list[Any] = [chunk.batch.columns[i] for i in (range(len(own)) if own == header else map(own.index, header))]
+    try:
+        return [cells.cast(kind) for cells, kind in zip(columns, schema.types, strict=True)] if schema else columns
+    except pa.ArrowException:
+        raise UserError(f"{chunk.source.name} has other types than the first file. Predict it by itself.") from None
+
+
+@contextmanager
+def _writer(
+    path: Path, out_format: str, header: list[str], types: list[pa.DataType], given: pa.Schema | None
+) -> Iterator[Write]:
+    """The file appears when the block ends well. `given` is the schema of a source whose index Parquet keeps."""
+    # Where a name is a key, its second use gets a suffix, as in pandas.
+    keys = [f"{name}.{n}" if (n := header[:i].count(name)) else name for i, name in enumerate(header)]
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(atomic(path))
+        if path.suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile(path.name, "wb", 6, file))
+        if out_format == "parquet":
+            parquet = stack.enter_context(pq.ParquetWriter(file, _schema(keys, types, given)))
+            yield lambda columns: parquet.write(pa.record_batch(list(map(_as_arrow, columns)), schema=parquet.schema))
+        elif out_format == "jsonl":
+            yield lambda columns: file.write(_json_lines(keys, columns))
+        else:
+            yield stack.enter_context(_delimited_writer(file, "\t" if out_format == "tsv" else ",", header))
+
+
+@contextmanager
+def _delimited_writer(file: IO[bytes], separator: str, header: Sequence[str]) -> Iterator[Write]:
+    n_guarded = 0
+
+    def guarded(text: str) -> str:
+        nonlocal n_guarded
+        if not is_formula(text):
+            return text
+        n_guarded += 1
+        return f"'{text}"
+
+    def write(columns: Sequence[Cells]) -> None:
+        buffer, rows = io.StringIO(), zip(*map(as_python, columns), strict=True)
+        csv.writer(buffer, delimiter=separator).writerows([guarded(_text(cell)) for cell in row] for row in rows)
+        file.write(buffer.getvalue().encode(errors="replace"))
+
+    write([[name] for name in header])
+    yield write
+    if n_guarded:
+        log.warning(
+            "%d cell(s) got a leading apostrophe, since a spreadsheet would run them as formulas. "
+            "A .jsonl or .parquet file keeps them as they are.",
+            n_guarded,
+        )
+
+
+def _json_lines(keys: Sequence[str], columns: Sequence[Cells]) -> bytes:
+    rows = (dict(zip(keys, row, strict=True)) for row in zip(*map(as_python, columns), strict=True))
+    return "".join(f"{_json(row)}\n" for row in rows).encode(errors="backslashreplace")  # for half an emoji
+
+
+def _schema(keys: Sequence[str], types: Sequence[pa.DataType], given: pa.Schema | None) -> pa.Schema:
+    if given is None:
+        return pa.schema(zip(keys, types, strict=True))
+    added, metadata = list(map(pa.field, keys, types))[len(given) :], dict(given.metadata or {})
+    if frame := given.pandas_metadata:  # pandas keeps a frame's index and nullable types there
+        if nullable := _NULLABLE.get(str(added[0].type)):
+            described = {"pandas_type": str(added[0].type), "numpy_type": nullable, "metadata": None}
+            frame["columns"].append({"name": added[0].name, "field_name": added[0].name, **described})
+        if [level["pandas_type"] for level in frame.get("column_indexes", ())] != ["unicode"]:
+            frame["column_indexes"] = []  # the new columns' names are not numbers or tuples
+        metadata[b"pandas"] = json.dumps(frame).encode()
+    return pa.schema([*(field.with_name(key) for field, key in zip(given, keys, strict=False)), *added], metadata)
+
+
+def _as_arrow(cells: Cells) -> pa.Array:
+    """Parquet holds the cells of other formats as text."""
+    if isinstance(cells, pa.Array):
+        return cells
+    return pa.array([None if cell is None else _text(cell).encode(errors="replace") for cell in cells], pa.string())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return _json(value) if isinstance(value, dict | list) else cell_text(value)
+
+
+def _json(value: object) -> str:
+    def plain(one: object) -> object:
+        return one.tolist() if isinstance(one, np.ndarray | np.generic) else _text(one)
+
+    return json.dumps(with_nulls(value), ensure_ascii=False, default=plain)

@@ -2,33 +2,19 @@
 
 import os
 import shlex
-from dataclasses import fields
-from typing import Any
+from collections.abc import Mapping
 
 import regex
 
-from cdplugin.data.spec import Request
 from cdplugin.runs.flags import arguments_of
 
 
-def training_command(
-    path: str | os.PathLike[str], request: Request, name: str, options: dict[str, str], flags: dict[str, Any]
-) -> str:
-    """`options` are further ones of `table`, and `flags` choose the algorithm and the model."""
-    changed = {one.name: value for one in fields(request) if (value := getattr(request, one.name)) != one.default}
-    run = {
-        **flags,
-        "dataset": "table",
-        "dataset_kwargs": {"path": os.fspath(path), **changed, **options},
-        "log_dir": _free_folder(name),
-    }
-    return shlex.join(["run_expt.py", *arguments_of(run)])
-
-
-def _free_folder(name: str) -> str:
-    folder = base = "logs/without_" + (regex.sub(r"\W+", "_", name).strip("_")[:40] or "cue")
+def training_command(cue: str, options: Mapping[str, object], flags: Mapping[str, object]) -> str:
+    """`options` are those of `table`, and `flags` choose the algorithm and the model. Its folder is a new one."""
+    folder = base = "logs/without_" + (regex.sub(r"\W+", "_", cue).strip("_")[:40] or "cue")
     number = 1
     while os.path.lexists(folder):
         number += 1
         folder = f"{base}_{number}"
-    return folder
+    run = {**flags, "dataset": "table", "dataset_kwargs": options, "log_dir": folder}
+    return shlex.join(["run_expt.py", *arguments_of(run)])

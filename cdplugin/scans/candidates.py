@@ -1,41 +1,175 @@
-"""What the confirming rows say of each suggested cue, and how a run trains against it."""
+"""The cues that the first half of the rows suggests, and what the second half says of each."""
 
-import hashlib
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
-from cdplugin.data.attributes import CHECK
-from cdplugin.data.writing import claim_outputs, csv_text, write_text
+from cdplugin.core.rows import Column
+from cdplugin.data.words import joined, words_of
 from cdplugin.evaluation.intervals import exact_bounds
-from cdplugin.scans.cues import Suggestion
-from cdplugin.scans.evidence import Counts, holm
-from cdplugin.scans.rows import ScannedRows
+from cdplugin.scans.cues import Cue, CueKind, Cues, ScannedRows
+from cdplugin.scans.evidence import Counts, Matrix, holm
 
-FALSE_ALARM_RATE = 0.05
-_EXAMPLES_A_SIDE = 3
-_MOST_ALIKE, _MOST_CELLS_SHOWN, _LONGEST_CELL = 6, 3, 80
+_MOST_SUGGESTED, _MOST_CONSIDERED = 20, 200
+_LEAST_Z = 2.0
+_ALIKE = 0.6  # the absolute correlation of two cues' rows from which they are one
+_CLEARLY_STRONGER = 1.1
+_FALSE_ALARM_RATE = 0.05
+_EXAMPLES_A_SIDE, _MOST_ALIKE, _MOST_CELLS_SHOWN, _LONGEST_CELL = 3, 6, 3, 80
 
 
-def tested(suggested: list[Suggestion], rows: ScannedRows, pred: np.ndarray) -> list[tuple[Suggestion, dict[str, Any]]]:
-    """Each suggestion with its entry, the strongest first."""
-    if not suggested:
+class Share(TypedDict):
+    """Of `n` rows, with its exact interval."""
+
+    n: int
+    value: float | None
+    interval: list[float] | None
+
+
+class Example(TypedDict):
+    """A row, with its text or a thumbnail."""
+
+    row: int
+    where: str
+    label: str
+    pred: str
+    has_cue: bool
+    cells: dict[str, str]
+    text: NotRequired[str]
+    png: NotRequired[str]
+
+
+class Candidate(TypedDict):
+    """A suggested cue (docs/formats.md). Only a confirmed one has `options` and a `command`."""
+
+    kind: CueKind
+    name: str
+    field: str | None
+    alike: list[str]
+    confirmed: bool
+    strength: float
+    p_value: float
+    label: str
+    label_share: dict[str, Share]
+    accuracy: dict[str, Share]
+    examples: list[Example]
+    typical: list[Example]
+    options: NotRequired[dict[str, str]]
+    command: NotRequired[str | None]
+
+
+@dataclass
+class Suggestion:
+    """A cue, the class that it points to, and the cues that were merged into it."""
+
+    cue: Cue
+    tied_class: int
+    rows: np.ndarray  # whether each row has it
+    alike: list[Cue] = field(default_factory=list)
+
+
+def candidates(cues: Cues, rows: ScannedRows, pred: Column) -> list[tuple[Suggestion, Candidate]]:
+    """Each suggestion with what its test found, the strongest first."""
+
+    def counts_at(half: np.ndarray, has_cue: Matrix) -> Counts:
+        return Counts.of(has_cue[half], rows.y[half], (pred.codes != rows.y)[half], len(rows.classes))
+
+    if not (suggested := _suggestions(cues, counts_at(rows.suggesting, cues.matrix.tocsr()))):
         return []
-    at = rows.confirming
-    has_cue = np.column_stack([one.rows[at] for one in suggested]).astype(float)
-    counts = Counts.of(has_cue, rows.y[at], (pred != rows.y)[at], len(rows.classes))
-    strengths = counts.leanings(np.array([one.tied_class for one in suggested]))
-    p_values = holm(np.array([counts.p_value(i, one.tied_class) for i, one in enumerate(suggested)]))
-    found = [
-        (one, _entry(one, rows, pred, float(strength), float(p)))
-        for one, strength, p in zip(suggested, strengths, p_values, strict=True)
-    ]
+    for one in suggested:
+        _widen_to_whole_phrase(one, rows)
+    counts = counts_at(rows.confirming, np.column_stack([one.rows for one in suggested]).astype(float))
+    strengths = counts.leanings(np.array([one.tied_class for one in suggested])).tolist()
+    p_values = holm(np.array([counts.p_value(i, one.tied_class) for i, one in enumerate(suggested)])).tolist()
+    tested = zip(suggested, strengths, p_values, strict=True)
+    found = [(one, _entry(one, rows, pred, strength, p_value)) for one, strength, p_value in tested]
     return sorted(found, key=lambda pair: -pair[1]["strength"])
 
 
-def _entry(one: Suggestion, rows: ScannedRows, pred: np.ndarray, strength: float, p_value: float) -> dict[str, Any]:
-    at, is_right = rows.confirming, pred == rows.y
+def _suggestions(cues: Cues, counts: Counts) -> list[Suggestion]:
+    ties = counts.ties()
+    tied_class, kept = ties.argmax(axis=1), list[Suggestion]()
+    strength = np.where(ties.max(axis=1) > _LEAST_Z, counts.leanings(tied_class), 0)
+    of_word = {(cue.field, cue.name): i for i, cue in enumerate(cues.cues) if cue.kind == "word"}
+
+    def adds_nothing(index: int) -> bool:
+        """True of a phrase that is no stronger than one of its words."""
+        cue = cues.cues[index]
+        words = [of_word.get((cue.field, word)) for word in words_of(cue.name)] if cue.kind == "phrase" else []
+        alike = [word for word in words if word is not None and tied_class[word] == tied_class[index]]
+        return any(strength[index] < _CLEARLY_STRONGER * strength[word] for word in alike)
+
+    ranked = [
+        i for i in np.argsort(-strength, kind="stable").tolist() if strength[i] > _LEAST_Z and not adds_nothing(i)
+    ]
+    for index in ranked[:_MOST_CONSIDERED]:
+        new = Suggestion(cues.cues[index], int(tied_class[index]), cues.rows_with(index))
+        position = next((i for i, old in enumerate(kept) if _are_alike(old, new)), None)
+        if position is None:
+            kept += [new] if len(kept) < _MOST_SUGGESTED else []
+        elif kept[position].cue.kind == "cluster" and new.cue.kind == "column":  # a name says more than examples
+            new.alike, kept[position] = [kept[position].cue, *kept[position].alike], new
+        else:
+            kept[position].alike.append(new.cue)
+    return kept
+
+
+def _are_alike(one: Suggestion, other: Suggestion) -> bool:
+    if one.cue.family is not None and one.cue.family == other.cue.family:
+        return True
+    a, b, both = one.rows.mean(), other.rows.mean(), (one.rows & other.rows).mean()
+    return bool((both - a * b) ** 2 >= _ALIKE**2 * a * (1 - a) * b * (1 - b))
+
+
+def _widen_to_whole_phrase(one: Suggestion, rows: ScannedRows) -> None:
+    """Makes "from my" into "sent from my phone", if the same rows have that and its ends were merged into the cue."""
+    cue = one.cue
+    if cue.kind not in ("word", "phrase") or cue.field is None or cue.options is None:
+        return
+    unspaced = [other for other in one.alike if other.kind in ("word", "phrase") and " " not in other.name]
+    merged = {other.name for other in unspaced if other.field == cue.field}
+    if not merged:
+        return
+    texts = list(map(_spaced, rows.table.only(one.rows).texts(cue.field)))
+    words, own = min(texts, key=len).split(), words_of(cue.name)
+    starts = [i for i in range(len(words)) if words[i : i + len(own)] == own]
+    name = max((_shared_phrase(words, start, start + len(own), texts, merged) for start in starts), key=len)
+    if name != cue.name:
+        column = cue.options["attribute_words"].removesuffix(cue.name)
+        one.cue = cue._replace(kind="phrase", name=name, options={"attribute_words": column + name})
+        one.alike = [other for other in one.alike if _spaced(other.name) not in _spaced(name)]
+
+
+def _spaced(text: str) -> str:
+    return f" {' '.join(words_of(text))} "
+
+
+def _shared_phrase(words: list[str], start: int, end: int, texts: list[str], merged: set[str]) -> str:
+    """The longest stretch of `words` around start:end that all `texts` have, and whose new ends are `merged`.
+
+    In a script without spaces, an end may be a pair of characters.
+    """
+
+    def is_shared(first: int, last: int) -> bool:
+        phrase = f" {' '.join(words[first:last])} "
+        return all(phrase in text for text in texts)
+
+    for first in reversed(range(start)):
+        if not is_shared(first, end):
+            break
+        if merged & {words[first], joined(*words[first : first + 2])}:
+            start = first
+    for last in range(end + 1, len(words) + 1):
+        if not is_shared(start, last):
+            break
+        if merged & {words[last - 1], joined(*words[last - 2 : last])}:
+            end = last
+    return joined(*words[start:end])
+
+
+def _entry(one: Suggestion, rows: ScannedRows, pred: Column, strength: float, p_value: float) -> Candidate:
+    at, is_right = rows.confirming, pred.codes == rows.y
     has_cue, is_tied = one.rows[at], rows.y[at] == one.tied_class
     sides = {"cue_with_other_label": at[has_cue & ~is_tied], "label_without_cue": at[~has_cue & is_tied]}
     mistakes = [row for side in sides.values() for row in side[~is_right[side]][:_EXAMPLES_A_SIDE].tolist()]
@@ -44,7 +178,7 @@ def _entry(one: Suggestion, rows: ScannedRows, pred: np.ndarray, strength: float
         "name": one.cue.name,
         "field": one.cue.field,
         "alike": [cue.name for cue in one.alike[:_MOST_ALIKE]],
-        "confirmed": p_value < FALSE_ALARM_RATE,
+        "confirmed": p_value < _FALSE_ALARM_RATE,
         "strength": strength,
         "p_value": p_value,
         "label": rows.classes[one.tied_class],
@@ -59,48 +193,23 @@ def _entry(one: Suggestion, rows: ScannedRows, pred: np.ndarray, strength: float
     }
 
 
-def _share(is_so: np.ndarray) -> dict[str, Any]:
+def _share(is_so: np.ndarray) -> Share:
     if not len(is_so):
         return {"n": 0, "value": None, "interval": None}
     ends = exact_bounds(is_so.mean(), len(is_so))
     return {"n": len(is_so), "value": float(is_so.mean()), "interval": [float(end) for end in ends]}
 
 
-def _example(row: int, one: Suggestion, rows: ScannedRows, pred: np.ndarray) -> dict[str, Any]:
-    table = rows.table
-    names = [name for name in rows.other_columns if name not in table.objects]
+def _example(row: int, one: Suggestion, rows: ScannedRows, pred: Column) -> Example:
+    table, kind = rows.table.only(np.arange(len(rows)) == row), rows.inputs.kind
+    names = [name for name in rows.examples.other_columns if not table.holds_objects(name)]
     names.sort(key=lambda name: name != one.cue.field)
-    return {
-        "row": int(table.positions[row]),
-        "where": table.where(row),
+    example: Example = {
+        "row": int(table.positions[0]),
+        "where": table.where(0),
         "label": rows.classes[rows.y[row]],
-        "pred": rows.classes[pred[row]],
+        "pred": pred.values[pred.codes[row]],
         "has_cue": bool(one.rows[row]),
-        "cells": {name: table.cells[name].iloc[row][:_LONGEST_CELL] for name in names[:_MOST_CELLS_SHOWN]},
-        **rows.kind.preview(rows.kind.load(rows.cells[row])),
+        "cells": {name: table.texts(name)[0][:_LONGEST_CELL] for name in names[:_MOST_CELLS_SHOWN]},
     }
-
-
-def attribute_options(
-    confirmed: list[Suggestion], rows: ScannedRows, folder: Path, inputs: list[Path]
-) -> list[dict[str, str]]:
-    """For each cue, the options of `table` that make it the attribute.
-
-    Those that are no word and no plain column go into a file in `folder`, which is none of the `inputs`.
-    """
-    in_file = {f"cue_{rank}": one for rank, one in enumerate(confirmed, 1) if one.cue.options is None}
-    if not in_file:
-        return [one.cue.options or {} for one in confirmed]
-    cells = np.full((len(rows.label_cells), len(in_file)), "", object)  # a row that was dropped has no cue
-    cells[rows.table.positions] = np.where(np.column_stack([one.rows for one in in_file.values()]), "yes", "no")
-    lines = ([row, label, *own] for row, (label, own) in enumerate(zip(rows.label_cells, cells, strict=True)))
-    text = csv_text(["row", CHECK, *in_file], lines)
-    # Named by its content, so that a later scan never changes the data of a run.
-    path = folder / f"cues_{hashlib.sha256(text.encode()).hexdigest()[:8]}.csv"
-    if not path.is_file() or path.read_bytes() != text.encode(errors="replace"):
-        claim_outputs([path], inputs=inputs)
-        write_text(path, text)
-    return [
-        one.cue.options or {"attribute_path": str(path), "attribute": f"cue_{rank}"}
-        for rank, one in enumerate(confirmed, 1)
-    ]
+    return cast(Example, {**example, **kind.preview(kind.load(rows.cells[row]))})

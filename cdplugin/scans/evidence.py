@@ -4,9 +4,14 @@ They disagree on a row that has the cue and another label, and on a row that has
 Errors are compared within each class, so a class that is merely harder does not count.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.signal import convolve
+from scipy.stats import hypergeom
+
+Matrix = np.ndarray | sparse.sparray
 
 
 class Counts(NamedTuple):
@@ -18,10 +23,8 @@ class Counts(NamedTuple):
     errors_with_cue: np.ndarray
 
     @classmethod
-    def of(cls, has_cue: Any, y: np.ndarray, is_wrong: np.ndarray, n_classes: int) -> "Counts":
-        """`has_cue` is rows × cues, and may be sparse."""
-        from scipy import sparse
-
+    def of(cls, has_cue: Matrix, y: np.ndarray, is_wrong: np.ndarray, n_classes: int) -> "Counts":
+        """`has_cue` is rows × cues."""
         def by_class(weights: np.ndarray) -> np.ndarray:
             in_class = sparse.csr_array((weights, (y, np.arange(len(y)))), (n_classes, len(y)))
             return sparse.csr_array(in_class @ has_cue).toarray().T.round().astype(np.int64)
@@ -45,9 +48,6 @@ class Counts(NamedTuple):
 
         A model leans on whatever was tied to the label in its training rows by chance, so the second is not enough.
         """
-        from scipy.signal import convolve
-        from scipy.stats import hypergeom
-
         with_cue, wrong = self.with_cue[cue], self.errors_with_cue[cue]
         of_tie = hypergeom.sf(with_cue[tied_class] - 1, self.sizes.sum(), self.sizes[tied_class], with_cue.sum())
         is_tied = np.arange(len(self.sizes)) == tied_class
@@ -67,7 +67,7 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return adjusted.clip(max=1)
 
 
-def _drawn(total: Any, marked: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _drawn(total: np.ndarray, marked: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance of the marked rows among `n` that are drawn without replacement."""
     share = marked / np.maximum(total, 1)
     return n * share, n * share * (1 - share) * (total - n) / np.maximum(total - 1, 1)

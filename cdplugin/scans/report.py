@@ -1,19 +1,19 @@
-"""A scan in words, for a terminal and as a page."""
+"""What a scan has found: as a mapping, for a terminal and as a page."""
 
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from cdplugin.core.errors import for_terminal, listing, printable
 from cdplugin.core.options import TOGGLE
 from cdplugin.data.words import spans_of
-from cdplugin.data.writing import aligned, claim_outputs, write_output
-from cdplugin.pages.html import rendered
+from cdplugin.data.writing import aligned, write_output
+from cdplugin.pages.html import Pieces, rendered
 from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.scans.candidates import Candidate, Example, Share
 
-Scan = Mapping[str, Any]
-FAIR_CUES = (
+PAGE = "scan.html"
+_FAIR_CUES = (
     'A strong cue may be a fair one: "great" predicts a good review for a good reason. The data cannot tell which. '
     "Read the examples, and train only against a cue that should not decide the label."
 )
@@ -25,7 +25,23 @@ _MOST_PRINTED, _EXAMPLES_PRINTED = 10, 3
 _EXCERPT = 110  # characters
 
 
-def summary_of(scan: Scan) -> list[str]:
+class Scan(TypedDict):
+    """What `cdplugin scan --json` prints (docs/formats.md)."""
+
+    format: int
+    candidates: list[Candidate]
+    unconfirmed: list[Candidate]
+    data: str
+    fields: list[str]
+    model: str | None
+    accuracy: float
+    rows: dict[str, int]
+    n_cues: int
+    notes: list[str]
+    page: NotRequired[str]
+
+
+def _summary_of(scan: Scan) -> list[str]:
     model = scan["model"] or "A quick cross-fitted model"
     n_tested = len(scan["candidates"]) + len(scan["unconfirmed"])
     return [
@@ -36,8 +52,8 @@ def summary_of(scan: Scan) -> list[str]:
     ]
 
 
-def nothing_found(scan: Scan) -> str:
-    names = [title_of(one, scan) for one in scan["unconfirmed"]]
+def _nothing_found(scan: Scan) -> str:
+    names = [_title_of(one, scan) for one in scan["unconfirmed"]]
     hint = f" Suggested but not confirmed: {listing(names, 5)}." if names else ""
     return (
         "No shortcut is confirmed. That does not prove that there is none: a cue shows only if the model errs on "
@@ -45,20 +61,20 @@ def nothing_found(scan: Scan) -> str:
     )
 
 
-def title_of(candidate: Scan, scan: Scan) -> str:
+def _title_of(candidate: Candidate, scan: Scan) -> str:
     name = f'"{candidate["name"]}"' if candidate["kind"] in ("word", "phrase") else candidate["name"]
     is_one_of_two = len(scan["fields"]) > 1 and candidate["kind"] != "column"
     return f"{name} in {candidate['field']}" if is_one_of_two else name
 
 
-def candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
+def _candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
     header = ["Cue", "Kind", "Points to", "Tie", "Cue, other label", "Label, no cue", "Agree", "Strength"]
     rows = []
     for rank, one in enumerate(scan["candidates"][:most], 1):
         tie, accuracy = one["label_share"], one["accuracy"]
         rows.append(
             [
-                Cell(f"{rank}. {title_of(one, scan)}"),
+                Cell(f"{rank}. {_title_of(one, scan)}"),
                 Cell(one["kind"]),
                 Cell(one["label"]),
                 Cell(f"{tie['with_cue']['value']:.0%} / {tie['without_cue']['value']:.0%}", tie["with_cue"]["value"]),
@@ -74,17 +90,17 @@ def candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
 def for_a_terminal(scan: Scan) -> str:
     """It ends with the command for the strongest cue."""
     candidates, page = scan["candidates"], f"Page, with examples and each cue's command: {scan['page']}"
-    opening = "\n".join(map(printable, summary_of(scan)))
+    opening = "\n".join(map(printable, _summary_of(scan)))
     if not candidates:
-        return "\n\n".join([opening, printable(nothing_found(scan))])
-    table, first = candidates_table(scan, _MOST_PRINTED), candidates[0]
+        return "\n\n".join([opening, printable(_nothing_found(scan))])
+    table, first = _candidates_table(scan, _MOST_PRINTED), candidates[0]
     lines = [aligned([table.header, *([cell.text for cell in row] for row in table.rows)], left=3), *table.notes]
     for one in candidates[:_EXAMPLES_PRINTED]:
         if one["alike"]:
-            lines.append(printable(f"Merged into {title_of(one, scan)}: {'; '.join(one['alike'])}"))
+            lines.append(printable(f"Merged into {_title_of(one, scan)}: {'; '.join(one['alike'])}"))
     if len(candidates) > _MOST_PRINTED:
         lines.append(f"The page has {len(candidates) - _MOST_PRINTED} more.")
-    examples = [f"Mistakes where {title_of(first, scan)} and the label disagree:"]
+    examples = [f"Mistakes where {_title_of(first, scan)} and the label disagree:"]
     for example in first["examples"][:_EXAMPLES_PRINTED]:
         shown = _excerpt(example, first) if scan["fields"] else ", ".join(map(": ".join, example["cells"].items()))
         examples.append(f"  {example['where']}, {example['label']} taken for {example['pred']}. {shown}")
@@ -92,12 +108,12 @@ def for_a_terminal(scan: Scan) -> str:
     if first["kind"] in ("word", "phrase") and len(scan["fields"]) == 1:
         editor = shlex.quote(f"{TOGGLE}:{_as_written(first)}")
         closing.append(printable(f"To confirm it in a model of yours, run cdplugin audit with --editor {editor}"))
-    closing += [printable(f"To train against {title_of(first, scan)}:"), first["command"]]
-    parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), FAIR_CUES, "\n".join(closing)]
+    closing += [printable(f"To train against {_title_of(first, scan)}:"), first["command"] or ""]
+    parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), _FAIR_CUES, "\n".join(closing)]
     return for_terminal("\n\n".join(parts))
 
 
-def _as_written(cue: Scan) -> str:
+def _as_written(cue: Candidate) -> str:
     """A cue's name has its words and marks spaced out in lower case, which a user's model may not know."""
     for example in cue["examples"]:
         for start, end in spans_of(cue["name"], example["text"]):
@@ -105,53 +121,43 @@ def _as_written(cue: Scan) -> str:
     return cue["name"]
 
 
-def _excerpt(example: Scan, cue: Scan) -> str:
+def _excerpt(example: Example, cue: Candidate) -> str:
     """It starts late enough to show the cue."""
     text = " ".join(example["text"].split())
-    spans = spans_of(cue["name"], text) if cue["kind"] in ("word", "phrase") else []
+    spans = _spans(cue, text)
     if spans and spans[0][1] > _EXCERPT - 10:
         text = "..." + text[max(0, spans[0][0] - _EXCERPT // 2) :]
     return text if len(text) <= _EXCERPT else text[: _EXCERPT - 3] + "..."  # some scripts have no space to cut at
 
 
-def _accuracy(share: Scan) -> Cell:
-    if not share["n"]:
+def _accuracy(share: Share) -> Cell:
+    if share["interval"] is None:
         return Cell("-")
     low, high = share["interval"]
     return Cell(f"{share['value']:.2f} [{low:.2f}, {high:.2f}] of {share['n']:,}", share["value"])
 
 
-_PAGE = "scan.html"
-
-
-def claim_page(out: Path, inputs: list[Path]) -> None:
-    claim_outputs([out / _PAGE], inputs=inputs)
-
-
-def write_page(scan: Scan, out: Path) -> Path:
-    sections = [
-        {
-            **one,
-            "title": title_of(one, scan),
-            "examples": [_marked(example, one) for example in one["examples"]],
-            "typical": [_marked(example, one) for example in one["typical"]],
-        }
-        for one in scan["candidates"]
-    ]
-    intro = [*summary_of(scan), FAIR_CUES if sections else nothing_found(scan)]
-    title = f"Shortcuts in {scan['data']}"
-    write_output(
-        out / _PAGE, rendered("scan.html", title=title, intro=intro, table=candidates_table(scan), sections=sections)
+def write_page(scan: Scan, path: Path) -> None:
+    page = rendered(
+        Path(__file__).with_name("page.html"),
+        title=f"Shortcuts in {scan['data']}",
+        intro=[*_summary_of(scan), _FAIR_CUES if scan["candidates"] else _nothing_found(scan)],
+        table=_candidates_table(scan),
+        sections=[(_title_of(one, scan), one) for one in scan["candidates"]],
+        marked=_marked,
     )
-    return (out / _PAGE).resolve()
+    write_output(path, page)
 
 
-def _marked(example: Scan, candidate: Scan) -> dict[str, Any]:
-    """With its text as pieces, each with whether it is the cue."""
-    text, pieces, done = example.get("text", ""), [], 0
-    if candidate["kind"] in ("word", "phrase") and example["has_cue"]:
-        for start, end in spans_of(candidate["name"], text):
-            start = max(start, done)  # a phrase may overlap itself
-            pieces += [(text[done:start], False), (text[start:end], True)]
-            done = end
-    return {**example, "pieces": [*pieces, (text[done:], False)]}
+def _marked(example: Example, cue: Candidate) -> Pieces:
+    """Its text in pieces, each with whether it is the cue."""
+    text, pieces, done = example["text"], [], 0
+    for start, end in _spans(cue, text) if example["has_cue"] else ():
+        start = max(start, done)  # a phrase may overlap itself
+        pieces += [(text[done:start], False), (text[start:end], True)]
+        done = end
+    return [*pieces, (text[done:], False)]
+
+
+def _spans(cue: Candidate, text: str) -> list[tuple[int, int]]:
+    return spans_of(cue["name"], text) if cue["kind"] in ("word", "phrase") else []

@@ -1,34 +1,44 @@
 """Finds the cues that a model leans on and fails without."""
 
+import hashlib
 import os
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
+from cdplugin.causal.crossfit import dealt, out_of_sample
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import restored_import_path
-from cdplugin.core.options import Missing, Share, checked_options
-from cdplugin.data.arguments import table_options
+from cdplugin.core.options import Missing, Share
+from cdplugin.core.rows import Column
+from cdplugin.data.examples import CHECK, Examples
 from cdplugin.data.kinds import FEATURES, IMAGE, unit_scaled
-from cdplugin.data.recoding import label_map_text
-from cdplugin.data.spec import Request
+from cdplugin.data.spec import TableSpec
 from cdplugin.data.stored import FEATURE_CACHE, FORMAT
-from cdplugin.data.tables import Table
-from cdplugin.models.base import ModelSpec
+from cdplugin.data.writing import claim_outputs, csv_text, write_text
 from cdplugin.models.building import pinned
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.predictors.user_models import UserModel
+from cdplugin.models.spec import ModelSpec
+from cdplugin.predictors.base import Predictor
+from cdplugin.predictors.classes import matched_answers
+from cdplugin.predictors.kinds import predictor_for
 from cdplugin.runs.next_command import training_command
-from cdplugin.scans.candidates import attribute_options, tested
-from cdplugin.scans.cues import Cues, cluster_cues, column_cues, suggestions, text_cues, widen_to_whole_phrase
-from cdplugin.scans.evidence import Counts
-from cdplugin.scans.report import claim_page, write_page
-from cdplugin.scans.rows import ScannedRows
+from cdplugin.scans.candidates import Suggestion, candidates
+from cdplugin.scans.cues import Cues, ScannedRows, cluster_cues, column_cues, text_cues
+from cdplugin.scans.evidence import Matrix
+from cdplugin.scans.report import PAGE, Scan, write_page
+
+_N_FOLDS = 3
+_INVERSE_PENALTY = 3.0
 
 
+@restored_import_path()
 def scan(
     data: Any = None,
     *,
@@ -46,7 +56,7 @@ def scan(
     header: bool = True,
     out: str | os.PathLike[str] | None = None,
     root_dir: str = "data",
-) -> dict[str, Any]:
+) -> Scan:
     """Returns what `cdplugin scan --json` prints. Its `candidates` are the confirmed cues, the strongest first.
 
     Args:
@@ -65,93 +75,76 @@ def scan(
         first = scan(reviews, text="body", label="rating")["candidates"][0]
         fit(reviews, text="body", label="rating", **first["options"])
     """
-    checked_options(scan, {"label": "", "threshold": threshold, "missing": missing, "header": header}, "scan")
     columns = {"label": label, "text": text, "image": image, "features": features, "split": split}
-    options = table_options(data, {name: given for name, given in columns.items() if given is not None})
-    label_map = label_map_text(label_map)
-    data, folder = options.pop("path"), None if out is None else Path(out)
-    request = Request(
-        **options, label_map=label_map, threshold=threshold, missing=missing, encoding=encoding, header=header
-    )
-    if encoder is not None and not request.image:
+    reading = {"missing": missing, "encoding": encoding, "header": header}
+    spec = TableSpec.of(data, **columns, **reading, label_map=label_map, threshold=threshold)
+    if encoder is not None and not spec.image:
         raise UserError("An encoder is for images, and this scan has none. Drop it.")
-    if folder is not None:
-        claim_page(folder, _files_among(data, model, encoder))
-    with restored_import_path():
-        found = _scanned(data, request, model, encoder or IMAGE.defaults["model"], folder, root_dir)
-    if folder is not None:
-        found["page"] = str(write_page(found, folder))
-    return found
+    inputs = [Path(one) for one in (data, model, encoder) if isinstance(one, str | os.PathLike)]
+    claim_outputs([None if out is None else Path(out, PAGE)], inputs=inputs)
 
+    rows = ScannedRows(Examples.read(spec, every_column=True, root_dir=root_dir))
+    predictor, encoder = None if model is None else predictor_for(model), encoder or IMAGE.defaults["model"]
+    if predictor is not None:
+        pred = _predictions_of(predictor, rows)
+    if predictor is None or not spec.text:
+        matrix = _features_of(rows, encoder, root_dir)
+    if predictor is None:
+        pred = _quick_predictions(rows, matrix)
+    cues = Cues.joined([*(text_cues(rows) if spec.text else [cluster_cues(rows, matrix)]), column_cues(rows)])
+    tested = candidates(cues, rows, pred)
 
-def _scanned(data: Any, request: Request, given: Any, encoder: str, out: Path | None, root_dir: str) -> dict[str, Any]:
-    rows = ScannedRows(data, request, root_dir)
-    model, is_text = None if given is None else UserModel(given, rows.kind), request.text is not None
-    features: Any = None if is_text and model is not None else features_of(rows, encoder, root_dir)
-    pred = quick_predictions(rows, features) if model is None else users_predictions(rows, model, data)
-    of_inputs = list(text_cues(rows)) if is_text else [cluster_cues(rows, features)]
-    cues = Cues.joined([*of_inputs, column_cues(rows)])
-
-    first, is_wrong = rows.suggesting, pred != rows.y
-    counts = Counts.of(cues.matrix.tocsr()[first], rows.y[first], is_wrong[first], len(rows.classes))
-    suggested = suggestions(cues, counts)
-    for one in suggested:
-        widen_to_whole_phrase(one, rows)
-    entries = tested(suggested, rows, pred)
-    confirmed = [(one, entry) for one, entry in entries if entry["confirmed"]]
-    flags = {"algorithm": "PriorCorrectedERM", **_model_flags(rows, model, encoder, root_dir)}
-    folder = out or Path(root_dir, "cues").absolute()  # a run goes on reading the file, so it must last
-    of_cues = attribute_options([one for one, _ in confirmed], rows, folder, _files_among(data, given))
+    confirmed = [(one, entry) for one, entry in tested if entry["confirmed"]]
+    folder = Path(root_dir, "cues").absolute() if out is None else Path(out)  # a run goes on reading the file
+    of_cues = _attribute_options([one for one, _ in confirmed], rows, folder, inputs)
+    flags = {"algorithm": "PriorCorrectedERM", **_model_flags(rows, predictor, encoder, root_dir)}
     for (one, entry), options in zip(confirmed, of_cues, strict=True):
         entry["options"], entry["command"] = options, None
-        if isinstance(data, str):
-            entry["command"] = training_command(data, request, one.cue.name, options, flags)
-    return {
+        if isinstance(spec.path, str):
+            entry["command"] = training_command(one.cue.name, spec.options() | options, flags)
+    found: Scan = {
         "format": FORMAT,
         "candidates": [entry for _, entry in confirmed],
-        "unconfirmed": [entry for _, entry in entries if not entry["confirmed"]],
-        "data": Path(data).name if isinstance(data, str) else "the data",
-        "fields": rows.inputs.columns if is_text else [],
-        "model": None if model is None else model.name,
-        "accuracy": float(1 - is_wrong[rows.confirming].mean()),
-        "rows": {"suggesting": len(first), "confirming": len(rows.confirming)},
+        "unconfirmed": [entry for _, entry in tested if not entry["confirmed"]],
+        "data": Path(spec.path).name if isinstance(spec.path, str) else "the data",
+        "fields": list(rows.inputs.columns) if spec.text else [],
+        "model": None if predictor is None else predictor.name,
+        "accuracy": float(1 - (pred.codes != rows.y)[rows.confirming].mean()),
+        "rows": {"suggesting": len(rows.suggesting), "confirming": len(rows.confirming)},
         "n_cues": len(cues.cues),
         "notes": rows.notes,
     }
+    if out is not None:
+        write_page(found, folder / PAGE)
+        found["page"] = str((folder / PAGE).resolve())
+    return found
 
 
-def _files_among(*given: Any) -> list[Path]:
-    return [Path(one) for one in given if isinstance(one, str | os.PathLike)]
+def _predictions_of(predictor: Predictor, rows: ScannedRows) -> Column:
+    examples, used = rows.examples, np.r_[rows.suggesting, rows.confirming]
+    predictor.expect(rows.inputs.kind)
+    predictor.warn_if_trained_on(examples.spec.path)
+    if rows.inputs.kind is FEATURES:  # in the model's own columns and scale
+        examples = Examples.read(examples.spec, predictor.inputs)
+    matched = matched_answers(predictor, map(examples.input_at, used), rows.labels.take(used), examples.spec.label_map)
+    codes = np.zeros(len(rows), np.int64)
+    codes[used] = matched.pred
+    return replace(matched.labels, codes=codes)
 
 
-def _model_flags(rows: ScannedRows, model: UserModel | None, encoder: str, root_dir: str) -> dict[str, Any]:
-    """A model like the one that was scanned."""
-    place = {} if root_dir == "data" else {"root_dir": root_dir}
-    if model is not None and model.flags:
-        return model.flags | place
-    if rows.kind is IMAGE:
-        return {"model": encoder, "freeze_featurizer": True, **place}
-    return {} if rows.kind is FEATURES else {"model": "bag_of_words"}
-
-
-_N_FOLDS = 3
-_INVERSE_PENALTY = 3.0
-
-
-def features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Any:
+def _features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Matrix:
     """Images go through the frozen encoder, whose cache a later run shares."""
-    everyone = np.arange(len(rows))
-    if rows.kind is not IMAGE:
-        return rows.kind.scaled_features(rows.inputs_at(everyone), rows.suggesting)
+    kind = rows.inputs.kind
+    if kind is not IMAGE:
+        return kind.scaled_features(map(kind.load, rows.cells), rows.suggesting)
     spec = pinned(ModelSpec(encoder, len(rows.classes), IMAGE.name, transform=IMAGE.defaults["transform"]), {})
     frozen = FrozenFeatures(spec, {}, best_device(), Path(root_dir) / FEATURE_CACHE)
-    matrix = frozen.of_rows(everyone, lambda row: IMAGE.load(rows.cells[row]), rows.inputs.stored(everyone)[1])
+    matrix = frozen.of_rows(np.arange(len(rows)), rows.examples.input_at, rows.examples.images[1])
     return unit_scaled(matrix.numpy(), rows.suggesting)
 
 
-def quick_predictions(rows: ScannedRows, features: Any) -> np.ndarray:
+def _quick_predictions(rows: ScannedRows, features: Matrix) -> Column:
     """Logistic regression, cross-fitted within the suggesting rows. No confirming row's label shapes any prediction."""
-    from sklearn.linear_model import LogisticRegression
 
     def predicted(fitted_on: np.ndarray, asked: np.ndarray) -> np.ndarray:
         # With the classes balanced, a rare class is not simply always wrong, whatever its cues.
@@ -159,22 +152,45 @@ def quick_predictions(rows: ScannedRows, features: Any) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
             return model.fit(features[fitted_on], rows.y[fitted_on]).predict(features[asked])
 
-    pred, first = np.zeros(len(rows), np.int64), rows.suggesting
-    shuffled = np.random.default_rng(0).permutation(first)
-    by_class = shuffled[np.argsort(rows.y[shuffled], kind="stable")]
-    for fold in (by_class[k::_N_FOLDS] for k in range(_N_FOLDS)):
-        pred[fold] = predicted(np.setdiff1d(first, fold), fold)
-    pred[rows.confirming] = predicted(first, rows.confirming)
-    return pred
+    codes, first = np.zeros(len(rows), np.int64), rows.suggesting
+    shuffled = np.random.default_rng(0).permutation(len(first))
+    folds = dealt(shuffled[np.argsort(rows.y[first][shuffled], kind="stable")], _N_FOLDS)
+    codes[first] = out_of_sample(lambda fitted_on, asked: predicted(first[fitted_on], first[asked]), folds)
+    codes[rows.confirming] = predicted(first, rows.confirming)
+    return replace(rows.labels, codes=codes)
 
 
-def users_predictions(rows: ScannedRows, model: UserModel, data: Any) -> np.ndarray:
-    used, pred = np.r_[rows.suggesting, rows.confirming], np.zeros(len(rows), np.int64)
-    inputs: Any = rows.inputs_at(used)
-    model.warn_if_trained_on(data)
-    if model.run is not None and rows.kind is FEATURES:  # in the run's own columns and scale
-        columns = model.run.inputs.columns
-        table = Table.of_parts(rows.parts, [*columns, rows.label], (), rows.reading, columns)
-        inputs = model.run.inputs.features_in(table)[rows.table.positions[used]]
-    pred[used] = model.predict(inputs, rows.classes)
-    return pred
+def _model_flags(rows: ScannedRows, predictor: Predictor | None, encoder: str, root_dir: str) -> dict[str, object]:
+    """A model like the one that was scanned."""
+    place = {} if root_dir == "data" else {"root_dir": root_dir}
+    if predictor is not None and predictor.flags:
+        return {**predictor.flags, **place}
+    if rows.inputs.kind is IMAGE:
+        return {"model": encoder, "freeze_featurizer": True, **place}
+    return {} if rows.inputs.kind is FEATURES else {"model": "bag_of_words"}
+
+
+def _attribute_options(
+    confirmed: Sequence[Suggestion], rows: ScannedRows, folder: Path, inputs: Sequence[Path]
+) -> list[dict[str, str]]:
+    """For each cue, the options of `table` that make it the attribute.
+
+    Those that are no word and no plain column go into a file in `folder`, which is none of the `inputs`.
+    """
+    in_file = {f"cue_{rank}": one for rank, one in enumerate(confirmed, 1) if one.cue.options is None}
+    if not in_file:
+        return [one.cue.options or {} for one in confirmed]
+    labels = rows.examples.as_read.texts(rows.labels.name)  # of every row, as it stands in the file
+    cells = np.full((len(labels), len(in_file)), "", object)  # a row that was dropped has no cue
+    cells[rows.table.positions] = np.where(np.column_stack([one.rows for one in in_file.values()]), "yes", "no")
+    lines = ([row, label, *own] for row, (label, own) in enumerate(zip(labels, cells, strict=True)))
+    text = csv_text(["row", CHECK, *in_file], lines)
+    # Named by its content, so that a later scan never changes the data of a run.
+    path = folder / f"cues_{hashlib.sha256(text.encode()).hexdigest()[:8]}.csv"
+    if not path.is_file() or path.read_bytes() != text.encode(errors="replace"):
+        claim_outputs([path], inputs=inputs)
+        write_text(path, text)
+    return [
+        one.cue.options or {"attribute_path": str(path), "attribute": f"cue_{rank}"}
+        for rank, one in enumerate(confirmed, 1)
+    ]
