@@ -154,7 +154,9 @@ def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Ma
     if spec.threshold is not None and not matched.is_cut and not examples.cut:
         raise UserError("threshold does nothing here: it cuts shares, or else the score that makes the predictions.")
     if matched.is_cut and examples.cut:
-        log.warning("The threshold %g cuts the score, and also the shares in %s.", spec.threshold, listing(examples.cut))
+        log.warning(
+            "The threshold %g cuts the score, and also the shares in %s.", spec.threshold, listing(examples.cut)
+        )
 
     copies, rows = _copies(examples), None
     found: Audit = {"n": len(examples), "is_constant": len(matched.pred) > 1 and not np.ptp(matched.pred)}
@@ -260,5 +262,5 @@ def audit_run_files(
     if pairs and pairs.example is None and results.is_file():  # only that says what was edited
         from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows  # which brings torch along
 
-        found[last] = with_flip_rate_of_editable_rows(found[last], last, read_versioned_json(results))
+        found[last] = cast(Audit, with_flip_rate_of_editable_rows(found[last], last, read_versioned_json(results)))
     return found

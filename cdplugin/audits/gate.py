@@ -78,9 +78,14 @@ class Check(NamedTuple):
 
 
 def gated_audit(
-    files: Sequence[Path], least: Sequence[str], most: Sequence[str], junit: Path | None, html: Path | None, **options: Any
+    files: Sequence[Path],
+    least: Sequence[str],
+    most: Sequence[str],
+    junit: Path | None,
+    html: Path | None,
+    **options: Any,
 ) -> tuple[dict[str, Audit], list[Check]]:
-    """Audits the files, checks the limits, and writes the page and the JUnit file. `options` are those that were given."""
+    """Audits the files, checks the limits, and writes the page and the JUnit file. No option may be None."""
     inputs = _files_among([*files, options.get("model"), options.get("masks"), *options.get("editor", ())])
     if junit:  # if the audit fails or is killed, no earlier pass is left standing
         claim_outputs([junit], inputs=inputs, flag="--junit")

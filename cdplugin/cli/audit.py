@@ -41,11 +41,18 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument_group("for predictions that exist").add_argument
     add("--score", metavar="COLUMN", help="probability of the label in its name, or else of the last")
     add("--pred", metavar="COLUMN", help="predicted label")
-    add("--calibrate", action="store_const", const=True, help="a run's files: also score with its fitted temperature")
+    add("--calibrate", action="store_true", default=None, help="a run's files: also score with its temperature")
     add("--correct", choices=get_args(PriorKind), help="an ERM run's files: prior correction after training; needs z")
 
     add = parser.add_argument_group("limits and output").add_argument
-    add("--min", **several, dest="least", default=[], metavar="METRIC=N", help="exit with status 1 below this, as in acc_wg=0.8")
+    add(
+        "--min",
+        **several,
+        dest="least",
+        default=[],
+        metavar="METRIC=N",
+        help="exit with status 1 below this, as in acc_wg=0.8",
+    )
     add("--max", **several, dest="most", default=[], metavar="METRIC=N", help="the same above it, as in flip_rate=0.02")
     add("--junit", type=Path, metavar="FILE", help="write the limits as test results for CI")
     add("--html", type=Path, metavar="FILE", help="write a page")

@@ -53,7 +53,7 @@ def matched_answers(
     predictor: Predictor,
     inputs: Iterable[Any],
     labels: Column = NO_LABELS,
-    label_map: str | None = None,
+    label_map: str | dict[object, object] | None = None,
     positive: str | None = None,
     threshold: float | None = None,
 ) -> Matched:
@@ -111,7 +111,7 @@ def _cut(scores: pd.DataFrame, labels: Sequence[str], positive: str | None, thre
     return pd.Categorical.from_codes(np.where(is_positive, code, 1 - code), pair)
 
 
-def _labels_words(names: Sequence[str], labels: Sequence[str], label_map: str | None, source: str) -> dict[str, str]:
+def _labels_words(names: Sequence[str], labels: Sequence[str], label_map: str | dict[object, object] | None, source: str) -> dict[str, str]:
     """As `spelt_as_labels`, where the names may also be those from before `label_map`."""
     if label_map is None:
         return spelt_as_labels(names, labels, source)

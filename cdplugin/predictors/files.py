@@ -128,7 +128,9 @@ def _columns_of(chunk: Chunk, header: list[str], schema: pa.Schema | None) -> li
     own = chunk.source.header
     if own != header and (sorted(own) != sorted(header) or len(set(own)) < len(own)):
         raise UserError(f"{chunk.source.name} has other columns than the first file. Predict it by itself.")
-    columns: list[Any] = [chunk.batch.columns[i] for i in (range(len(own)) if own == header else map(own.index, header))]
+    columns: list[Any] = [
+        chunk.batch.columns[i] for i in (range(len(own)) if own == header else map(own.index, header))
+    ]
     try:
         return [cells.cast(kind) for cells, kind in zip(columns, schema.types, strict=True)] if schema else columns
     except pa.ArrowException:

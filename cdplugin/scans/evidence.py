@@ -4,14 +4,14 @@ They disagree on a row that has the cue and another label, and on a row that has
 Errors are compared within each class, so a class that is merely harder does not count.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 from scipy.signal import convolve
 from scipy.stats import hypergeom
 
-Matrix = np.ndarray | sparse.sparray
+Matrix: TypeAlias = np.ndarray | sparse.sparray
 
 
 class Counts(NamedTuple):
@@ -25,6 +25,7 @@ class Counts(NamedTuple):
     @classmethod
     def of(cls, has_cue: Matrix, y: np.ndarray, is_wrong: np.ndarray, n_classes: int) -> "Counts":
         """`has_cue` is rows × cues."""
+
         def by_class(weights: np.ndarray) -> np.ndarray:
             in_class = sparse.csr_array((weights, (y, np.arange(len(y)))), (n_classes, len(y)))
             return sparse.csr_array(in_class @ has_cue).toarray().T.round().astype(np.int64)
