@@ -26,7 +26,7 @@ from cdplugin.data.formats import Cells, as_python
 from cdplugin.data.kinds import IMAGE
 from cdplugin.data.spec import TableSpec
 from cdplugin.data.spellings import cell_text, folded
-from cdplugin.data.writing import atomic, claim_outputs, is_formula, with_nulls
+from cdplugin.data.writing import atomic, claim_outputs, is_formula
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import matched_answers
 from cdplugin.predictors.kinds import predictor_for
@@ -221,4 +221,7 @@ def _json(value: object) -> str:
     def plain(one: object) -> object:
         return one.tolist() if isinstance(one, np.ndarray | np.generic) else _text(one)
 
-    return json.dumps(with_nulls(value), ensure_ascii=False, default=plain)
+    text = json.dumps(value, ensure_ascii=False, default=plain)
+    if "NaN" in text or "Infinity" in text:  # which JSON lacks
+        return json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return text

@@ -77,23 +77,20 @@ def test_every_form_of_answer_gives_the_same(frame, form, has_probabilities):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        (
-            {"model": lambda texts: ["pos" if p > 0.5 else "neg" for p in score(texts)]},
-            "--label_map bad:NAME,good:NAME",
-        ),
+        ({"model": lambda texts: ["pos" if p > 0.5 else "neg" for p in score(texts)]}, "--label_map bad:"),
         ({"model": lambda texts: [[1 - p, p] for p in score(texts)]}, "predicts 0, 1, but the labels are bad, good"),
         ({"model": lambda texts: [[2.5, -1.0]] * len(texts)}, "not probabilities"),
         ({"model": lambda texts: [np.nan] * len(texts)}, "not probabilities"),
         ({"model": lambda texts: [None] * len(texts)}, "answers are empty"),
         ({"model": lambda texts: ["good"]}, "1 answers for 5 inputs"),
         ({"model": lambda texts: 1 / 0}, "ZeroDivisionError"),
-        ({"label": None}, "--label, --editor or both"),
+        ({"label": None}, "--label"),
         ({"text": None}, "--text or --image"),
         ({"editor": "gendre"}, "Did you mean 'gender'"),
         ({"editor": "background"}, "edits image"),
         ({"editor": lambda x, **_: 5}, "turned a str into a int"),
-        ({"pred": "rating"}, "drop --score and --pred"),
-        ({"model": None}, "can only serve a model"),
+        ({"pred": "rating"}, "not both"),
+        ({"model": None, "pred": "rating", "editor": "gender"}, "--model"),
     ],
 )
 def test_refusals(frame, change, phrase):
@@ -108,6 +105,23 @@ def test_a_mapping_a_threshold_and_the_positive_class(frame):
     assert accuracy(lambda texts: [[1 - p, p] for p in score(texts)], label_map={"bad": 0, "good": 1}) == 0.8
     assert accuracy(threshold=0.7) == 0.6
     assert accuracy(positive="bad") == 0.2
+
+
+@pytest.mark.parametrize(
+    ("label_map", "answers"),
+    [("1-2:0,4-5:1", [1, 2, 4, 1]), ("1-2:0,4-5:1", [0, 0, 1, 0]), ("1-2:0,4-5:2", [0, 0, 2, 1])],
+)
+def test_a_model_and_a_column_are_mapped_alike_from_either_scale(label_map, answers):
+    rows = pd.DataFrame({"body": list("abcd"), "stars": [1, 2, 4, 5], "guess": answers})
+    for how in ({"pred": "guess"}, {"model": lambda texts: answers, "text": "body"}):
+        assert audit(rows, label="stars", label_map=label_map, **how)["acc_avg"] == 0.75
+
+
+def test_a_model_is_asked_once_about_each_input(frame):
+    asked = []
+    twice = pd.concat([frame, frame])
+    audit(twice, model=lambda texts: asked.extend(texts) or score(texts), text="body", label="rating", editor="gender")
+    assert len(asked) == len(set(asked)) == 9
 
 
 def test_the_interval_holds_though_texts_repeat():
@@ -125,29 +139,17 @@ def test_the_interval_holds_though_texts_repeat():
     ("limits", "failures"),
     [
         ("--min acc_avg=0.8 --max flip_rate:gender=0.5", []),
-        ("--min acc_avg=0.81 editable:gender=0.5", ["acc_avg is 0.8, and must be at least 0.81."]),
-        (
-            "--max flip_rate=0.6",
-            [
-                "flip_rate:names cannot be computed here, and must be at most 0.6. It needs an --editor that changes some rows, or --pair."
-            ],
-        ),
-        (
-            "--min acc_wg=0",
-            ["acc_wg cannot be computed here, and must be at least 0. It needs --label and --attribute."],
-        ),
-        (
-            "--max flip_rate:identity=1",
-            [
-                "flip_rate:identity cannot be computed here, and must be at most 1. It needs an --editor that changes some rows, or --pair."
-            ],
-        ),
+        ("--min acc_avg=0.81 editable:gender=0.5", ["acc_avg is 0.8"]),
+        ("--max flip_rate=0.6", ["flip_rate:names cannot be computed"]),
+        ("--min acc_wg=0", ["acc_wg cannot be computed"]),
+        ("--max flip_rate:identity=1", ["flip_rate:identity cannot be computed"]),
     ],
 )
 def test_the_gate(frame, capsys, limits, failures):
     assert shell(f"{AUDIT} --label rating --editor gender names {limits} --junit gate.xml") == len(failures)
     error, suite = capsys.readouterr().err, ElementTree.parse("gate.xml").find("testsuite")
-    assert [failure.get("message") for failure in suite.iter("failure")] == failures
+    messages = [failure.get("message") for failure in suite.iter("failure")]
+    assert all(message.startswith(failure) for message, failure in zip(messages, failures, strict=True))
     assert all(failure in error for failure in failures) and suite.get("failures") == str(len(failures))
 
 

@@ -66,10 +66,10 @@ def test_arrays_frames_labels_and_the_positive_class(frame):
     ("change", "phrase"),
     [
         ({"score": [0.5, 3.0]}, "not a probability"),
-        ({"score": [0.5, np.nan]}, "Index 1"),
-        ({"pred": [0, 1]}, "not among the labels"),
-        ({}, "--score, --pred or --model"),
-        ({"score": [0.5]}, "one length"),
+        ({"score": [0.5, np.nan]}, "position 1"),
+        ({"pred": [0, 1]}, "the labels are a, b"),
+        ({}, "--model"),
+        ({"score": [0.5]}, "has 1 rows"),
         ({"score": [0, 1], "pair": [1, 1]}, "label changes"),
     ],
 )

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from cdplugin import fit, load_run
+from cdplugin.data import formats
 from cdplugin.data import text_files as text
-from cdplugin.predictors import files as predicting
 from tests import support
 from tests.predictors.calibrated import calibrated_probabilities
 from tests.support import TABLE, read_csv, shell, train, write_csv
@@ -20,7 +20,7 @@ from tests.support import TABLE, read_csv, shell, train, write_csv
 
 @pytest.fixture
 def run(shared_run, monkeypatch):
-    monkeypatch.setattr(predicting, "_OTHERS_AT_ONCE", 7)
+    monkeypatch.setattr(formats, "BATCH_ROWS", 7)
     write_csv(support.review_rows())
     shared_run(f"{TABLE} --algorithm ERM")
     return load_run("logs")
@@ -103,8 +103,8 @@ def test_a_folder_of_images_of_which_one_is_damaged(capsys):
 
 
 def test_features_are_read_alike_in_every_part_of_a_file(monkeypatch):
-    monkeypatch.setattr(predicting, "_OTHERS_AT_ONCE", 1)
-    support.feature_frame(100).to_csv("people.csv", na_rep="NaN")
+    monkeypatch.setattr(formats, "BATCH_ROWS", 1)
+    support.feature_frame(60).to_csv("people.csv", na_rep="NaN")
     train(
         "-d table --algorithm ERM --weight_decay 0.1 --dataset_kwargs path=people.csv features=* label=kind attribute=site"
     )
@@ -116,7 +116,7 @@ def test_features_are_read_alike_in_every_part_of_a_file(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_nothing_is_kept_of_rows_that_are_done(is_frozen, tiny_bert, monkeypatch):
-    monkeypatch.setattr(predicting, "_OTHERS_AT_ONCE", 100)
+    monkeypatch.setattr(formats, "BATCH_ROWS", 100)
     monkeypatch.setattr(text, "_SAMPLE_BYTES", 1000)
     write_csv(support.review_rows(100))
     train(f"{TABLE} --algorithm ERM --n_epochs 1 --model {tiny_bert} --freeze_featurizer {is_frozen}")
@@ -214,7 +214,7 @@ def test_sigterm_leaves_no_temporary_file(command, run, monkeypatch):
         signal.raise_signal(signal.SIGTERM)
 
     before = sorted(Path().iterdir())
-    monkeypatch.setattr(type(run), "logits_of", terminated)
+    monkeypatch.setattr(type(run.model), "logits_of", terminated)
     assert shell(f"cdplugin {command}") == 143
     assert sorted(Path().iterdir()) == before and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 

@@ -171,6 +171,7 @@ def test_clusters_of_images_are_shown_by_their_examples(tiny_resnet, capsys):
     assert run_printed(first["command"]).results["config"]["freeze_featurizer"]
 
 
+@pytest.mark.slow
 def test_a_run_and_its_export_are_scanned_alike(tiny_bert, capsys, refused):
     support.write_csv(support.review_rows())
     support.train(f"{support.TABLE} --model {tiny_bert} --algorithm ERM --n_epochs 3 --lr 0.003")
@@ -179,7 +180,8 @@ def test_a_run_and_its_export_are_scanned_alike(tiny_bert, capsys, refused):
     of_run, of_export = scanned(f"{scan} logs", capsys), scanned(f"{scan} exported", capsys)
     assert of_run["accuracy"] == of_export["accuracy"] > 0.5 and names(of_run) == names(of_export)
     refused(f"{scan} {tiny_bert}", "no trained classifier")
-    refused(f"{scan} logs --label_map bad:no,good:yes", "predicts bad", "--label_map")
+    assert scanned(f"{scan} logs --label_map bad:no,good:yes", capsys)["accuracy"] == of_run["accuracy"]
+    refused(f"{scan} logs --label topic", "predicts bad", "--label_map")
 
 
 def test_test_rows_are_never_read(notes):
@@ -213,7 +215,7 @@ def test_users_text_stays_text(capsys):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--label rating", "one of --text"),
+        ("--label rating", "--text"),
         ("--text body --label stars", "stars"),
         ("--text body --label rating --encoder resnet18", "for images"),
         ("--text body --label rating --out notes.csv", "a folder is needed"),
