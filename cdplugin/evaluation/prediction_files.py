@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -57,8 +56,8 @@ def has_pairs_within_flipped(folder: Path) -> bool:
     return (folder / SCHEMA).exists() and read_versioned_json(folder / SCHEMA).get("pairs_within_flipped", False)
 
 
-def _names_of(rows: Rows) -> dict[str, Any]:
-    def described(columns: tuple[Column, ...]) -> list[dict[str, Any]]:
+def _names_of(rows: Rows) -> dict[str, object]:
+    def described(columns: tuple[Column, ...]) -> list[dict[str, object]]:
         return [{"name": c.name, "values": c.values, "continuous": c.numbers is not None} for c in columns]
 
     return {
@@ -72,51 +71,39 @@ def _names_of(rows: Rows) -> dict[str, Any]:
 
 def read_predictions(path: Path) -> Predictions:
     """Without its schema.json a file still opens, with codes for names and z as its one attribute."""
-    schema = read_versioned_json(path.with_name(SCHEMA)) if path.with_name(SCHEMA).exists() else None
-    is_inferred = bool(Records(path, [], ["inferred"]).names)
-    if schema and is_inferred:
+    schema = read_versioned_json(path.with_name(SCHEMA)) if path.with_name(SCHEMA).exists() else {}
+    if Records(path, [], ["inferred"]).names:
         schema |= schema.get("inferred", {})
-    continuous = [f"value:{c['name']}" for c in (schema["attributes"] if schema else []) if c["continuous"]]
-    optional = ["offset_*", "train_weight", "example", "attribute:*", "inferred"]
-    table = Table.read(path, [*_REQUIRED, *continuous], optional)
-    known = table.numbers("inferred") == 0 if is_inferred else None
-
-    def matrix(prefix: str) -> np.ndarray | None:
-        names = sorted(table.matches[f"{prefix}*"], key=lambda name: (len(name), name))
-        return np.column_stack([table.numbers(name) for name in names]) if names else None
+    described = [*schema.get("attributes", ()), *schema.get("strata", ())]
+    required = [*_REQUIRED, *(f"attribute:{c['name']}" for c in described)]
+    required += [f"value:{c['name']}" for c in described if c["continuous"]]
+    table = Table.read(path, required, ["offset_*", "train_weight", "example", "inferred"])
+    known = table.numbers("inferred") == 0 if "inferred" in table else None
 
     def codes(name: str) -> np.ndarray:
-        found = {column.casefold(): column for column in table.cells}.get(name.casefold())
-        if found is None:
-            raise UserError(f"{path} has no column {name!r}, which the {SCHEMA} beside it lists.")
-        return table.numbers(found).astype(np.int64)
+        return table.numbers(name).astype(np.int64)
 
-    def columns(described: list[dict[str, Any]]) -> tuple[Column, ...]:
-        return tuple(
-            Column(
-                c["name"],
-                tuple(c["values"]),
-                codes(f"attribute:{c['name']}"),
-                table.numbers(f"value:{c['name']}") if c["continuous"] else None,
-                known,
-            )
-            for c in described
-        )
+    def matrix(pattern: str) -> np.ndarray:
+        names = sorted(table.matches[pattern], key=lambda name: (len(name), name))
+        return np.column_stack([table.numbers(name) for name in names])
 
-    logits = matrix("logit_")
-    assert logits is not None
-    label_name = schema.get("label", "y") if schema else "y"
-    label = Column.of(label_name, codes("y"), schema["classes"] if schema else range(logits.shape[1]))
-    z = Column.of("z", codes("z"), schema["z"] if schema else None)
-    group = Column.of("group", codes("group"), schema["groups"] if schema else None)
-    if schema:
-        attributes, strata = columns(schema["attributes"]), columns(schema["strata"])
-        rows = Rows(codes("id"), label, attributes, strata, z, group, schema["min_group_size"])
-    else:
-        rows = Rows(codes("id"), label, (replace(z, known=known),), (), z, group, 1)
-    train_weight = table.numbers("train_weight") if "train_weight" in table else None
-    pred, example = Column("pred", label.values, codes("pred")).codes, codes("example") if "example" in table else None
-    return Predictions(rows, logits, pred, matrix("offset_"), train_weight, example)
+    def column(name: str, values: list[str], continuous: bool) -> Column:
+        numbers = table.numbers(f"value:{name}") if continuous else None
+        return Column(name, tuple(values), codes(f"attribute:{name}"), numbers, known)
+
+    logits = matrix("logit_*")
+    label = Column.of(schema.get("label", "y"), codes("y"), schema.get("classes", range(logits.shape[1])))
+    z, group = Column.of("z", codes("z"), schema.get("z")), Column.of("group", codes("group"), schema.get("groups"))
+    attributes = tuple(column(**c) for c in schema.get("attributes", ())) or (replace(z, known=known),)
+    strata = tuple(column(**c) for c in schema.get("strata", ()))
+    return Predictions(
+        Rows(codes("id"), label, attributes, strata, z, group, schema.get("min_group_size", 1)),
+        logits,
+        Column("pred", label.values, codes("pred")).codes,
+        offsets=matrix("offset_*") if table.matches["offset_*"] else None,
+        train_weight=table.numbers("train_weight") if "train_weight" in table else None,
+        example=codes("example") if "example" in table else None,
+    )
 
 
 def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Summaries as a table for a terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class _Line(NamedTuple):
         return shown(parts.get(self.part), (interval or {}).get(self.part)) if isinstance(parts, dict) else "-"
 
 
-def shown(value: float | None, interval: list[float | None] | None = None) -> str:
+def shown(value: float | None, interval: Sequence[float | None] | None = None) -> str:
     if value is None or np.isnan(value):
         return "-"
     return f"{value:.3f}" + (f" [{shown(interval[0])}, {shown(interval[1])}]" if interval else "")

@@ -27,8 +27,8 @@ from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.core.options import DEFAULT_PRIOR, NonNegative, PriorKind, checked_options
 from cdplugin.core.rows import Column, Rows
 from cdplugin.core.selection import Selection
-from cdplugin.data.arrays import as_array, named_columns, one_column, order_conflict
 from cdplugin.data.features import scales_of
+from cdplugin.data.spec import as_array, named_columns, one_column, order_conflict
 from cdplugin.data.splits import first_alike
 from cdplugin.data.tables import Table
 
@@ -163,7 +163,7 @@ def worst_group_accuracy(y_true: Any, y_pred: Any, *, attribute: Any = None) -> 
         if any(call.frame.f_globals.get("__name__") == cross_validate.__module__ for call in inspect.stack(0)):
             return _Refusal(message)
         raise UserError(message)
-    truth, predicted = np.array(one_column("y", y_true)), np.array(one_column("y_pred", y_pred))
+    truth, predicted = one_column("y", y_true), one_column("y_pred", y_pred)
     return _worst_group(_rows_of(np.unique(truth, return_inverse=True)[1], attribute), truth == predicted)
 
 
@@ -172,11 +172,11 @@ with config_context(enable_metadata_routing=True):
 
 
 def _rows_of(y: np.ndarray, attribute: Any) -> Rows:
-    table = Table.of_arrays(named_columns("attribute", attribute))
+    columns = named_columns("attribute", attribute)
+    table = Table.read(columns, list(columns))
     if len(table) != len(y):
         raise UserError(f"There are {len(y):,} labels but {len(table):,} values of the attribute.")
-    names = list(table.cells)
-    return Rows.build(Column.of("y", y), list(map(table.complete(names).attribute, names)))
+    return Rows.build(Column.of("y", y), list(map(table.complete(table.names).attribute, table.names)))
 
 
 def _worst_group(rows: Rows, is_right: np.ndarray) -> float:

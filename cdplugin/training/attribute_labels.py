@@ -15,7 +15,7 @@ from cdplugin.causal.crossfit import Features
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, listing, printable
 from cdplugin.core.rows import Column
-from cdplugin.data.attributes import no_attribute
+from cdplugin.data.examples import no_attribute
 from cdplugin.data.kinds import IMAGE, unit_scaled
 from cdplugin.data.stored import ATTRIBUTES, FEATURE_CACHE, FORMAT, check_format
 from cdplugin.datasets.base import FLIPPED

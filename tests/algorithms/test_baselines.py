@@ -14,8 +14,8 @@ from cdplugin.algorithms.group_dro import GroupDRO
 from cdplugin.algorithms.jtt import JTT
 from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
-from cdplugin.core.patches import average_over_groups
 from cdplugin.cli.run_expt import parse_flags
+from cdplugin.core.patches import average_over_groups
 from cdplugin.sweeps.planning import read_sweep
 from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
