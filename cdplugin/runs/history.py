@@ -57,10 +57,3 @@ class History:
                 f"Validation {metric} is the same in every epoch, as happens when a group is tiny or is never learned. "
                 "The tie goes to the highest average accuracy, and then to the earliest epoch."
             )
-
-
-def ranked(score: float, config: RunConfig) -> float:
-    """Higher is better."""
-    if np.isnan(score):
-        return -np.inf
-    return -score if config.val_metric_decreasing else score

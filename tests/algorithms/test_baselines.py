@@ -16,7 +16,7 @@ from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
 from cdplugin.cli.run_expt import parse_flags
 from cdplugin.core.patches import average_over_groups
-from cdplugin.sweeps.planning import read_sweep
+from cdplugin.sweeps.planning import Plan
 from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
 from tests.support import TABLE, assert_same_run, from_counts, predicted, summary_of, train, whole_batch
@@ -81,7 +81,7 @@ def test_jtt_weights_the_first_stages_errors():
 def test_an_exact_search_gives_jtt_an_exact_first_stage(refused):
     support.feature_frame().to_parquet("rows.parquet")
     data = "--dataset_kwargs path=rows.parquet features=height,shade label=kind attribute=site"
-    jobs = read_sweep("compare", parse_flags(data.split()), [0], ["JTT"], 2).jobs
+    jobs = Plan("compare", parse_flags(data.split()), [0], ["JTT"], 2).jobs
     assert set(jobs[1].flags["algorithm_kwargs"]) == {"first_decay", "upweight"}
     train(f"-d table {data} --algorithm JTT --algorithm_kwargs first_decay=3")
     assert support.results("logs/stages/0")["l2"]["chosen"] == 3 and len(support.results()["l2"]["path"]) == 11
@@ -178,7 +178,7 @@ def test_dfrs_published_recipe_is_not_tilted_by_the_sizes_of_the_classes():
 def test_jtts_search_reaches_as_far_as_its_papers(n_epochs, most):
     support.write_csv(support.review_rows())
     flags = parse_flags(f"{TABLE.removeprefix('-d table')} --n_epochs {n_epochs}".split())
-    jobs = read_sweep("compare", flags, [0], ["JTT"], 60).jobs
+    jobs = Plan("compare", flags, [0], ["JTT"], 60).jobs
     drawn = [job.flags.get("algorithm_kwargs", {}).get("first_epochs", 1) for job in jobs]
     assert min(drawn) == 1 and 2 / 3 * most < max(drawn) <= most
 

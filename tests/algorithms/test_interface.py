@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import cdplugin
 from cdplugin import Algorithm, Classifier, Outputs
-from cdplugin.sweeps.planning import read_sweep
+from cdplugin.sweeps.planning import Plan
 from cdplugin.training.step import Step
 from tests import support
 from tests.support import ROOT, TABLE, summary_of, train, whole_batch
@@ -133,7 +133,7 @@ def test_a_sweep_runs_a_loose_method_again_once_its_file_has_changed():
     names = []
     for body in ("pass", "needs = ()"):
         write_method(body)
-        names.append([job.name for job in read_sweep("s.toml", {}).jobs])
+        names.append([job.name for job in Plan("s.toml", {}).jobs])
     assert names[0][0] == names[1][0] and names[0][1] != names[1][1] and ":" not in names[0][1]
 
 
@@ -191,8 +191,8 @@ def test_a_search_says_which_option_has_no_range_and_refuses_a_bare_pair():
     Path("s.toml").write_text('search = 2\ndatasets = ["colored_digits"]\nalgorithms = ["mine:Mine"]')
     constructor = "def __init__(self, train, *, penalty: float = 1.0): super().__init__(train)"
     write_method(constructor)
-    assert "keeps penalty of mine:Mine at the default" in " ".join(read_sweep("s.toml", {}).notes)
+    assert "keeps penalty of mine:Mine at the default" in " ".join(Plan("s.toml", {}).notes)
     del sys.modules["mine"]
     write_method(f'search_space = {{"penalty": (0.1, 100)}}\n    {constructor}')
     with pytest.raises(cdplugin.UserError, match="a range or two choices"):
-        read_sweep("s.toml", {})
+        Plan("s.toml", {})

@@ -88,7 +88,7 @@ def test_an_attribute_that_does_not_arrive_is_named():
         model = PriorCorrectedClassifier(l2=1).fit(X, y)
     with pytest.raises(UserError, match="enable_metadata_routing"):
         worst_group_scorer(model, X, y)
-    for attribute, phrase in ((z[:50], "100 labels but 50"), ([None, *z[1:]], "Index 0: 'attribute' is empty")):
+    for attribute, phrase in ((z[:50], "100 labels but 50"), ([None, *z[1:]], "0: 'attribute' is empty")):
         with pytest.raises(UserError, match=phrase):
             model.fit(X, y, attribute=attribute)
     with pytest.raises(UserError, match="one of paper, balanced"):

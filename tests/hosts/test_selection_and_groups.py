@@ -8,7 +8,7 @@ from cdplugin import Algorithm, AttributeDataset, audit
 from cdplugin.algorithms.cda import FullCDA
 from cdplugin.datasets.edited_rows import EditedMetadata
 from cdplugin.evaluation.readable import readable
-from cdplugin.hosts.wilds.scores import Steering
+from cdplugin.hosts.wilds.run import Steering
 from tests import support
 from tests.support import TABLE, review_rows, shell, train, write_csv
 
