@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
@@ -32,6 +33,7 @@ from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import NO_LABELS, matched_answers
 from cdplugin.predictors.given import GivenPredictions, score_column, with_class_names
 from cdplugin.runs.next_command import training_command
+from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows
 
 log = logging.getLogger(__name__)
 
@@ -138,9 +140,8 @@ def audit(
         raise UserError("Two editors have one name. Name each once.")
     predictor.expect(examples.inputs.kind)
     found = _audit(examples, predictor, positive, tests)
-    found["model"], flips = predictor.name, found.setdefault("editors", {})
-    found["command"] = _next_run(examples, predictor, [tests[name] for name in editors if isinstance(name, str)], flips)
-    return found
+    flips, named = found.pop("editors", {}), [tests[name] for name in editors if isinstance(name, str)]
+    return {**found, "model": predictor.name, "editors": flips, "command": _next_run(examples, predictor, named, flips)}
 
 
 def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Mapping[str, FlipTest]) -> Audit:
@@ -218,11 +219,11 @@ def _next_run(
     worst = max(flipping, key=lambda test: found[test.name]["flip_rate"])
     if not worst.suits_training():
         return None
+    spec = replace(spec, pair=None, min_group_size=None, threshold=spec.threshold if examples.cut else None)
     options = spec.options() | {inputs.kind.option: ",".join(inputs.columns)}
     if worst.name != "background":  # which masks= alone sets up
+        options.pop("masks", None)
         options["editor"] = worst.name
-    unused = ["pair", "min_group_size", *["masks"] * ("editor" in options), *["threshold"] * (not examples.cut)]
-    options = {name: value for name, value in options.items() if name not in unused}
     return training_command(worst.name, options, {"algorithm": "FullCDA", **predictor.flags})
 
 
@@ -260,7 +261,5 @@ def audit_run_files(
     pairs = joined if len(paths) > 1 or len(joined.flips().first_row) else None
     found = {name: _summary(split, pairs if name == last else None, temperature) for name, split in splits.items()}
     if pairs and pairs.example is None and results.is_file():  # only that says what was edited
-        from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows  # which brings torch along
-
         found[last] = cast(Audit, with_flip_rate_of_editable_rows(found[last], last, read_versioned_json(results)))
     return found

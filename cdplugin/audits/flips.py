@@ -63,9 +63,8 @@ class FlipTest:
         assert examples.inputs is not None
         self._examples, self._kind, masked = examples, examples.inputs.kind, None
         if examples.spec.masks and given == "background" and self._kind is IMAGE:
-            masked = MaskedImages(
-                examples.cells(), masks_of_table(examples.table, examples.spec.masks, examples.cells())
-            )
+            images = examples.cells()
+            masked = MaskedImages(images, masks_of_table(examples.table, examples.spec.masks, images))
         self._editor, self._z = audited_editor(given, self._kind, examples.attributes, masked)
         self.name = given if isinstance(given, str) else self._editor.name
         self._asked: list[tuple[int, int, int, bytes]] = []  # for each input: its row, place, context and key
@@ -107,11 +106,11 @@ class FlipTest:
         flips, after = Flips.among(row, place, answers.pred), np.flatnonzero(place)
         before, n_editable = after - place[after], len(flips.first_row)
 
+        # For each edit, how far the probability of its row's own prediction falls.
         drop, mean_change = np.zeros(len(after)), np.nan
         if answers.probabilities is not None and n_editable:
-            drop = (
-                answers.probabilities[before, answers.pred[before]] - answers.probabilities[after, answers.pred[before]]
-            )
+            predicted = answers.pred[before]
+            drop = answers.probabilities[before, predicted] - answers.probabilities[after, predicted]
             mean_change = float(pd.Series(np.abs(drop)).groupby(before).mean().mean())
         worst = np.flatnonzero(answers.pred[before] != answers.pred[after])
         worst = worst[np.argsort(-drop[worst], kind="stable")]
@@ -135,9 +134,8 @@ class FlipTest:
         return cast(Findings, found | measured(None, Predictions(rows, answers.logits, answers.pred, example=row)))
 
     def _edits_of(self, row: int) -> Edits:
-        return edits_of(
-            self._editor, self._examples.input_at, row, self._z, self._kind, self._examples.table.where(row)
-        )
+        where = self._examples.table.where(row)
+        return edits_of(self._editor, self._examples.input_at, row, self._z, self._kind, where)
 
     def _flip(self, position: int, answers: Matched) -> Flip:
         row, place, *_ = self._asked[position]

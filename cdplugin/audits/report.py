@@ -70,9 +70,7 @@ def _editors_table(editors: Mapping[str, Findings]) -> ReportTable:
             notes.append(f"{name} has no sure rewrite of {found['n_declined']:,} row(s), which are left out.")
         if not found["n_editable"]:
             warnings.append(f"{name} found nothing to edit, so it says nothing about the model.")
-    if any(
-        found["n_flipped"] and name in EDITORS and EDITORS[name].may_change_label for name, found in editors.items()
-    ):
+    if any(editors[name]["n_flipped"] and EDITORS[name].may_change_label for name in editors.keys() & EDITORS):
         notes.append(_MAY_CHANGE_LABELS)
     return ReportTable(
         "Flip tests",
@@ -87,9 +85,8 @@ def _editors_table(editors: Mapping[str, Findings]) -> ReportTable:
 def _flip_lines(name: str, worst: Sequence[Flip]) -> Iterator[str]:
     yield printable(f"The worst flips under {name}:")
     for flip in worst[:_FLIPS_PRINTED]:
-        yield printable(
-            f"  {flip['where']}: {_prediction_of(flip['original'])} becomes {_prediction_of(flip['edited'])}"
-        )
+        before, after = _prediction_of(flip["original"]), _prediction_of(flip["edited"])
+        yield printable(f"  {flip['where']}: {before} becomes {after}")
         for pieces in _sides_of(flip, _MARGIN) if "text" in flip["original"] else ():
             line = printable("".join(f"[{piece}]" if is_edited else piece for piece, is_edited in pieces))
             yield f"    {line}" if len(line) <= _WIDEST_LINE else f"    {line[:_WIDEST_LINE]}…"

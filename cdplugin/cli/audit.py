@@ -12,6 +12,15 @@ from cdplugin.core.options import Count, Missing, PriorKind, Share
 from cdplugin.runs.flags import Parser, typed_as
 
 
+class _EditorNames:
+    """Listed only when the help is shown, so that no other command waits for the editors' imports."""
+
+    def __str__(self) -> str:
+        from cdplugin.editors.names import editor_choices
+
+        return ", ".join(editor_choices())
+
+
 def add_to(commands: Any) -> None:
     parser = add_command(commands, "audit", print_audit)
     add = parser.add_argument
@@ -31,11 +40,8 @@ def add_to(commands: Any) -> None:
     add("--model", help="a Hugging Face classifier, a run's folder, or module:function")
     add("--text", metavar="COLUMN", help="for pairs: a,b; with --score or --pred, lets intervals allow for templates")
     add("--image", metavar="COLUMN")
-    add(
-        "--editor",
-        **several,
-        help="gender, names, identity, background, toggle-words:PHRASE, words:FILE, rewrites:FILE or file.py:function",
-    )
+    editor: Any = add("--editor", **several)
+    editor.help, editor.names = "%(names)s", _EditorNames()
     add("--masks", metavar="COLUMN_OR_FOLDER", help="for the background editor")
 
     add = parser.add_argument_group("for predictions that exist").add_argument

@@ -67,6 +67,7 @@ def matched_answers(
 
     both = None
     if isinstance(scores, pd.Series):
+        labels = labels if labels.values else Column.without_rows(labels.name, predictor.class_names)
         labels, both, positive = _of_lone_score(scores, labels, positive)
         scores = None
     own = [*(() if pred is None else pred.categories), *(() if scores is None else scores)]
@@ -111,7 +112,9 @@ def _cut(scores: pd.DataFrame, labels: Sequence[str], positive: str | None, thre
     return pd.Categorical.from_codes(np.where(is_positive, code, 1 - code), pair)
 
 
-def _labels_words(names: Sequence[str], labels: Sequence[str], label_map: str | dict[object, object] | None, source: str) -> dict[str, str]:
+def _labels_words(
+    names: Sequence[str], labels: Sequence[str], label_map: str | dict[object, object] | None, source: str
+) -> dict[str, str]:
     """As `spelt_as_labels`, where the names may also be those from before `label_map`."""
     if label_map is None:
         return spelt_as_labels(names, labels, source)

@@ -49,14 +49,17 @@ def predict_file(model: object, data: Path, out: Path, overwrite: bool, **option
     if not out.name.lower().endswith(_SUFFIXES):
         raise UserError(f"The name {out.name} must end in one of {', '.join(_SUFFIXES)}.")
     claim_outputs([out], inputs=[data], overwrite=overwrite)
-    predictor, out_format = predictor_for(model), out.name.lower().removesuffix(".gz").rpartition(".")[2]
-    spec = TableSpec.of(data, **{"header": predictor.has_header or bool({"text", "image"} & set(options)), **options})
+    predictor = predictor_for(model)
+    options.setdefault("header", predictor.has_header or "text" in options or "image" in options)
+    spec = TableSpec.of(data, **options)
     stream = chunks(spec, predictor.inputs)
     first = next(stream, None)
     if first is None:
         raise UserError(f"{data} has no row to predict.")
     predictor.expect(first.inputs.kind)
 
+    out_format = out.name.lower().removesuffix(".gz").rpartition(".")[2]
+    # From Arrow to Parquet no cell passes through Python, which would lose the order of categories and more.
     header, schema = first.source.header, first.source.schema if out_format == "parquet" else None
     classes = predictor.class_names if out_format in ("csv", "tsv") else list(predictor.classes or ())
     label_type = pa.array(classes or [""]).type
@@ -65,7 +68,6 @@ def predict_file(model: object, data: Path, out: Path, overwrite: bool, **option
     n_rows, n_failed, failures = 0, 0, list[str]()
     with _writer(out, out_format, names, types, schema) as write, tqdm(unit=" rows", disable=None, leave=False) as bar:
         for chunk in chain([first], stream):
-            # From Arrow to Parquet no cell passes through Python, which would lose the order of categories and more.
             faults = _faults(chunk, [] if schema else chunk.batch.rows(), spec.header)
             write([*_columns_of(chunk, header, schema), *_predicted(predictor, classes, chunk, faults)])
             failed = np.flatnonzero(faults != "")
@@ -98,7 +100,7 @@ def _predicted(predictor: Predictor, classes: Sequence[object], chunk: Chunk, fa
         cells = usable.values(chunk.inputs.columns[0]) if kind is IMAGE else chunk.inputs.cells(usable)
         for row, cell in zip(usable.positions, cells, strict=True):
             try:
-                yield kind.load(IMAGE.cell_of(cell, usable.origin(0).folder) if kind is IMAGE else cell)
+                yield kind.load(IMAGE.cell_of(cell, usable.origins[0].folder) if kind is IMAGE else cell)
             except UserError as error:
                 faults[row] = str(error)
 
@@ -128,9 +130,8 @@ def _columns_of(chunk: Chunk, header: list[str], schema: pa.Schema | None) -> li
     own = chunk.source.header
     if own != header and (sorted(own) != sorted(header) or len(set(own)) < len(own)):
         raise UserError(f"{chunk.source.name} has other columns than the first file. Predict it by itself.")
-    columns: list[Any] = [
-        chunk.batch.columns[i] for i in (range(len(own)) if own == header else map(own.index, header))
-    ]
+    order = range(len(own)) if own == header else map(own.index, header)
+    columns: list[Any] = [chunk.batch.columns[position] for position in order]
     try:
         return [cells.cast(kind) for cells, kind in zip(columns, schema.types, strict=True)] if schema else columns
     except pa.ArrowException:

@@ -47,7 +47,11 @@ class HuggingFaceClassifier(Predictor):
                 f"{given} is not loaded, since a saved model could run code. Load it in a file of your own, "
                 "as in model = joblib.load(...) in mine.py, and give --model mine.py:model."
             )
-        self.classes = _classes_in(json.loads((model_folder(self.name) / "config.json").read_bytes()), self.name)
+        try:
+            folder = model_folder(self.name)
+        except UserError as error:
+            raise UserError(f"{given} holds no finished run. {error}") from None
+        self.classes = _classes_in(json.loads((folder / "config.json").read_bytes()), self.name)
 
     @staticmethod
     def takes(given: object) -> bool:

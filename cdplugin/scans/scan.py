@@ -85,12 +85,10 @@ def scan(
 
     rows = ScannedRows(Examples.read(spec, every_column=True, root_dir=root_dir))
     predictor, encoder = None if model is None else predictor_for(model), encoder or IMAGE.defaults["model"]
-    if predictor is not None:
-        pred = _predictions_of(predictor, rows)
-    if predictor is None or not spec.text:
-        matrix = _features_of(rows, encoder, root_dir)
-    if predictor is None:
-        pred = _quick_predictions(rows, matrix)
+    if predictor:
+        predictor.expect(rows.inputs.kind)
+    matrix: Any = None if spec.text and predictor else _features_of(rows, encoder, root_dir)
+    pred = _predictions_of(predictor, rows) if predictor else _quick_predictions(rows, matrix)
     cues = Cues.joined([*(text_cues(rows) if spec.text else [cluster_cues(rows, matrix)]), column_cues(rows)])
     tested = candidates(cues, rows, pred)
 
@@ -122,7 +120,6 @@ def scan(
 
 def _predictions_of(predictor: Predictor, rows: ScannedRows) -> Column:
     examples, used = rows.examples, np.r_[rows.suggesting, rows.confirming]
-    predictor.expect(rows.inputs.kind)
     predictor.warn_if_trained_on(examples.spec.path)
     if rows.inputs.kind is FEATURES:  # in the model's own columns and scale
         examples = Examples.read(examples.spec, predictor.inputs)
