@@ -1,6 +1,6 @@
 """The interface between a method and any host: the hooks, and what they are given."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -126,7 +126,7 @@ class HeldOut:
 class RunStage(Protocol):
     """Trains another model on this run's data, and returns its last epoch's predictions for the training rows."""
 
-    def __call__(self, algorithm: str = "ERM", **flags: Any) -> Predictions: ...
+    def __call__(self, algorithm: str = "ERM", **flags: object) -> Predictions: ...
 
 
 class Algorithm(nn.Module):
@@ -157,7 +157,7 @@ class Algorithm(nn.Module):
 
     requires: Collection[str] = frozenset()
     needs: tuple[str, ...] = ()
-    defaults: ClassVar[dict[str, Any]] = {}
+    defaults: ClassVar[Mapping[str, object]] = {}
     search_space: ClassVar[Any] = {}
     has_convex_loss: ClassVar[bool] = True
     refit_on: Literal["half_val", "all_val", "left_out"] = "half_val"
@@ -180,7 +180,7 @@ class Algorithm(nn.Module):
         return example
 
     def views(self, example: Example, rng: np.random.Generator) -> Sequence[Example]:
-        """Several inputs for one row, equally many for every row. The first gives the batch its labels."""
+        """`augment` for several inputs a row, equally many for every row. The first gives the batch its labels."""
         return [self.augment(example, rng)]
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -188,7 +188,7 @@ class Algorithm(nn.Module):
         return F.cross_entropy(logits, batch.y)
 
     def objective(self, out: Outputs, batch: Batch) -> Tensor:
-        """What is minimised, for a method that needs more than the logits."""
+        """`loss` for a method that needs more than the logits."""
         return self.loss(out.logits, batch)
 
     def refit(self, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray | None]:

@@ -189,7 +189,7 @@ class Rows:
             return _overlapping_groups(self.label, columns)
         return Groups(list(self.group.values), np.arange(len(self)), self.group.codes)
 
-    def by_group(self, values: np.ndarray) -> dict[str, Any]:
+    def by_group(self, values: np.ndarray) -> dict[str, float]:
         """By the keys of `groups`. Empty ones are listed, as in WILDS, unless a minimum size leaves them out."""
         least = self.min_group_size if self.min_group_size > 1 else 0
         return {self.groups.names[g]: values[g].item() for g in np.flatnonzero(self.groups.sizes() >= least)}

@@ -125,7 +125,7 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
             summary["acc_wg_known"] = metrics.acc_wg(labelled)
     summary["is_constant"] = bool((predictions.pred == predictions.pred[0]).all())
     summary["acc_by_group"] = predictions.rows.by_group(predictions.group_accuracies)
-    summary["count_by_group"] = predictions.rows.by_group(predictions.rows.groups.sizes())
+    summary["count_by_group"] = cast(dict[str, int], predictions.rows.by_group(predictions.rows.groups.sizes()))
     return summary
 
 
