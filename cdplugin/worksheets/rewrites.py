@@ -3,7 +3,6 @@
 import logging
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -43,11 +42,10 @@ def import_sheet(sheet: Path, out: Path, overwrite: bool, encoding: str | None) 
     report = [
         f"Coverage {len(rewritten) / len(lines):.1%}: {counts}",
         *(f"{n:,} written by {writer}" for writer, n in writers.items()),
-        placement(lines)
-        or f"No probe checked the rewrites: it needs {_FEWEST_TEXTS} texts of each context that assume no other.",
+        placement(lines),
         f"Train with --dataset_kwargs editor=rewrites:{out}",
     ]
-    return "\n".join(printable(str(line)) for line in report)
+    return "\n".join(map(printable, report))
 
 
 def _warn_of_a_stock_answer(rewritten: list[Line]) -> None:
@@ -71,30 +69,14 @@ def _entries_of(line: Line) -> list[tuple[str, ...]]:
     return [(line.text, line.assumed, line.target, line.rewrite, line.written_by)]
 
 
-class Placement(NamedTuple):
-    """Counts among the rewrites. `n_before` is what the probe gives their texts as they were."""
-
-    n_rewrites: int
-    n_in_target: int
-    n_before: int
-    accuracy: float  # on original texts that it was not fitted on, as a mean over contexts
-
-    def __str__(self) -> str:
-        return (
-            f"A probe of words places {self.n_in_target:,} of {self.n_rewrites:,} rewrites "
-            f"({self.n_in_target / self.n_rewrites:.1%}) in their target context, against {self.n_before:,} of the "
-            f"texts as they were. It tells the context of {self.accuracy:.1%} of original texts."
-        )
-
-
-def placement(lines: list[Line]) -> Placement | None:
-    """None where some context has too few texts. No rewrite is judged by a probe that was fitted on its original."""
+def placement(lines: list[Line]) -> str:
+    """How many rewrites a probe places in their target context. It is never fitted on the original that it judges."""
     lines = [line for line in lines if line.state != "unknown"]
     rewritten = [line for line in lines if line.state == "rewritten"]
     contexts = sorted({folded(name) for line in lines for name in (line.assumed, line.target)})
     known = _texts_of_one_context(lines)
     if not rewritten or min(Counter(known.values())[context] for context in contexts) < _FEWEST_TEXTS:
-        return None
+        return f"No probe checked the rewrites: it needs {_FEWEST_TEXTS} texts of each context that assume no other."
 
     texts = list(dict.fromkeys([*known, *(text_key(line.text) for line in rewritten)]))
     place = {text: i for i, text in enumerate(texts)}
@@ -110,7 +92,11 @@ def placement(lines: list[Line]) -> Placement | None:
     targets = np.array([contexts.index(folded(line.target)) for line in rewritten])
     accuracy = float((np.bincount(z, placed[: len(z)] == z) / np.bincount(z)).mean())
     n_in_target, n_before = (int((codes == targets).sum()) for codes in (placed[len(texts) :], placed[originals]))
-    return Placement(len(rewritten), n_in_target, n_before, accuracy)
+    return (
+        f"A probe of words places {n_in_target:,} of {len(rewritten):,} rewrites ({n_in_target / len(rewritten):.1%}) "
+        f"in their target context, against {n_before:,} of the texts as they were. "
+        f"It tells the context of {accuracy:.1%} of original texts."
+    )
 
 
 def _texts_of_one_context(lines: list[Line]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -396,8 +397,9 @@ def test_the_probe_counts_the_rewrites_that_moved():
         text = f"so {assumed} about item{i}"
         rewrite = text.replace(assumed, target) if i < 50 else f"{text} indeed"
         lines.append(Line(i, row_id("l", text, assumed, target), text, assumed, target, rewrite, "", "", ""))
-    assert placement(lines) == placement(lines[::-1]) == (80, 50, 0, 1.0)
-    assert placement(lines[:18]) is None
+    found = placement(lines)
+    assert found == placement(lines[::-1]) and re.findall(r"\d[\d.]*", found) == ["50", "80", "62.5", "0", "100.0"]
+    assert "No probe" in placement(lines[:18])
 
 
 def test_a_model_that_follows_no_instructions_is_refused(tiny_bert, refused):
