@@ -51,10 +51,9 @@ def definitions_for(boards: list[Board]) -> list[str]:
 def leaderboard(board: Board) -> ReportTable:
     rows = [_row(board, method) for method in board.ranked]
     titles = [title for title in rows[0] if any(row[title].text != "-" for row in rows)]
-    repeats = {"WILDS's worst group": True, "Average": board.is_by_domain}  # where it may only repeat the headline
-    titles = [
-        t for t in titles if not (repeats.get(t) and all(row[t].text == row[board.headline].text for row in rows))
-    ]
+    for title in ("WILDS's worst group", "Average") if board.is_by_domain else ("WILDS's worst group",):
+        if title in titles and all(row[title].text == row[board.headline].text for row in rows):
+            titles.remove(title)  # it would only repeat the headline
     header = [f"{title} (inferred)" if board.has_inferred_groups and title in _BY_GROUP else title for title in titles]
     return ReportTable(
         board.title,

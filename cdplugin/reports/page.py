@@ -24,7 +24,7 @@ from cdplugin.pages.markup import Cell, ReportTable
 from cdplugin.reports.boards import Board
 from cdplugin.reports.methods import Method
 
-Colors = Mapping[Method, str]  # in the order of the board's rows
+Colors = Mapping[Method, str]
 _MOST_PLOTTED_BOARDS, _MOST_GROUPS, _PAIRS_SHOWN, _LEAST_IN_BIN = 20, 8, 3, 10
 _COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fb3", "#8c6d31", "#b2182b", "#1b7f8c"]
 _STYLE = {
@@ -131,7 +131,7 @@ def _plots(board: Board, colors: Colors) -> dict[str, str]:
         for title, draw in drawings.items():
             figure, buffer = Figure(figsize=(4.3, 3.2)), io.BytesIO()
             figure.subplots_adjust(0.15, 0.15, 0.93, 0.97)
-            draw(figure.subplots(), board, colors)
+            draw(figure.subplots(), board, dict(reversed([*colors.items()])))  # the first row lies on top
             figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
             plots[title] = base64.b64encode(buffer.getvalue()).decode()
     return plots

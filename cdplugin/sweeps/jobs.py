@@ -26,7 +26,7 @@ from cdplugin.editors.names import editor_file
 from cdplugin.models.building import encoder_identity
 from cdplugin.runs.comparing import PATH_OPTIONS, result_settings, with_its_code
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.flags import FLAGS, checked_flags, examples_folder
+from cdplugin.runs.flags import FLAGS, arguments_of, examples_folder, peek
 from cdplugin.runs.ownership import run_files, stage_folders
 from cdplugin.runs.settings import check_checkout_flags, resolve, with_every_option
 from cdplugin.runs.upgrade.sweeps import Content
@@ -81,15 +81,12 @@ class Job:
         """A finished DistilBERT run holds 1.3 GB, of which the selected model is a fifth."""
         if keep == "all" or not self.is_finished:
             return
-        (self.folder / CHECKPOINT).unlink(missing_ok=True)
-        for file in epoch_files(self.folder):
-            is_model = file.ending == "model.pth" and file.is_of(self.config.dataset, self.config.seed)
-            if is_model and (keep == "none" or file.epoch == "last"):
-                file.path.unlink()
-        for stage in stage_folders(self.folder):  # their predictions have served, and their tables stay
-            for path in run_files(stage):
-                if path.name == CHECKPOINT or path.suffix == ".pth":
-                    path.unlink()
+        for run in (*stage_folders(self.folder), self.folder):  # a stage's model has served, and its tables stay
+            keeps_best = keep == "best" and run == self.folder
+            models = [file for file in epoch_files(run) if file.ending == "model.pth"]
+            unwanted = {run / CHECKPOINT, *(file.path for file in models if file.epoch == "last" or not keeps_best)}
+            for path in unwanted.intersection(run_files(run)):
+                path.unlink()
 
 
 class JobMaker:
@@ -142,7 +139,7 @@ def config_of(flags: Flags) -> RunConfig:
         raise unknown("algorithm", name, [*theirs, *registry.algorithms.targets])
     check_checkout_flags(flags, theirs)
     shared = {key: value for key, value in flags.items() if key in FLAGS and key not in _WIDER_IN_A_CHECKOUT}
-    typed = {**flags, **checked_flags(shared)}
+    typed = {**flags, **peek(arguments_of(shared), *shared)[0]}  # as words, which is how its script will get them
     if name not in theirs:
         options = typed.get("algorithm_kwargs", {})
         typed["algorithm_kwargs"] = checked_options(registry.algorithms.load(name), options, name)

@@ -61,8 +61,11 @@ class KeptDefaults:
         kept = [one["ranges"] for one in alike if flattened(one["flags"]) | {"solver": None} == asked]
         for name, today in declared.items():
             written = {today.kind: today.values}
-            if next((one for one in kept if name in one), kept[0]).setdefault(name, written) != written:
-                ranges[name] = Range.read(name, next(one[name] for one in kept if name in one))
+            former = next((one[name] for one in kept if name in one), None)
+            if former is None:
+                kept[0][name] = written
+            elif former != written:
+                ranges[name] = Range.read(name, former)
                 self.former.add(f"the range of {name.rpartition('.')[2]}")
         return ranges
 

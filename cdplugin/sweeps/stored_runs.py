@@ -1,6 +1,5 @@
 """Fits a sweep's jobs to the runs that its folder already holds, by what those runs stored."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.grouping import grouped
 from cdplugin.data.stored import MANIFEST, RESULTS, is_damaged_json, is_our_json, read_versioned_json
-from cdplugin.data.writing import strict_json
+from cdplugin.data.writing import as_json_data
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.loading import load_dataset
@@ -168,7 +167,7 @@ class StoredRuns:
             self._are_dated[key] = True
             with suppress(UserError):  # today's way refuses what that run took
                 dataset = self.dataset(config, preparation := Preparation())
-                if json.loads(strict_json(preparation.facts)) == run.start.preparation:
+                if as_json_data(preparation.facts) == run.start.preparation:
                     self._are_dated[key] = not config.wilds_dir and _is_fed_otherwise(run, dataset)
         return self._are_dated[key]
 

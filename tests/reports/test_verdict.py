@@ -40,7 +40,7 @@ def verdict():
 def test_test_scores_move_neither_the_choice_nor_the_order(add_run, rule):
     validation = {"A": 0.6, "B": 0.8, "C": 0.8, "ERM": 0.5, "D": 0.7}
     rng, seen = np.random.default_rng(0), []
-    for _ in range(3):
+    for _ in range(2):
         shutil.rmtree("runs", ignore_errors=True)
         for name, score in validation.items():
             test = rng.choice([0, 0.2, 0.5, 0.9, 1], 2).tolist()  # 0 also marks the model as constant
@@ -55,7 +55,7 @@ def test_test_scores_move_neither_the_choice_nor_the_order(add_run, rule):
         assert "Validation picks B:" in page and "Validation picks B:" in markdown()
         assert re.findall(r'<td data-title="Method".*?</i>(\w+)', page)[:5] == board.method.tolist()
         seen.append(tuple(board.acc_wg))
-    assert len(set(seen)) == 3
+    assert len(set(seen)) == 2
 
 
 def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_method):

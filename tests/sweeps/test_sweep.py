@@ -53,6 +53,12 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
     assert not set(names(SWEEP)) & set(plain)
 
 
+def test_a_run_in_a_checkout_has_one_name_whether_an_option_is_typed_or_in_the_file():
+    flags = {"wilds_dir": str(support.ROOT / "tests/standin_checkout")}
+    one, other = (Plan("s.toml", flags | {"optimizer_kwargs": {"momentum": value}}).jobs[0] for value in (0.5, "0.5"))
+    assert one.name == other.name
+
+
 def test_typed_algorithms_replace_the_files_and_keep_its_settings():
     Path("s.toml").write_text(SWEEP.replace('"ERM", ', '{name = "ERM", lr = [0.1, 0.2]}, '))
     jobs = Plan("s.toml", {}, [0], ["Reweighted", "ERM"]).jobs
