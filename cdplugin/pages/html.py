@@ -13,9 +13,8 @@ _SHARED = Path(__file__).parent / "templates"
 _TOKEN = re.compile(r"\s*(?:\w+|[^\w\s])")
 
 
-def rendered(template: Path | str, **values: object) -> str:
+def rendered(template: Path, **values: object) -> str:
     """`template` lies in its product's folder. It extends base.html, and may import from table.html."""
-    template = _SHARED / template
     script, style = ((_SHARED / name).read_text(encoding="utf-8") for name in ("tables.js", "style.css"))
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     loader = FileSystemLoader([template.parent, _SHARED])

@@ -144,7 +144,7 @@ def has_ended(process):
 
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_repeats_nothing_and_leaves_no_orphan():
-    command = "cdplugin sweep s.toml --n_epochs 6 --parallel 1"
+    command = "cdplugin sweep s.toml --n_epochs 12 --parallel 1"
     assert shell(f"{command} --out unbroken") == 0
     process = psutil.Popen([sys.executable, "-m", *command.split()])
     wait_for(lambda: any(Path("runs/s").glob("*Prior*/resume.pt")))
