@@ -5,7 +5,6 @@ import glob
 import hashlib
 import io
 import json
-import math
 import os
 import re
 import unicodedata
@@ -190,14 +189,6 @@ def aligned(rows: Sequence[Sequence[object]], left: int = 1) -> str:
         "  ".join(c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)) for row in cells
     ]
     return "\n".join(line.rstrip() for line in lines)
-
-
-def with_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: with_nulls(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [with_nulls(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager

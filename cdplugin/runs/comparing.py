@@ -11,7 +11,7 @@ from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.user_code import code_digest, loose_file
 from cdplugin.data.text_files import file_digest
 from cdplugin.data.writing import as_json_data
-from cdplugin.editors.names import is_own_editor, own_editor
+from cdplugin.editors.names import editor_file, is_own_editor, own_editor
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 
@@ -28,12 +28,6 @@ _REGISTRIES = {
     "val_metric": registry.metrics,
     "scheduler_metric_name": registry.metrics,
 }
-
-
-def editor_file(dataset_options: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The kind and the path of an editor that is read from a file."""
-    kind, _, path = str(dataset_options.get("editor")).partition(":")
-    return (kind, path) if kind in ("words", "rewrites") else None
 
 
 def with_its_code(config: RunConfig) -> RunConfig:
@@ -83,24 +77,22 @@ def _bare(name: str) -> str:
 def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that shape a result. Where data, code or the checkout lies does not: its content is compared apart."""
     settings = {key: value for key, value in flags.items() if key not in FLAGS or FLAGS[key].shapes_result}
-    options = flags.get("dataset_kwargs", {})
-    settings["dataset_kwargs"] = {key: value for key, value in options.items() if key not in _HOW_A_FILE_IS_OPENED}
-    if file_editor := editor_file(options):
-        settings["dataset_kwargs"]["editor"] = file_editor[0]
-    elif is_own_editor(str(options.get("editor"))):
-        settings["dataset_kwargs"]["editor"] = f":{_bare(options['editor'])}"
+    options = {key: value for key, value in flags.get("dataset_kwargs", {}).items() if key not in _HOW_A_FILE_IS_OPENED}
+    if editor_file(editor := str(options.get("editor"))) is not None:
+        options["editor"] = editor.partition(":")[0]
+    elif is_own_editor(editor):
+        options["editor"] = f":{_bare(editor)}"
+    if "masks" in options:
+        options["masks"] = True
+    settings |= {"dataset_kwargs": options, "wilds_dir": bool(flags.get("wilds_dir"))}
     if ":" in flags["algorithm"]:
         settings["algorithm"] = f":{_bare(flags['algorithm'])}"
-    if "masks" in options:
-        settings["dataset_kwargs"]["masks"] = True
-    settings["wilds_dir"] = bool(flags.get("wilds_dir"))
-    for name in ("defaulted", "algorithm_code", "code"):
-        settings.pop(name, None)
+    idle = ["defaulted", "algorithm_code", "code"]
     if flags.get("train_loader") == "standard":
-        settings.pop("n_groups_per_batch", None)
+        idle.append("n_groups_per_batch")
     if flags.get("solver") == "exact":
-        return {key: value for key, value in settings.items() if key not in SGD_FLAGS}
-    return settings
+        idle += SGD_FLAGS
+    return {key: value for key, value in settings.items() if key not in idle}
 
 
 def settings_beside(stored: RunConfig, config: RunConfig) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, fields
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import as_word, convert, plain
 from cdplugin.runs.config import Options, RunConfig
@@ -167,34 +166,6 @@ def add_flag(parser: Any, name: str, help: str = "") -> None:
         help += f" (default: {flag.default})"
     spellings = ["-d", "--dataset"] if name == "dataset" else [f"--{name}"]
     parser.add_argument(*spellings, default=argparse.SUPPRESS, help=help, **options)
-
-
-@cache
-def run_parser() -> Parser:
-    parser = Parser(
-        prog="run_expt.py",
-        usage="run_expt.py --algorithm NAME [-d DATASET] [flags]",
-        description="Train a classifier and measure its reliance on a shortcut. Takes WILDS's flags.",
-    )
-    names = {kind: ", ".join(getattr(registry, kind).targets) for kind in ("datasets", "algorithms", "models")}
-    titles = dict.fromkeys(flag.section for flag in FLAGS.values())
-    sections = {title: parser.add_argument_group(title) for title in titles}
-    for name, flag in FLAGS.items():
-        add_flag(sections[flag.section], name, flag.help.format(**names))
-    return parser
-
-
-def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that were typed, for the built-in runner."""
-    given, rest = run_parser().parse_known_args(arguments)
-    for word in rest:
-        if word.startswith("-"):
-            raise unknown_flag(word.lstrip("-").partition("=")[0])
-        raise UserError(
-            f"Unexpected {word!r}. Options go after --dataset_kwargs or --algorithm_kwargs. "
-            "To try several values of a flag, list them in a sweep file."
-        )
-    return vars(given)
 
 
 def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, Any], list[str]]:

@@ -36,13 +36,6 @@ def run_files(folder: Path) -> list[Path]:
     return [path for path in files if path.is_file()]
 
 
-def files_of_run(folder: Path, dataset: str = "", seed: int = 0) -> list[Path]:  # until its callers have moved
-    return run_files(folder)
-
-
-files_of_stage = files_of_run
-
-
 def wilds_files(folder: Path, epochs: list[EpochFile]) -> list[Path]:
     """Those of a run that WILDS's own script writes too."""
     names = [glob.escape(file.path.name) for file in epochs]

@@ -108,7 +108,6 @@ class RunStart(_Stored):
 
     @classmethod
     def read(cls, folder: Path, algorithm: str | None = None) -> Self:
-        """`algorithm` is the one that a command names: no file's own is ever imported."""
         return cls._read(folder / SETTINGS, algorithm)
 
     def as_stored(self) -> dict[str, object]:

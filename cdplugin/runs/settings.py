@@ -36,10 +36,6 @@ _IN_A_CHECKOUT = {"checkpoint_every": None, "solver": "sgd", "freeze_featurizer"
 _SMALL_BATCHES, _FEWEST_BATCHES = (8, 16, 32), 24
 
 
-def config_from(**flags: Any) -> RunConfig:  # until its callers have moved
-    return resolve(flags)
-
-
 @restored_import_path()
 def resolve(values: Mapping[str, object]) -> RunConfig:
     """The settings of a run in the built-in runner, from Python's values or typed words by the names of their flags."""

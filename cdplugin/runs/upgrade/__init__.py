@@ -1,10 +1,8 @@
 """Opens what earlier releases stored. Past `upgrade`, a record has every fact of the current format."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cdplugin.data.stored import read_versioned_json
 from cdplugin.runs.upgrade.models import model_record
 from cdplugin.runs.upgrade.scores import upgraded_epochs, upgraded_scores
 from cdplugin.runs.upgrade.settings import resolved_settings
@@ -14,13 +12,9 @@ if TYPE_CHECKING:
     from cdplugin.datasets.preparation import Preparation
 
 
-def read_record(path: Path, algorithm: str | None = None) -> dict[str, Any]:
-    """A run's run.json or results.json. `algorithm` is the one that a command names: no file's own is ever imported."""
-    return upgrade(read_versioned_json(path), algorithm)
-
-
 def upgrade(record: dict[str, Any], algorithm: str | None = None) -> dict[str, Any]:
-    if record["format"] > 1 or "config" not in record:
+    """A run.json or results.json. `algorithm` is the one that a command names: no file's own is ever imported."""
+    if record["format"] > 1:
         return record
     stored, is_finished = record["config"], "splits" in record
     has_inferred = "inference" in record or record.get("infers_attributes", False)
@@ -35,10 +29,6 @@ def upgrade(record: dict[str, Any], algorithm: str | None = None) -> dict[str, A
     else:  # only the data can tell the rest
         upgraded["preparation"] = {"format_1": {"input_rules": stored.get("input_rules", 1)}}
     return upgraded
-
-
-def preparation_of(record: Mapping[str, Any]) -> "Preparation":
-    return preparation_from(record["preparation"])
 
 
 def preparation_from(facts: Mapping[str, object]) -> "Preparation":
