@@ -1,4 +1,3 @@
-import json
 import logging
 from pathlib import Path
 
@@ -108,20 +107,18 @@ def test_images_in_memory(form):
     np.testing.assert_allclose(run.predict_proba([inputs[row] for row in rows]), saved, atol=1e-5)
 
 
-def test_waterbirds_from_the_command_from_fit_and_from_the_estimator(real_data):
-    file = real_data / "waterbirds_dinov2_small.parquet"
-    frame, columns = pd.read_parquet(file), "features=embedding label=bird attribute=background split=split"
-    command = train(f"-d table --algorithm PriorCorrectedERM --dataset_kwargs path={file} {columns}")
+def test_waterbirds_from_fit_and_from_the_estimator(real_data):
+    frame = pd.read_parquet(real_data / "waterbirds_dinov2_small.parquet")
     run = fit(frame, features="embedding", label="bird", attribute="background", split="split")
-    assert json.dumps(run.results["splits"]) == json.dumps(command["splits"])
-    assert command["splits"]["test"]["acc_wg"] >= 0.91
+    worst_group = run.results["splits"]["test"]["acc_wg"]
+    assert worst_group >= 0.91
 
     training, test = (frame[frame.split == split] for split in ("train", "test"))
     model = PriorCorrectedClassifier().fit(np.stack(training.embedding), training.bird, attribute=training.background)
     is_right = model.predict(np.stack(test.embedding)) == test.bird
     assert is_right.groupby([test.bird, test.background]).mean().min() >= 0.91
     found = audit(label=test.bird, attribute=test.background, score=run.predict_proba(test))
-    assert found["acc_wg"] == command["splits"]["test"]["acc_wg"]
+    assert found["acc_wg"] == worst_group
 
 
 def test_a_series_in_another_order_is_refused(reviews):

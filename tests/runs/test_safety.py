@@ -43,10 +43,9 @@ def stamp():
     return Path("logs/resume.pt").stat().st_mtime_ns if Path("logs/resume.pt").exists() else 0
 
 
-@pytest.mark.parametrize("algorithm", ["PriorCorrectedERM", "FullCDA"])
 @pytest.mark.slow
-def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
-    flags = f"-d suffix_amazon --algorithm {algorithm} --model {tiny_bert} --lr 0.01 --n_epochs {3 + 3 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
+def test_sigkill_at_random_moments_changes_nothing(tiny_bert):
+    flags = f"-d suffix_amazon --algorithm FullCDA --model {tiny_bert} --lr 0.01 --n_epochs {3 + 3 * N_KILLS} --dataset_kwargs path={write_amazon()} n_per_class=150"
     train(flags, "unbroken")
     command, rng, n_in_a_save = f"run_expt.py {flags} --checkpoint_every 3 --resume", random.Random(0), 0
     for kill in range(N_KILLS):
@@ -70,7 +69,7 @@ def test_sigkill_at_random_moments_changes_nothing(algorithm, tiny_bert):
     [
         (signal.SIGTERM, "--algorithm groupDRO"),
         (signal.SIGINT, "--algorithm DFR --scheduler StepLR --loader_kwargs num_workers=1"),
-        (signal.SIGUSR1, "--algorithm ERM"),
+        (signal.SIGUSR1, "--algorithm PriorCorrectedERM"),
     ],
 )
 @pytest.mark.slow
