@@ -155,6 +155,16 @@ def test_wandb_offline_and_a_resumed_run_continues_it():
     assert first.name == second.name and b"test_flipped_eval/flip_rate" in first.read_bytes()
 
 
+def test_a_loss_that_is_nan_in_one_batch_alone_gets_a_warning():
+    write_csv(review_rows())
+    Path("once.py").write_text(
+        "from cdplugin import Algorithm\nclass Once(Algorithm):\n    def loss(self, logits, batch):\n"
+        "        return super().loss(logits, batch) + logits[100:].mean()\n"
+    )
+    found = train(f"{TABLE} --algorithm once.py:Once --n_epochs 1 --batch_size 128")  # batches of 128 and 82 rows
+    assert "mean over no rows" in str(found["warnings"])
+
+
 @pytest.mark.slow
 def test_a_run_never_opens_a_connection():
     forbid = "import sys, os\nsys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9))"

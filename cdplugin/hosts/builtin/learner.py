@@ -66,8 +66,6 @@ class Learner:
     def __init__(self, run: TrainingRun, splits: Splits) -> None:
         self.run, self.config, self.processes = run, run.config, run.processes
         config, device = run.config, run.processes.device
-        if config.precision == "fp16" and not self.processes.on_cuda:
-            raise UserError("--precision fp16 needs a GPU with CUDA. Use fp32, which on a CPU is also the fastest.")
         grouper = Grouper(run.dataset, groupby_fields(run.dataset, config.groupby_fields))
         run.assemble(splits, grouper, config)
         run.spec = pinned(model_spec(run.dataset, config), config.model_kwargs, run.stored_model)

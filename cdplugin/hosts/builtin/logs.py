@@ -38,8 +38,8 @@ class Logs:
     @contextmanager
     def opened(self, n_done: int) -> Iterator[None]:
         """`n_done` counts the batches before a resume."""
-        config = self._config
-        self._n_left = self._n_left_at_start = self._learner.n_batches * config.n_epochs - n_done
+        config, total = self._config, self._learner.n_batches * self._config.n_epochs
+        self._n_left = self._n_left_at_start = total - n_done
         self._started = self._last_line = time.monotonic()
         wanted = config.progress_bar if self._run.processes.is_main else False
         hidden = None if wanted is None else not wanted  # None: shown on a terminal
@@ -48,8 +48,9 @@ class Logs:
                 if path := config.wandb_api_key_path:
                     stack.enter_context(patch.dict(os.environ, WANDB_API_KEY=Path(path).read_text().strip()))
                 options = {"dir": config.log_dir, "config": config.as_stored(), **self._run.folder.wandb_options()}
-                stack.callback(self._wandb.init(**options).finish)
-            bar = tqdm(total=n_done + self._n_left, initial=n_done, unit="batch", leave=False, disable=hidden)
+                self._wandb_run = self._wandb.init(**options)
+                stack.callback(self._wandb_run.finish)
+            bar = tqdm(total=total, initial=n_done, unit="batch", smoothing=0.02, leave=False, disable=hidden)
             self._bar = stack.enter_context(bar)
             yield
 
@@ -97,7 +98,7 @@ class Logs:
     def _add(self, table: str, epoch: int, row: Row) -> None:
         self.tables.setdefault(table, []).append(row := {"epoch": epoch, **row})
         if self._wandb:
-            self._wandb.log({f"{table}/{key}": value for key, value in row.items()})
+            self._wandb_run.log({f"{table}/{key}": value for key, value in row.items()})
 
     def _algo_row(self, id: np.ndarray, y: np.ndarray, z: np.ndarray, logits: np.ndarray) -> Row:
         """Its objective is the plain loss."""

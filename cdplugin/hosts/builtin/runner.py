@@ -42,6 +42,8 @@ def run(config: RunConfig, dataset: Dataset | None = None, in_memory: Mapping[st
         handling_signals(SAVE_AND_CONTINUE, signal.SIG_IGN),  # by default it would kill a run outside its loop
         _opened(config, processes) as opened,
     ):
+        if config.precision == "fp16" and not processes.on_cuda:
+            raise UserError("--precision fp16 needs a GPU with CUDA. Use fp32, which on a CPU is also the fastest.")
         if dataset is None:
             dataset = dataset_of(opened.config, in_memory, opened.folder.preparation if opened.folder.start else None)
         _carry_out(opened, dataset, splits_of(dataset, config.frac))
