@@ -1,1 +1,0 @@
-from cdplugin.hosts.wilds.run import Steering as Steering
