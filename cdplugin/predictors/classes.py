@@ -81,6 +81,8 @@ def matched_answers(
         pred, scores = _best(both) if pred is None else _renamed(pred, word_for), both
 
     is_cut = False
+    if positive is not None and scores is not None and scores.shape[1] > 1:
+        _positive_code(list(scores), positive)  # it must be a class, though only a threshold may need it
     if threshold is not None and scores is not None and scores.shape[1] == 2 and not are_labels_final:
         pred, is_cut = _cut(scores, labels.values, positive, threshold), True
     classes = tuple(dict.fromkeys([*labels.values, *pred.categories, *(() if scores is None else scores)]))

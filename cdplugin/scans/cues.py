@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -18,6 +18,7 @@ from cdplugin.data.spellings import folded
 from cdplugin.data.splits import stratified_splits
 from cdplugin.data.words import joined, length_of, words_of
 
+Matrix: TypeAlias = np.ndarray | sparse.sparray
 CueKind = Literal["word", "phrase", "length", "column", "cluster"]
 FEWEST_ROWS = 10  # of a class or a cue
 _MOST_WORDS = 50_000  # and phrases, in one column

@@ -30,8 +30,7 @@ from cdplugin.predictors.classes import matched_answers
 from cdplugin.predictors.kinds import predictor_for
 from cdplugin.runs.next_command import training_command
 from cdplugin.scans.candidates import Suggestion, candidates
-from cdplugin.scans.cues import Cues, ScannedRows, cluster_cues, column_cues, text_cues
-from cdplugin.scans.evidence import Matrix
+from cdplugin.scans.cues import Cues, Matrix, ScannedRows, cluster_cues, column_cues, text_cues
 from cdplugin.scans.report import PAGE, Scan, write_page
 
 _N_FOLDS = 3

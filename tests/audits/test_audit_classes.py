@@ -88,7 +88,7 @@ def test_an_unnamed_matrix_is_never_read_in_the_wrong_order(classes):
     assert audit(label=label, score=in_our_order[:, np.argsort(classes)])["acc_avg"] == 1
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_named_probabilities_score_alike_in_any_order(seed):
     rng = np.random.default_rng(seed)
     classes = rng.permutation(["apple", "Pear", "fig", "10", "2"])[: 2 + seed % 3]

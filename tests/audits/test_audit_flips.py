@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cdplugin import audit, get_dataset, load_run
+from cdplugin import audit, get_dataset, load_run, metric
+from cdplugin.core import registry
 from cdplugin.runs.upgrade.scores import upgraded_scores
 from tests.support import shell, train
 
@@ -127,3 +128,20 @@ def test_stored_figures_that_cannot_be_put_right_are_left_out():
     splits = upgraded_scores(stored(50, editor="gender", pair="id"))["splits"]
     assert "flip_rate" not in splits["test_flipped"] and splits["test_flipped"]["acc_by_group"] == {}
     assert splits["test"]["acc_by_group"] == {"g": 0.9}
+
+
+@metric(on_pairs=True)
+def acc_lost_percent(pairs):
+    """Of the rows and their edits, those with the attribute's first value that are wrong."""
+    return 100 * float(np.mean((pairs.pred != pairs.y) & (pairs.z == 0)))
+
+
+def test_a_metric_on_pairs_is_measured_for_each_editor_and_can_be_a_limit(monkeypatch, capsys):
+    monkeypatch.setitem(registry.metrics.targets, "acc_lost_percent", f"{__name__}:acc_lost_percent")
+    Path("two.csv").write_text("body,y,shop\nfine,1,west\nfine too,1,west\nFINE,0,east\n")
+    Path("shouting.py").write_text(
+        "def edit(x, **_):\n    return x.upper()\n\ndef model(texts):\n    return [int(t.islower()) for t in texts]\n"
+    )
+    command = "cdplugin audit two.csv --text body --label y --attribute shop --model shouting.py:model"
+    assert shell(f"{command} --editor shouting.py:edit --max acc_lost_percent=40 --json") == 1
+    assert json.loads(capsys.readouterr().out)["editors"]["shouting.py:edit"]["acc_lost_percent"] == 50

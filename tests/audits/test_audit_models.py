@@ -84,6 +84,7 @@ def test_every_form_of_answer_gives_the_same(frame, form, has_probabilities):
         ({"model": lambda texts: [None] * len(texts)}, "answers are empty"),
         ({"model": lambda texts: ["good"]}, "1 answers for 5 inputs"),
         ({"model": lambda texts: 1 / 0}, "ZeroDivisionError"),
+        ({"model": lambda texts: [{"bad": 0.3, "good": 0.7}] * len(texts), "positive": "god"}, "'god'"),
         ({"label": None}, "--label"),
         ({"text": None}, "--text or --image"),
         ({"editor": "gendre"}, "Did you mean 'gender'"),
@@ -125,12 +126,15 @@ def test_a_model_is_asked_once_about_each_input(frame):
 
 
 def test_the_interval_holds_though_texts_repeat():
+    def to_she(text, **_):
+        return f"s{text}"
+
     rng, n_held = np.random.default_rng(0), 0
     for _ in range(200):
         flips, copies = rng.random(40) < 0.2, rng.choice([1, 1, 1, 8], 40)
         texts = np.repeat([f"he n{i} {'okay' if flip else 'fine'}" for i, flip in enumerate(flips)], copies)
-        found = audit(pd.DataFrame({"body": texts}), model=score, text="body", editor="gender")
-        low, high = found["editors"]["gender"]["flip_rate_interval"]
+        found = audit(pd.DataFrame({"body": texts}), model=score, text="body", editor=to_she)
+        low, high = found["editors"]["to_she"]["flip_rate_interval"]
         n_held += low <= 0.2 <= high
     assert 0.91 <= n_held / 200 <= 0.99
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import fisher_exact
 
-from cdplugin.scans.evidence import Counts, holm
+from cdplugin.scans.candidates import Counts, holm
 
 
 def counts_of(has_cue, y, is_wrong, n_classes=2):
