@@ -243,7 +243,7 @@ def _cells_in(frame: pd.DataFrame, inputs: Inputs) -> Iterable[Any]:
     records, n_columns = Records(parts_of(frame)[0].content, [], inputs.columns), 2 if inputs.kind is TEXT_PAIR else 1
     if len(records.names) < n_columns or not len(frame):
         if frame.shape[1] != n_columns and len(frame):
-            wanted = listing(inputs.columns) or f"the one with the {inputs.kind.name}s"
+            wanted = listing(inputs.columns) if n_columns == 2 else f"the one with the {inputs.kind.name}s"
             raise UserError(f"The inputs have the columns {listing(list(frame))}. Pass {wanted}.")
         return frame.to_numpy(object)
     if len(gaps := np.flatnonzero(frame.iloc[:, list(records.columns.values())].isna().any(axis=1))):
