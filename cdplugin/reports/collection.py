@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import METRIC_OF_RULE
 from cdplugin.core.selection import Scores, Selection
-from cdplugin.data.stored import FAILURE, MANIFEST, RESULTS, SET_ASIDE, SETTINGS, is_our_json, read_versioned_json
+from cdplugin.data.stored import (
+    FAILURE,
+    MANIFEST,
+    RESULTS,
+    SET_ASIDE,
+    SETTINGS,
+    is_damaged_json,
+    is_our_json,
+    read_versioned_json,
+)
 from cdplugin.evaluation.summary import Summary, single_value
 from cdplugin.reports.harness_runs import NOT_FINISHED, is_harness_run, read_harness_run
 from cdplugin.runs.config import RunConfig
@@ -80,7 +89,7 @@ class Collection:
     finished: list[Run] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     sweeps: dict[Path, dict[str, Any]] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)  # a sentence on each kind of run that is in neither list
+    left_out: list[str] = field(default_factory=list)  # a sentence on each kind of thing that does not count
 
     def is_superseded(self, folder: Path) -> bool:
         return folder.parent in self.sweeps and folder.name not in self.sweeps[folder.parent]["runs"]
@@ -104,6 +113,8 @@ def collect(roots: Sequence[Path], rule: str, current_only: bool) -> Collection:
             if is_our_json(folder / MANIFEST):
                 found.sweeps[folder] = read_versioned_json(folder / MANIFEST)
                 flags_of |= {folder / run: flags for run, flags in found.sweeps[folder]["runs"].items()}
+            elif is_damaged_json(folder / MANIFEST):
+                found.left_out.append(f"Left out: a damaged {MANIFEST}, so any earlier runs beside it count too.")
             if is_our_json(folder / RESULTS) or is_our_json(folder / SETTINGS):
                 flags_of.setdefault(folder, {})
             elif is_harness_run(folder, files):

@@ -95,7 +95,9 @@ def test_failed_damaged_and_constant_runs_are_shown_as_such(add_run):
     (failed / "results.json").unlink(), (cut / "results.json").unlink()
     (failed / "failure.txt").write_text("=Training diverged")
     (damaged / "results.json").write_text("{")
+    Path("runs/sweep.json").write_text('{"format": 2,')
     table = report()
+    assert "damaged sweep.json" in Path("out/leaderboard.md").read_text()
     assert table.status[:3].tolist() == ["constant", "'=Training diverged", "Not finished: still running, or cut off."]
     assert "not a whole" in table.status[3] and table.acc_wg[1:].isna().all() and table.seeds[0] == 1
 
