@@ -136,9 +136,6 @@ class FeatureEncoding:
         blocks = [self._one_hot(table, c) if c["kind"] == "category" else _scaled(table, c) for c in self.columns]
         return np.hstack(blocks, dtype=np.float32)
 
-    def unreadable(self, table: Table) -> np.ndarray:  # kept until its caller has moved
-        return ~np.isin(self.faults(table), ["", "every feature is empty."])
-
     def faults(self, table: Table) -> np.ndarray:
         """For each row, why it cannot be encoded or is not worth it, or ""."""
         faults = np.full(len(table), "", object)

@@ -45,9 +45,6 @@ class LabelMap:
             raise UserError(f"label_map must list values with their classes, as in 1-2:bad,4-5:good, not {given!r}.")
         self.classes = list(dict.fromkeys(name for _, name in self._pairs))
 
-    def applied(self, table: Table, column: str) -> tuple[Table, int]:
-        return self.mapped(table, column), 0
-
     def mapped(self, table: Table, column: str) -> Table:
         """Without the rows whose label is not listed."""
         table.check_spellings(column)
@@ -108,21 +105,3 @@ def _covers(key: str, value: str) -> bool:
     if bounds is None or not re.fullmatch(r"-?\d+(\.\d+)?", value):
         return False
     return float(bounds[1]) <= float(value) <= float(bounds[2])
-
-
-# Former names, kept until their callers have moved.
-with_class_names = Table.with_class_names
-
-
-def label_map_text(given: Any) -> str | None:
-    if isinstance(given, Mapping):
-        return json.dumps({cell_text(key): cell_text(name) for key, name in given.items()})
-    return given
-
-
-def recoded(table: Table, label: str, attributes: Any, threshold: Any, label_map: Any) -> tuple[Table, int]:
-    if threshold is not None:
-        table, cut = cut_shares(table, [label, *attributes], threshold)
-        if not cut:
-            raise UserError("threshold cuts shares from 0 to 1, and neither the label nor an attribute holds any.")
-    return (table, 0) if label_map is None else LabelMap(label_map).applied(table, label)

@@ -12,7 +12,6 @@ from cdplugin.data.formats import Batch, Cells, Reading, Source, as_python, open
 from cdplugin.data.spellings import NUMBER, cell_text, folded, tidy, value_key
 from cdplugin.data.text_files import existing_file
 
-from cdplugin.data.spellings import class_name  # noqa  # isort: skip
 
 Wanted = str | tuple[str, ...]
 _NO_HEADER = (
@@ -35,18 +34,15 @@ class Records:
         required: Sequence[Wanted],
         optional: Sequence[Wanted] = (),
         reading: Reading | None = None,
-        intact: Sequence[str] = (),
         hint: str = "",
     ) -> None:
         def lacking(header: Sequence[str]) -> int:
             index = _index(header)
             return sum(not _find(wanted, index)[0] for wanted in required)
 
-        self._intact = bool(intact)
         self._reading = reading = reading or Reading()
         if any("*" in wanted for wanted in (*required, *optional)):
             reading = replace(reading, finds_every_key=True)
-        self._opened_with = reading
         self.source = path if isinstance(path, Source) else open_source(existing_file(path), reading, lacking)
         self.columns: dict[str, int] = {}  # their positions in the header
         self.matches: dict[str, list[str]] = {}  # the columns that each wanted name selects
@@ -67,25 +63,11 @@ class Records:
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         return ((number, texts) for number, texts, _ in self.with_cells())
 
-    def with_cells(self, positions: object = None) -> Iterator[tuple[int, list[str], Sequence[object]]]:
+    def with_cells(self) -> Iterator[tuple[int, list[str], Sequence[object]]]:
         """Each row is followed by its cells as the source gives them, which with `as_written` are all."""
         for batch, columns in self.batches():
-            texts = zip(*(map(self._converted, as_python(cells)) for cells in columns.values()), strict=True)
+            texts = zip(*(map(cell_text, as_python(cells)) for cells in columns.values()), strict=True)
             yield from zip(batch.numbers, map(list, texts), batch.rows(), strict=True)
-
-    # Former names, kept until their callers have moved.
-    positions = ()
-
-    def _converted(self, cell):  # type: ignore
-        return cell if self._intact else cell_text(cell)
-
-    def repeats_header(self, cells: Sequence[object]) -> bool:
-        return self._reading.has_header and self.source.repeats_header(cells)
-
-    def _skip(self, skips: bool) -> None:
-        object.__setattr__(self._opened_with, "skips_header_repeats", skips)
-
-    skips_repeated_header = property(None, _skip)
 
     def batches(self) -> Iterator[tuple[Batch, dict[str, Cells]]]:
         """Each batch of the source, with the cells of its wanted columns."""

@@ -212,26 +212,3 @@ def order_conflict(given: Mapping[str, object]) -> str | None:
                 "Put them in one order, or pass .to_numpy() if the positions are right."
             )
     return None
-
-
-@dataclass(frozen=True)
-class Request:
-    """The former TableSpec, kept until its callers have moved."""
-
-    text: str | None = None
-    image: str | None = None
-    features: str | None = None
-    label: str | None = None
-    attribute: str | None = None
-    split: str | None = None
-    pair: str | None = None
-    masks: str | None = None
-    label_map: str | None = None
-    threshold: float | None = None
-    missing: Missing = "error"
-    encoding: str | None = None
-    header: bool = True
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.encoding, self.header)

@@ -165,12 +165,3 @@ def _follows(feature: _Feature, earlier: _Feature) -> bool:
     if feature.is_category:  # bands of the number
         return np.count_nonzero(steps) < feature.codes.max()
     return bool((steps >= 0).all() or (steps <= 0).all())
-
-
-def is_usual(cells: np.ndarray, share: float | np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """True for a random `share` of each cell's rows. The count is exact, so no group is empty by chance."""
-    usual, shares = np.zeros(len(cells), bool), np.broadcast_to(share, len(cells))
-    for cell in np.unique(cells):
-        rows = rng.permutation(np.flatnonzero(cells == cell))
-        usual[rows[: round(shares[rows[0]] * len(rows))]] = True
-    return usual

@@ -29,7 +29,6 @@ from cdplugin.editors.base import Editor
 from cdplugin.editors.names import editor_for
 from cdplugin.editors.rewrites import LARGEST_LISTED_SET
 
-table_splits = None  # kept until a test has moved
 _LETTERS = {"train": "t", "val": "v", "test": "e", "id_test": "i", "": "-"}
 _TITLES = {"train": "training", "val": "validation", "test": "test"}
 _A_FIFTH = ["train", "test", *["train"] * 3]

@@ -93,9 +93,6 @@ class Source:
         source = cls(str(path), header, batches, unit)
         return source
 
-    def as_written(self, cells):  # type: ignore  # kept until its caller has moved
-        return cells
-
     def repeats_header(self, cells: Sequence[object]) -> bool:
         """As is left by joining two exports, of which each may begin with a byte-order mark."""
         pairs = zip(cells, self.header, strict=False)
@@ -139,11 +136,7 @@ def _open_columnar(path: Path, reading: Reading, _: Lacking) -> Source:
     return Source(
         str(path),
         file.schema.names,
-        lambda positions=None: (
-            file._record_batches(file.schema.names)
-            if positions is None
-            else map(Batch._make, file.batches(positions, reading.as_written))
-        ),  # type: ignore
+        lambda positions: map(Batch._make, file.batches(positions, reading.as_written)),
         class_names=file.class_names(),
         types=types | dict.fromkeys(file.categories(), "category"),
         schema=file.schema,

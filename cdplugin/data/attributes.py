@@ -1,4 +1,0 @@
-"""Former names, kept until their callers have moved."""
-
-# ruff: noqa
-from cdplugin.data.examples import CHECK, no_attribute
