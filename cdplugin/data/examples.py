@@ -32,6 +32,7 @@ _INDEX = re.compile(rf"unnamed: \d+|__index_level_\d+__|{ROW_NAME}")  # the row 
 _SPLIT_SPELLINGS = {**SPLIT_WORDS, "0": "train", "1": "val", "2": "test"}
 _DROP = ", or add missing=drop (in scan and audit, --missing drop) to leave such rows out"
 _DIFFERENT = "The input, the label and each attribute must be different columns."
+_NAME_THE_INPUT = "Name the column that the model reads, with --text or --image. Only a run on a table knows its own."
 _ONE_KIND = "Name one of text=COLUMN, image=COLUMN and features=COLUMNS (in scan and audit, --text and so on)."
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,8 @@ class Examples:
         """`inputs` are a run's own, which serve unless the spec names a text or an image."""
         parts = _parts(spec)
         inputs = _inputs(spec, parts[0], inputs)
+        if inputs and not inputs.columns:
+            raise UserError(_NAME_THE_INPUT)
         lists = {"attribute": spec.attribute, "contexts": spec.contexts, "keep_together": spec.keep_together}
         if spec.attribute_path:
             lists["attribute"] = None
@@ -215,7 +218,7 @@ class Examples:
         """Those that the column or the files' names state, if any do."""
         table = self.table
         if not self.spec.split:
-            splits = np.array([origin.split or "train" for origin in table.origins], "U7")[table.origin_of_row]
+            splits = np.array([origin.split or "train" for origin in table.origins], "U7")
             if "train" not in splits and len(np.unique(splits)) > 1:
                 raise UserError("The data has files for validation and test, but none for training. Give one as path.")
             return splits if len(np.unique(splits)) > 1 else None
@@ -242,7 +245,7 @@ def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
     """Every row of every file. A run's `own` inputs, whose columns may be unknown, serve unless the spec names any."""
     parts, reading = parts_of(spec.path, every_file=True), replace(spec.reading, as_written=True)
     if (inputs := _inputs(spec, parts[0], own)) is None:
-        raise UserError("Name the column that the model reads, with --text or --image. Only a run knows its own.")
+        raise UserError(_NAME_THE_INPUT)
     option, n_columns = inputs.kind.option, 2 if inputs.kind is TEXT_PAIR else 1
     if not inputs.columns:
         header = Records(parts[0].content, [], reading=spec.reading).source.header
@@ -254,18 +257,16 @@ def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
         if not isinstance(part.content, Path) and len(wanted) == 1:  # a folder of files names its own column
             wanted = [(inputs.columns[0], option)]
         hint = "" if inputs.kind is FEATURES else f"Name the input with --{option}."
-        records = Records(part.content, wanted, (), reading, hint=hint)
-        for batch, columns in records.batches():
-            yield Chunk(
-                inputs, Table.of_batches(records, [(batch, columns)], part).with_class_names(), records.source, batch
-            )
+        records = Records(part.content, wanted, (), reading, hint)
+        for batch, table in Table.in_batches(records, part):
+            yield Chunk(inputs, table.with_class_names(), records.source, batch)
 
 
 def image_cells(table: Table, column: str) -> list[str | bytes]:
     cells = []
     for row, given in enumerate(table.values(column)):
         with table.naming(row):
-            cells.append(IMAGE.cell_of(given, table.origin(row).folder))
+            cells.append(IMAGE.cell_of(given, table.origins[row].folder))
     return cells
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import MOST_JOINT_VALUES
-from cdplugin.data.spellings import MISSING_AMONG_NUMBERS, are_vectors
+from cdplugin.data.spellings import ALWAYS_MISSING, MISSING_AMONG_NUMBERS, are_vectors, truth_as_numbers
 from cdplugin.data.tables import Table
 
 ISO, DURATION = "ISO8601", "duration"
@@ -34,62 +35,12 @@ _DATE = (
 )
 _TIME_FORMATS = {"M": ISO, "m": DURATION}  # by NumPy's kind
 _FORMS = {"number": "number such as 1453.3", "time": "date such as 2024-01-31"}
-_REMEDY = "Write dates as in 2024-01-31, and leave unknown cells empty."
-
-
-def _date_format(table: Table, name: str, cells: pd.Series) -> str | None:
-    """How the column's distinct `cells` are written, or None if they are no dates."""
-    if cells.str.fullmatch(_DURATION).all():
-        return DURATION
-    if cells.str.fullmatch(_DATE).mean() <= 0.5:
-        return None
-    with warnings.catch_warnings(action="ignore"):  # pandas remarks on a day that comes first
-        guesses = [guess_datetime_format(cell, first) for cell in cells[:20] for first in (False, True)]
-    guesses += [one for one in _FURTHER if not np.isnan(_seconds_in(cells[:20], one)).all()]
-    # A year that comes first is never followed by the day.
-    formats = dict.fromkeys([ISO, *(one for one in guesses if one and not re.match(r"%Y.%d", one))])
-    readings = {one: _seconds_in(cells, one) for one in formats}
-    whole = {one: seconds for one, seconds in readings.items() if not np.isnan(seconds).any()}
-
-    def refusal(position: int, fault: str) -> UserError:
-        cell = cells.iloc[position]
-        return UserError(
-            f"{table.where_is(name, cell)}: the feature {name!r} holds dates, and {cell!r} {fault}. {_REMEDY}"
-        )
-
-    if not whole:
-        nearest = min(readings.values(), key=lambda seconds: np.isnan(seconds).sum())
-        raise refusal(int(np.isnan(nearest).argmax()), "cannot be read as one")
-    (first, seconds), *others = whole.items()
-    for _, other in others:
-        if (other != seconds).any():
-            raise refusal(int((other != seconds).argmax()), "is ambiguous: the day or the month may come first")
-    return first
-
-
-def _seconds_in(cells: pd.Series, spelling: str) -> np.ndarray:
-    """NaN for what is no date. ISO 8601 is always understood, and a time without a zone counts as UTC."""
-    if spelling == DURATION:
-        whole = cells.where(cells.str.fullmatch(_DURATION), "").str.replace(r"^([^:]*:\d\d)$", r"\1:00", regex=True)
-        return pd.to_timedelta(whole, errors="coerce").dt.total_seconds().to_numpy(float, na_value=np.nan)
-
-    def parsed(texts: pd.Series, format: str) -> np.ndarray:
-        times = pd.to_datetime(texts, format=format, utc=True, errors="coerce")
-        return (times - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds().to_numpy(float, na_value=np.nan)
-
-    is_iso = cells.str.fullmatch(_ISO_DATE).to_numpy(bool)
-    seconds = np.full(len(cells), np.nan)
-    seconds[is_iso] = parsed(cells[is_iso], ISO)
-    if spelling != ISO:
-        seconds[~is_iso] = parsed(cells[~is_iso], spelling)
-    return seconds
-
-
 MOST_CATEGORIES = 256
 _MOST_NUMBERS_AMONG_CATEGORIES = 10  # sizes may well be 1, 2, 3 and "4 or more"
 _DRESSED_NUMBER = "[-+$€£¥ ]{0,3}[0-9]+([.,'’ \xa0\u202f][0-9]+)*[^0-9]{0,4}"  # such as $1,200 or 3.5 kg
 _NUMPY_SCALAR = re.compile(r"np\.\w+")  # how a list of NumPy's numbers is printed
 _CUT_SHORT = re.compile(r"\[[\s\d.,eE+-]+\s\.\.\.[\s,]")
+_WAS_CUT_SHORT = "was cut short with ... when it was saved. Save the table as Parquet"
 _DOUBLE_NOISE, _SINGLE_NOISE, _MOST_VALUES_OF_NOISE = 2.0**-46, 2.0**-21, 8
 _SHORTEST_CODE = 4
 _SILENCING_SCALE = 1e30
@@ -140,10 +91,8 @@ class FeatureEncoding:
         """For each row, why it cannot be encoded or is not worth it, or ""."""
         faults = np.full(len(table), "", object)
         for column in reversed([column for column in self.columns if column["kind"] in _FORMS]):
-            numbers, is_filled = _as_read(table, column)
-            if len(odd := np.flatnonzero(is_filled & ~np.isfinite(numbers))):
-                name, cells = column["name"], table.texts(column["name"])
-                faults[odd] = [f"{name!r} is {cells[row][:60]!r}, which is no {_FORMS[column['kind']]}." for row in odd]
+            for row, fault in _as_read(table, column)[1].items():
+                faults[row] = fault
         faults[np.all([table.is_missing(name) for name in self.names], axis=0)] = "every feature is empty."
         return faults
 
@@ -185,14 +134,15 @@ def _fitted(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
     fraction, exponent = np.frexp(scale)
     scale, step = np.ldexp(fraction.astype(np.float32).astype(float), exponent), np.ldexp(1.0, exponent - 24)
     mean = np.where(scale > _SILENCING_SCALE / 2, low, (mean / step).round() * step)
-    return column | {"mean": mean.tolist(), "scale": scale.tolist(), "marks_empty": bool(_is_empty(values).any())}
+    marks_empty = bool(np.isnan(values).all(axis=1).any())
+    return column | {"mean": mean.tolist(), "scale": scale.tolist(), "marks_empty": marks_empty}
 
 
 def _kind_of_column(table: Table, name: str) -> dict[str, str]:
     """A type that the data declares is kept. So are digits that it declares to be text, if they look like codes."""
     if holds_vectors(table, name):
         return {"kind": "vector"}
-    declared, dtype = table.types.get(name), table.frame[name].dtype
+    declared, dtype = table.types.get(name), table.columns[name].dtype
     if declared == "category" or table.holds_numbers(name):
         return {"kind": "category" if declared == "category" else "number"}
     if dtype.kind in _TIME_FORMATS:
@@ -214,9 +164,53 @@ def _are_codes(cells: pd.Series) -> bool:
     return bool(cells.str.fullmatch(r"0\d+").any() or lengths.min() == lengths.max() >= _SHORTEST_CODE)
 
 
+def _date_format(table: Table, name: str, cells: pd.Series) -> str | None:
+    """How the column's distinct `cells` are written, or None if they are no dates."""
+    if cells.str.fullmatch(_DURATION).all():
+        return DURATION
+    if cells.str.fullmatch(_DATE).mean() <= 0.5:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # pandas remarks on a day that comes first
+        guesses = [guess_datetime_format(cell, first) for cell in cells[:20] for first in (False, True)]
+    guesses += [one for one in _FURTHER if not np.isnan(_seconds_in(cells[:20], one)).all()]
+    # A year that comes first is never followed by the day.
+    formats = dict.fromkeys([ISO, *(one for one in guesses if one and not re.match(r"%Y.%d", one))])
+    readings = {one: _seconds_in(cells, one) for one in formats}
+    best = min(readings, key=lambda one: np.isnan(readings[one]).sum())
+    is_odd, fault = np.isnan(readings[best]), "cannot be read as one"
+    if not is_odd.any():
+        is_odd = np.any([other != readings[best] for other in readings.values() if not np.isnan(other).any()], axis=0)
+        fault = "is ambiguous: the day or the month may come first"
+    if is_odd.any():
+        cell = cells[is_odd].iloc[0]
+        raise UserError(
+            f"{table.where_is(name, cell)}: the feature {name!r} holds dates, and {cell!r} {fault}. "
+            "Write dates as in 2024-01-31, and leave unknown cells empty."
+        )
+    return best
+
+
+def _seconds_in(cells: pd.Series, spelling: str) -> np.ndarray:
+    """NaN for what is no date. ISO 8601 is always understood, and a time without a zone counts as UTC."""
+    if spelling == DURATION:
+        whole = cells.where(cells.str.fullmatch(_DURATION), "").str.replace(r"^([^:]*:\d\d)$", r"\1:00", regex=True)
+        return pd.to_timedelta(whole, errors="coerce").dt.total_seconds().to_numpy(float, na_value=np.nan)
+
+    def parsed(texts: pd.Series, format: str) -> np.ndarray:
+        times = pd.to_datetime(texts, format=format, utc=True, errors="coerce")
+        return (times - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds().to_numpy(float, na_value=np.nan)
+
+    is_iso = cells.str.fullmatch(_ISO_DATE).to_numpy(bool)
+    seconds = np.full(len(cells), np.nan)
+    seconds[is_iso] = parsed(cells[is_iso], ISO)
+    if spelling != ISO:
+        seconds[~is_iso] = parsed(cells[~is_iso], spelling)
+    return seconds
+
+
 def numbers_or_categories(table: Table, name: str) -> str:
     spellings = _spellings(table, name)
-    is_number = ~np.isnan(table.as_numbers(_truth_as_numbers(spellings)))
+    is_number = ~np.isnan(table.as_numbers(truth_as_numbers(spellings)))
     if is_number.all():
         return "number"
     is_numeric = spellings.str.fullmatch(_DRESSED_NUMBER).to_numpy(bool) | is_number
@@ -237,55 +231,55 @@ def values_in(table: Table, column: Mapping[str, Any]) -> np.ndarray:
     if column["kind"] == "vector":
         vectors = _vectors_in(table, name, len(column["mean"]) if "mean" in column else None)
         return vectors.astype(column.get("dtype", vectors.dtype), copy=False)
-    numbers, is_filled = _as_read(table, column)
-    if len(odd := np.flatnonzero(is_filled & ~np.isfinite(numbers))):
-        cell = table.texts(name)[odd[0]][:60]
-        raise UserError(f"{table.where(odd[0])}: {name!r} is {cell!r}, not a {_FORMS[column['kind']]}.")
+    numbers, faults = _as_read(table, column)
+    if faults:
+        raise UserError(f"{table.where(min(faults))}: {faults[min(faults)]}")
     if column["kind"] == "number":
-        table.check_marks(name, is_filled)
+        table.check_marks(name, np.isfinite(numbers))
     return numbers[:, None]
 
 
-def _as_read(table: Table, column: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers or seconds, with NaN for any other cell, and which cells are not missing."""
-    name, is_time = column["name"], column["kind"] == "time"
-    cells, is_filled = table.frame[name], ~table.is_missing(name)
-    if not is_time and table.holds_numbers(name):
-        return table.numbers_or_nan(name), is_filled
-    if is_time and cells.dtype.kind == ("m" if column["date_format"] == DURATION else "M"):
-        unit = pa.duration("us") if cells.dtype.kind == "m" else pa.timestamp("us")
-        microseconds = pa.array(cells).cast(unit, safe=False).cast(pa.int64())
-        return microseconds.to_numpy(zero_copy_only=False) / 1e6, is_filled
-    codes, spellings = table.distinct(name)
-    is_filled = is_filled & ~spellings.str.lower().isin(MISSING_AMONG_NUMBERS).to_numpy(bool)[codes]
-    spellings = spellings.where(np.isin(np.arange(len(spellings)), codes[is_filled]), "")
-    numbers = (
-        _seconds_in(spellings, column["date_format"]) if is_time else table.as_numbers(_truth_as_numbers(spellings))
-    )
-    return numbers[codes], is_filled
+def _as_read(table: Table, column: Mapping[str, Any]) -> tuple[np.ndarray, dict[int, str]]:
+    """Numbers or seconds, with NaN for an empty cell. Also what is wrong with each row whose cell is neither."""
+    name, spelling = column["name"], column.get("date_format")
+    cells, is_filled = table.columns[name], ~table.is_missing(name)
+    if spelling is None and table.holds_numbers(name):
+        numbers = table.numbers_or_nan(name)
+    elif spelling and cells.dtype.kind == ("m" if spelling == DURATION else "M"):
+        unit = pa.duration("us") if spelling == DURATION else pa.timestamp("us")
+        numbers = pa.array(cells).cast(unit, safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+    else:
+        codes, written = table.distinct(name)
+        written = written.mask(written.str.lower().isin(ALWAYS_MISSING | MISSING_AMONG_NUMBERS), "")
+        distinct = _seconds_in(written, spelling) if spelling else table.as_numbers(truth_as_numbers(written))
+        numbers, is_filled = distinct[codes], (written != "").to_numpy(bool)[codes]
+    odd = np.flatnonzero(is_filled & ~np.isfinite(numbers)).tolist()
+    texts = table.texts(name) if odd else []
+    return numbers, {row: f"{name!r} is {texts[row][:60]!r}, which is no {_FORMS[column['kind']]}." for row in odd}
 
 
 def _vectors_in(table: Table, name: str, width: int | None) -> np.ndarray:
     """Without `width`, the first vector sets it. Single precision stays so, since embeddings are large."""
-    cells, vectors = table.values(name), {}
-    for row in np.flatnonzero(~table.is_missing(name)).tolist():
-        try:
-            vector = _vector(cells[row])
-        except (TypeError, ValueError):
-            is_cut = _CUT_SHORT.match(str(cells[row]))
-            cause = (
-                "was cut short with ... when it was saved. Save it as Parquet" if is_cut else "is no vector of numbers"
-            )
-            raise UserError(f"{table.where(row)}: {name!r} {cause}.") from None
-        if vector.size:
-            vectors[row], width = vector, width or vector.size
-            if vector.size != width:
-                raise UserError(f"{table.where(row)}: {name!r} has {vector.size} numbers, where {width} are expected.")
-    matrix = np.full((len(table), width or 1), np.nan, np.result_type(np.float32, *{x.dtype for x in vectors.values()}))
-    for row, vector in vectors.items():
-        matrix[row] = vector
-    if len(infinite := np.flatnonzero(np.isinf(matrix).any(axis=1))):
-        raise UserError(f"{table.where(infinite[0])}: {name!r} holds an infinite number.")
+    cells = table.columns[name]
+    if isinstance(cells.dtype, pd.ArrowDtype) and table.holds_objects(name):
+        sizes = pc.list_value_length(pa.array(cells)).fill_null(0).to_numpy()
+        numbers = pc.list_flatten(pa.array(cells)).to_numpy(zero_copy_only=False)
+    else:
+        vectors = []
+        for row, (cell, is_missing) in enumerate(zip(table.values(name), table.is_missing(name), strict=True)):
+            try:
+                vectors.append(np.zeros(0, np.float32) if is_missing else _vector(cell))
+            except (TypeError, ValueError):
+                cause = _WAS_CUT_SHORT if _CUT_SHORT.match(str(cell)) else "is no vector of numbers"
+                raise UserError(f"{table.where(row)}: {name!r} {cause}.") from None
+        sizes, numbers = np.array(list(map(len, vectors))), np.concatenate(vectors)
+    width = width or int(sizes[sizes.astype(bool).argmax()]) or 1
+    if len(odd := np.flatnonzero((sizes > 0) & (sizes != width))):
+        raise UserError(f"{table.where(odd[0])}: {name!r} has {sizes[odd[0]]} numbers, where {width} are expected.")
+    matrix = np.full((len(table), width), np.nan, np.result_type(np.float32, numbers))
+    matrix[sizes > 0] = numbers.reshape(-1, width)
+    if len(odd := np.flatnonzero(np.isinf(matrix).any(axis=1))):
+        raise UserError(f"{table.where(odd[0])}: {name!r} holds an infinite number.")
     return matrix
 
 
@@ -302,19 +296,11 @@ def _looks_like_a_vector(cell: str) -> bool:
     return cell == "[]" or (cell.startswith("[") and cell.endswith("]") and are_vectors(pd.Series([plain])))
 
 
-def _truth_as_numbers(cells: pd.Series) -> pd.Series:
-    return cells.str.lower().replace({"true": "1", "false": "0"})
-
-
-def _is_empty(values: np.ndarray) -> np.ndarray:
-    return np.isnan(values).all(axis=1)
-
-
 def _scaled(table: Table, column: Mapping[str, Any]) -> np.ndarray:
     values, mean, scale = values_in(table, column), np.array(column["mean"]), np.array(column["scale"])
     precision = column.get("dtype", float)  # the same numbers give the same features, however they were held
     scaled = np.nan_to_num((values - mean.astype(precision)) / scale.astype(precision))
-    return np.column_stack([scaled, _is_empty(values)]) if column["marks_empty"] else scaled
+    return np.column_stack([scaled, np.isnan(values).all(axis=1)]) if column["marks_empty"] else scaled
 
 
 def _category_keys(table: Table, name: str) -> np.ndarray:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.formats import Batch, Cells, Reading, Source, as_python, open_source
@@ -88,7 +89,7 @@ class Records:
         if first and never_found:
             name = next(iter(never_found))
             position = self.columns[name]
-            known = _leaves(self.source.header[position], as_python(first.columns[position])[0])
+            known = pd.json_normalize({self.source.header[position]: as_python(first.columns[position])[0]}).columns
             raise unknown("field", name, known, f"These are in the first row of {self.source.name}.")
 
     def _match(self, wanted: Wanted, index: Mapping[str, list[int]]) -> bool:
@@ -157,12 +158,3 @@ def _inside(value: object, steps: Sequence[str]) -> object:
     return value
 
 
-def _leaves(name: str, value: object) -> Iterator[str]:
-    """The dotted names of what a nested cell holds. A list is shown by its first item."""
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _leaves(f"{name}.{key}", item)
-    elif isinstance(value, list) and value:
-        yield from _leaves(f"{name}.0", value[0])
-    else:
-        yield name

@@ -154,8 +154,10 @@ def _columns_of(option: str, given: Any) -> pd.DataFrame | Mapping[str, np.ndarr
         return {option: given} if isinstance(given, pd.Series) else given
     matrix = as_array(given)
     are_numbers = matrix.dtype.kind in "fiub" or all(isinstance(cell, int | float) for cell in matrix.flat)
-    if matrix.ndim == 2 and are_numbers and not pd.isna(matrix).any():  # only a column of its own can mark a gap
-        return {option: np.fromiter(matrix, object)}  # one column of vectors, which is the same as many but quicker
+    if matrix.ndim == 2 and matrix.size and are_numbers and not pd.isna(matrix).any():  # only a column can mark a gap
+        numbers = np.ravel(matrix if matrix.dtype == np.float32 else matrix.astype(float))
+        vectors = pa.FixedSizeListArray.from_arrays(numbers, matrix.shape[1])
+        return {option: pd.Series(pd.arrays.ArrowExtensionArray(vectors))}  # the same as many columns, but quicker
     return named_columns(option, matrix)
 
 

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from difflib import get_close_matches
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 import pandas as pd
@@ -140,16 +140,32 @@ def _with_point(spelling: str) -> str:
     return re.sub(r"^(\d+),(\d\d?|\d{4,})$", r"\1.\2", spelling)
 
 
-def warn_of_odd_values(column: Column, numbers: np.ndarray, where: Callable[[int], str]) -> None:
+def question_values(column: Column, numbers: np.ndarray, where: Callable[[int], str], may_refuse: bool) -> None:
     """A placeholder or a misspelt value would be a class or a group of its own, and most likely the worst.
 
     `numbers` holds each of the column's values as a number, or NaN.
     """
-    sizes = np.bincount(column.codes)
-    doubts = [*_placeholders(column, numbers), *_near_twins(column, sizes)]
-    for code, doubt in doubts:
-        first_row = where(int((column.codes == code).argmax()))
-        log.warning("%s: %r is %r in %d row(s), %s", first_row, column.name, column.values[code], sizes[code], doubt)
+    values, sizes = column.values, np.bincount(column.codes)
+
+    def named(code: int) -> str:
+        return f"{where(int((column.codes == code).argmax()))}: {column.name!r} is {values[code]!r}"
+
+    doubts, twins = dict(_placeholders(values, numbers)), _marked_twins(values, sizes)
+    for code, twin in islice(twins.items(), _MOST_NAMED):
+        # Among a few values, <=50K and <=50K. would quietly be two classes. Among many, such a pair is to be expected.
+        if may_refuse and len(values) <= MOST_JOINT_VALUES:
+            raise UserError(
+                f"{named(code)}, which is ambiguous: it differs from {values[twin]!r} only in punctuation or in the "
+                "width of its letters. If they are one, spell them alike or use label_map. If not, rename one."
+            )
+        doubts[code] = f"and {values[twin]!r} in {sizes[twin]}. They differ only in punctuation, but count as two."
+    words = [code for code, value in enumerate(values) if not re.search(r"\d", value) and code not in twins]
+    for code in words if len(words) <= _MOST_VALUES_COMPARED else ():
+        common = {values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
+        for twin in map(common.__getitem__, get_close_matches(values[code].casefold(), common, n=1, cutoff=0.74)):
+            doubts.setdefault(code, f"and {values[twin]!r} in {sizes[twin]}. Correct it if it is a typo.")
+    for code, doubt in doubts.items():
+        log.warning("%s in %d row(s), %s", named(code), sizes[code], doubt)
     if len(numbers) > 2 and ((numbers >= 0) & (numbers <= 1)).all():
         log.warning(
             "%r holds %d numbers from 0 to 1 (%s), and each counts as a value of its own. If they are shares of "
@@ -158,9 +174,9 @@ def warn_of_odd_values(column: Column, numbers: np.ndarray, where: Callable[[int
         )
 
 
-def _placeholders(column: Column, numbers: np.ndarray) -> Iterator[tuple[int, str]]:
+def _placeholders(values: Sequence[str], numbers: np.ndarray) -> Iterator[tuple[int, str]]:
     is_a_sign = sorted(numbers.tolist()) == [-1, 1]
-    for code, value in enumerate(column.values):
+    for code, value in enumerate(values):
         if value.casefold() in MISSING_AMONG_NUMBERS:
             yield code, "which counts as a value. If it means missing, empty those cells."
         elif value in _CODES_FOR_UNKNOWN and (numbers < 0).sum() == 1 and not is_a_sign:
@@ -168,43 +184,19 @@ def _placeholders(column: Column, numbers: np.ndarray) -> Iterator[tuple[int, st
             yield code, f"which counts as a value, but often means 'no label'. {remedy}"
 
 
-def check_twins(column: Column, where: Callable[[int], str]) -> None:
-    """Among a few values, <=50K and <=50K. would quietly be two classes. Among many, such a pair is to be expected."""
-    if len(column.values) <= MOST_JOINT_VALUES:
-        for code, twin in _marked_twins(column, np.bincount(column.codes)).items():
-            raise UserError(
-                f"{where(int((column.codes == code).argmax()))}: {column.name!r} is {column.values[code]!r}, which is "
-                f"ambiguous: it differs from {column.values[twin]!r} only in punctuation or in the width of its "
-                "letters. If they are one, spell them alike or merge them with label_map. If they are two, rename one."
-            )
-
-
-def _marked_twins(column: Column, sizes: np.ndarray) -> dict[int, int]:
+def _marked_twins(values: Sequence[str], sizes: np.ndarray) -> dict[int, int]:
     """For each value that is a commoner one but for marks, that one."""
     commonest: dict[str, int] = {}
     twins = {}
     for code in np.argsort(-sizes, kind="stable").tolist():
-        bare = _PUNCTUATION.sub("", unicodedata.normalize("NFKC", column.values[code]).casefold())
+        bare = _PUNCTUATION.sub("", unicodedata.normalize("NFKC", values[code]).casefold())
         if bare and commonest.setdefault(bare, code) != code:
             twins[code] = commonest[bare]
     return twins
 
 
-def _near_twins(column: Column, sizes: np.ndarray) -> Iterator[tuple[int, str]]:
-    def and_its_twin(twin: int, remedy: str) -> str:
-        return f"and {column.values[twin]!r} in {sizes[twin]}. These count as two values; {remedy}."
-
-    repeats = _marked_twins(column, sizes)
-    for code, twin in list(repeats.items())[:_MOST_NAMED]:
-        yield code, and_its_twin(twin, "they differ only in punctuation, so spell them alike if they are one")
-
-    words = [code for code, value in enumerate(column.values) if not re.search(r"\d", value) and code not in repeats]
-    if len(words) > _MOST_VALUES_COMPARED:
-        return
-    for code in words:
-        common = {column.values[c].casefold(): c for c in words if sizes[c] >= _TYPO_RARITY * sizes[code]}
-        for match in get_close_matches(column.values[code].casefold(), common, n=1, cutoff=0.74):
-            yield code, and_its_twin(common[match], "correct it if it is a typo")
+def truth_as_numbers(cells: pd.Series) -> pd.Series:
+    return cells.str.lower().replace(_TRUTH)
 
 
 def ambiguous_number(cells: pd.Series, separator: str) -> str | None:

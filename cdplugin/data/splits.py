@@ -137,7 +137,7 @@ def _comparable(table: Table, name: str) -> tuple[np.ndarray, bool]:
         return values_in(table, {"name": name, "kind": "vector"}), False
     is_missing, numbers = table.is_missing(name), table.numbers_or_nan(name)
     is_category = table.types.get(name) == "category" or not np.isfinite(numbers[~is_missing]).all()
-    values = pd.factorize(table.frame[name])[0] if is_category else numbers
+    values = pd.factorize(table.columns[name])[0] if is_category else numbers
     return np.where(is_missing, np.nan, values)[:, None], is_category
 
 

@@ -53,10 +53,8 @@ class TableDataset(AttributeDataset):
 
         if inputs.kind is FEATURES:
             inputs = replace(inputs, encoding=preparation.encoding(examples.uncut, inputs.columns, splits == "train"))
-        cells, kept = (
-            inputs.cells(examples.uncut) if inputs.encoding else examples.cells(),
-            np.flatnonzero(splits != ""),
-        )
+            examples = replace(examples, inputs=inputs)
+        cells, kept = examples.cells(), np.flatnonzero(splits != "")
         used, self._kind, self.preparation = rows.take(kept), inputs.kind, preparation
         super().__init__(
             [cells[row] for row in kept],
