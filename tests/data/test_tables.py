@@ -1,4 +1,4 @@
-"""Every form that people save a table in, through each of the reader's three users."""
+"""Every form that people save a table in, through each of the reader's users."""
 
 import csv
 import gzip
@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdplugin import UserError, audit, get_dataset
+from cdplugin import UserError, audit, fit, get_dataset, scan
 from cdplugin.data import text_files as text
+from cdplugin.data.formats import FORMATS, Format, Source
 from cdplugin.data.tables import Table
 from cdplugin.data.writing import protect, unprotect
-from tests.support import read_csv, shell, write_csv
+from tests.support import read_csv, review_rows, shell, write_csv
 
 TEXTS = ["None", "NA", "café “quoted”", 'says "hi", twice; ok', "two\nlines", "=1+1", "plain words here"]
 ROWS = [
@@ -111,7 +112,8 @@ def test_an_audit(name):
     assert found["acc_avg"] == sum((float(row["score"]) > 0.5) == (row["stars"] == "1") for row in ROWS) / 48
 
 
-@pytest.mark.parametrize("name", FORMS)
+# A spreadsheet saves it in one of these.
+@pytest.mark.parametrize("name", ["semicolons.csv", "utf16.txt", "windows.csv", "case-and-spaces.csv", "title.csv", "book.xlsx"])
 def test_a_worksheet(name):
     data = f"-d table --dataset_kwargs path={write_csv(ROWS)} text=body label=stars attribute=topic split=split"
     assert shell(f"cdplugin worksheet export sheet.csv {data} --context_model recorded --splits train val") == 0
@@ -121,6 +123,23 @@ def test_a_worksheet(name):
     editor = as_dataset("reviews.csv", editor="rewrites:rewrites.csv").editor
     for i, x in enumerate(TEXTS):
         assert editor.outcomes(x, assumed=i // 2 % 2, target=1 - i // 2 % 2) == ["née\nNone"]
+
+
+def test_a_new_format_is_one_entry_and_works_in_every_command(monkeypatch):
+    def open_tildes(path, reading, lacking):
+        header, *rows = (line.split("~") for line in path.read_text().splitlines())
+        return Source.of_rows(path, header, lambda: enumerate(rows, 2), reading)
+
+    monkeypatch.setitem(FORMATS, "tildes", Format((".tildes",), open_tildes))
+    frame = pd.DataFrame(review_rows())
+    Path("set").mkdir()
+    frame.to_csv("set/a.tildes", sep="~", index=False)
+    columns = {"text": "body", "label": "rating"}
+    run = fit("set/a.tildes", **columns, attribute="topic", model="bag_of_words", log_dir="logs")
+    assert scan("set", **columns)["candidates"][0]["name"] == scan(frame, **columns)["candidates"][0]["name"]
+    assert audit("set", label="rating", attribute="topic", pred="rating")["n"] == len(frame)
+    assert shell("cdplugin predict logs set/a.tildes --out out.csv") == 0
+    assert [row["pred"] for row in read_csv("out.csv")] == run.predict(frame)
 
 
 @given(

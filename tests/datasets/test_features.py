@@ -7,6 +7,9 @@ import pandas as pd
 import pytest
 
 from cdplugin import UserError, get_dataset, load_run
+from cdplugin.data import tables
+from cdplugin.data.spec import TableSpec
+from cdplugin.data.spellings import cell_text
 from tests.support import any_host, feature_frame, results, saved_probabilities, shell, train, train_in
 
 DATA = "--dataset_kwargs path=people.parquet features=* label=kind attribute=site"
@@ -63,12 +66,57 @@ def test_every_form_gives_the_frames_matrix(form):
     np.testing.assert_allclose(matrix(found), matrix(table(frame)), atol=1e-6)
 
 
+def typed_frame(n=60):
+    rng = np.random.default_rng(0)
+    times = pd.Series(pd.Timestamp("2020-01-01", tz="UTC") + pd.to_timedelta(rng.integers(10**8, size=n), "s"))
+    columns = {
+        "single": rng.normal(size=n).astype(np.float32),
+        "count": pd.array(rng.integers(9, size=n), "Int64"),
+        "flag": pd.array(rng.random(n) < 0.5, "boolean"),
+        "time": times,
+        "wait": times - times[1],
+        "town": pd.Categorical(rng.choice(["Ay", "Bee"], n)),
+        "shade": list(rng.normal(size=(n, 2)).astype(np.float32)),
+    }
+    frame = pd.DataFrame(columns)
+    for gap, name in enumerate(columns):
+        frame.loc[2 + gap, name] = None
+    return frame.assign(kind=np.arange(n) % 2, site=np.arange(n) // 2 % 2)
+
+
+@pytest.mark.parametrize("form", ["frame", "to_parquet", "to_feather"])
+def test_typed_columns_give_what_their_text_gives_without_becoming_text(form, monkeypatch):
+    frame = typed_frame()
+    spelt = frame.astype({"single": float}).assign(shade=[x if x is None else x.tolist() for x in frame.shade])
+    spelt.to_csv("rows.csv", index=False)
+    expected, spelt_out = matrix(table("rows.csv")), set()
+    if form != "frame":
+        getattr(frame, form)("rows")
+    monkeypatch.setattr(tables, "cell_text", lambda cell: spelt_out.add(text := cell_text(cell)) or text)
+    np.testing.assert_array_equal(matrix(table(frame if form == "frame" else "rows")), expected)
+    assert spelt_out <= {"", "Ay", "Bee", "True", "False", "0", "1"}  # the names of categories and classes
+
+
+def test_single_precision_with_gaps_keeps_the_numbers_that_stored_runs_have():
+    x = np.array([[0.1, np.nan], [0.7, 2]], np.float32)
+    of_array, of_frame = (TableSpec.of(data, label=np.arange(2)).path for data in (x, pd.DataFrame(x)))
+    assert tables.Table.read(of_array, ["features0"]).numbers("features0").tolist() == [0.1, 0.7]
+    assert tables.Table.read(of_frame, ["0"]).numbers("0").tolist() == x[:, 0].tolist()
+
+
+def test_files_whose_types_differ_make_one_column():
+    frame = feature_frame(100).drop(columns="shade")
+    frame[:80].to_parquet("a.parquet")
+    frame[80:].to_csv("b.csv", index=False)
+    np.testing.assert_array_equal(matrix(table("a.parquet", test_path="b.csv")), matrix(table(frame[:80], test_path=frame[80:])))
+
+
 @pytest.mark.parametrize(
     ("column", "cell", "phrase"),
     [
         ("height", "180 cm", "position 7: the feature 'height' looks numeric, but '180 cm'"),
         ("height", "1,200", "'1,200' is no plain number"),
-        ("height", np.inf, "position 7: 'height' is 'inf', not a number"),
+        ("height", np.inf, "position 7: 'height' is 'inf', which is no number"),
         ("shade", [1.0, 2.0], "position 7: 'shade' has 2 numbers, where 3"),
         ("shade", ["a", "b", "c"], "position 7: 'shade' is no vector of numbers"),
         ("shade", "[0.1 0.2 ... 0.3]", "cut short"),
