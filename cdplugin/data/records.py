@@ -13,7 +13,6 @@ from cdplugin.data.formats import Batch, Cells, Reading, Source, as_python, open
 from cdplugin.data.spellings import NUMBER, cell_text, folded, tidy, value_key
 from cdplugin.data.text_files import existing_file
 
-
 Wanted = str | tuple[str, ...]
 _NO_HEADER = (
     "If it has no header, add header=false (in audit and predict, --header false) and number the columns from 1."
@@ -156,5 +155,3 @@ def _inside(value: object, steps: Sequence[str]) -> object:
         else:
             return _ABSENT
     return value
-
-

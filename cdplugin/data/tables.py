@@ -101,6 +101,9 @@ class Table:
     def expand(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(match for name in names for match in self.matches[name]))
 
+    def origin(self, position: int) -> Origin:
+        return self.origins[position]
+
     def where(self, position: int) -> str:
         return f"{self.origins[position].name} {self.row_numbers[position]}"
 

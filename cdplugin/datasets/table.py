@@ -73,7 +73,7 @@ class TableDataset(AttributeDataset):
             self.notes["input_columns"] = list(inputs.columns)
         if inputs.encoding:
             self.notes["features"] = inputs.encoding.columns
-        self.notes["label_type"] = table.types.get(examples.labels.name)
+        self.notes["label_type"] = table.types.get(rows.label.name)
         if spec.label_map is not None:
             self.notes["dropped_by_label_map"] = examples.n_unmapped
 

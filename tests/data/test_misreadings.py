@@ -128,7 +128,7 @@ def test_only_the_wanted_columns_of_parquet_are_unpacked(monkeypatch):
 def test_a_parquet_row_is_blank_only_if_its_unread_cells_are_too():
     columns = {"y": [0, None, 1, None], "z": ["a", " ", "b", None], "note": [{"k": 1}, None, None, {"k": 2}]}
     pd.DataFrame(columns).to_parquet("a.parquet")
-    assert Table.read("a.parquet", ["y", "z"]).row_numbers == [1, 3, 4]
+    assert Table.read("a.parquet", ["y", "z"]).row_numbers.tolist() == [1, 3, 4]
 
 
 def test_memory_follows_the_rows_and_not_the_possible_groups():

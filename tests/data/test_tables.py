@@ -113,7 +113,9 @@ def test_an_audit(name):
 
 
 # A spreadsheet saves it in one of these.
-@pytest.mark.parametrize("name", ["semicolons.csv", "utf16.txt", "windows.csv", "case-and-spaces.csv", "title.csv", "book.xlsx"])
+@pytest.mark.parametrize(
+    "name", ["semicolons.csv", "utf16.txt", "windows.csv", "case-and-spaces.csv", "title.csv", "book.xlsx"]
+)
 def test_a_worksheet(name):
     data = f"-d table --dataset_kwargs path={write_csv(ROWS)} text=body label=stars attribute=topic split=split"
     assert shell(f"cdplugin worksheet export sheet.csv {data} --context_model recorded --splits train val") == 0

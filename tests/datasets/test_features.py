@@ -108,7 +108,9 @@ def test_files_whose_types_differ_make_one_column():
     frame = feature_frame(100).drop(columns="shade")
     frame[:80].to_parquet("a.parquet")
     frame[80:].to_csv("b.csv", index=False)
-    np.testing.assert_array_equal(matrix(table("a.parquet", test_path="b.csv")), matrix(table(frame[:80], test_path=frame[80:])))
+    np.testing.assert_array_equal(
+        matrix(table("a.parquet", test_path="b.csv")), matrix(table(frame[:80], test_path=frame[80:]))
+    )
 
 
 @pytest.mark.parametrize(

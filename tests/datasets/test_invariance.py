@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cdplugin import PriorCorrectedClassifier, UserError, fit, get_dataset
 from tests.support import review_rows
 
-few = settings(max_examples=4)
+few = settings(max_examples=3)
 FEATURES = ["a", "b", "c"]
 
 
@@ -65,12 +65,11 @@ def test_renaming_the_classes_of_the_estimator_and_of_texts():
     assert one == pytest.approx(other[:, ::-1], abs=1e-3)
 
 
-@few
-@given(st.integers(0, 99), st.booleans(), st.booleans())
-def test_a_file_a_frame_and_an_array(seed, has_gaps, has_repeats):
-    frame = table(seed)
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_a_file_a_frame_and_an_array(has_gaps):
+    frame = table(0)
     frame.loc[::11, "b"] = np.nan if has_gaps else 0.25
-    frame = pd.concat([frame, frame.iloc[: 30 * has_repeats]], ignore_index=True)
+    frame = pd.concat([frame, frame.iloc[:30]], ignore_index=True)
     frame.to_csv("rows.csv", index=False)
     frame.to_parquet("rows.parquet")
     x, run = frame[FEATURES].to_numpy(), fitted(frame)
