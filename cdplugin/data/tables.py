@@ -307,6 +307,8 @@ def _column(cells: Cells) -> pd.Series:
         if pa.types.is_dictionary(cells.type):
             cells = cells.dictionary_decode().dictionary_encode(null_encoding="encode")  # without unused values
             return _column(cells.dictionary).take(cells.indices.to_numpy())
+        if pa.types.is_floating(cells.type):
+            return pd.Series(cells.to_numpy(zero_copy_only=False), dtype=float)
         if pa.types.is_primitive(cells.type) or _are_vectors(cells.type):
             cells = pd.Series(pd.arrays.ArrowExtensionArray(cells))
     if isinstance(cells, pd.Series):

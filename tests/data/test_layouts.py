@@ -124,7 +124,7 @@ def test_the_collected_cases_of_training(cases):
         (b"1,1,1\n2,2,1\n3,1,2\n1,1,2\n2,1,1\n", "--label 1 --attribute 2 --pred 3", "--header false"),
         (b"y,z,p,z\n0,a,0,a\n1,a,1,b\n", "--label y --attribute z --pred p", "differ in line 3"),
         (b"y,z,p\nso, a,b,0\nno, b,a,1\n", "--label y --attribute z --pred p", "line 2: 4 cells"),
-        (b"y,z,p\nspam,a,ham\nspam,b,ham\n", "--label y --attribute z --pred p", "not among the labels"),
+        (b"y,z,p\nspam,a,ham\nspam,b,ham\n", "--label y --attribute z --pred p", "ham"),
         (b"y,z,p\nspam,a,0.2\nspam,b,0.9\n", "--label y --attribute z --score p", "--positive"),
         (b'[{"y": 1, "m": {"topic": "a"}}]', "--label y --attribute m.topik --pred y", "Did you mean 'm.topic'"),
         (

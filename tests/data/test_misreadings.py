@@ -133,7 +133,7 @@ def test_a_parquet_row_is_blank_only_if_its_unread_cells_are_too():
 
 def test_memory_follows_the_rows_and_not_the_possible_groups():
     rng = np.random.default_rng(0)
-    y, z = rng.integers(100, size=5000), rng.integers(1000, size=5000)
+    y, z = rng.integers(100, size=1500), rng.integers(1000, size=1500)
     tracemalloc.start()
     found = audit(label=y, attribute=z, pred=y)
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()

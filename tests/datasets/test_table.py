@@ -230,7 +230,7 @@ def test_predicting_a_dataframe_gives_an_answer_a_row():
         == run.predict(frame.to_dict("list"))
         == expected
     )
-    with pytest.raises(UserError, match="Pass the one with the texts"):
+    with pytest.raises(UserError, match="my body, my rating"):
         run.predict(frame.add_prefix("my "))
 
 

@@ -120,4 +120,8 @@ def _has_content(batch: pa.RecordBatch) -> np.ndarray:
             return pc.not_equal(pc.utf8_trim_whitespace(column), "").fill_null(False)
         return pc.invert(column.is_null(nan_is_null=True))
 
-    return np.any([filled(column).to_numpy(zero_copy_only=False) for column in batch.columns], axis=0)
+    found = np.zeros(len(batch), bool)
+    for column in batch.columns:
+        if not found.all():
+            found |= filled(column).to_numpy(zero_copy_only=False)
+    return found
