@@ -1,18 +1,16 @@
 """How often the 95% intervals hold the truth, by simulation: python benchmarks/intervals.py [--samples N]"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cdplugin.core.rows import Column, Rows
+from cdplugin.core.selection import Selection, mean_scores
 from cdplugin.data.writing import aligned
 from cdplugin.evaluation.intervals import intervals
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.reports.boards import Method, Pick
-from cdplugin.reports.selection import mean_score
-from cdplugin.reports.standings import gain_over
+from cdplugin.reports.estimates import gain_over
 
 WATERBIRDS = [[2255, 2255], [642, 642]]
 # Rows and true accuracy of each group, as [label][attribute value]. Equal accuracies mean no dependence.
@@ -87,21 +85,20 @@ def gains(sizes: Any, erm: Any, other: Any, n_seeds: int, redrawn: float, n_samp
     """How often a board's interval holds the true gain, and how often the gain gets a star."""
     rng, group = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
 
-    def method(name: str, accuracy: Any) -> Method:
-        chance, picks = np.broadcast_to(accuracy, len(sizes))[group], {}
+    def method(accuracy: Any) -> dict[int, Any]:
+        chance, by_seed = np.broadcast_to(accuracy, len(sizes))[group], {}
         usual = rng.random(len(group)) < chance
         for seed in range(n_seeds):
             is_right = np.where(rng.random(len(group)) < redrawn, rng.random(len(group)) < chance, usual)
             by_group = np.bincount(group, is_right) / sizes
             test = {"n": len(group), "acc_avg": is_right.mean(), "acc_wg": by_group.min()}
             test |= {"acc_by_group": dict(enumerate(by_group)), "count_by_group": dict(enumerate(sizes))}
-            results = {"best_epoch": 0, "splits": {"test": test}}
-            picks[seed] = Pick(Path(), results, entry={"epoch": 0}, val_score=(0, 0))
-        return Method(name, picks, {}, 1)
+            by_seed[seed] = test
+        return by_seed
 
     truth, found = np.min(other) - np.min(erm), []
     for _ in range(n_samples):
-        gain = gain_over(method("ERM", erm), method("other", other))
+        gain = gain_over(method(erm), method(other))
         found.append((gain.low <= truth <= gain.high, gain.excludes_zero))
     covered, starred = np.mean(found, axis=0)
     return covered, starred
@@ -114,22 +111,21 @@ def false_wins(has_counts: bool, n_samples: int) -> float:
     """
     rng, sizes = np.random.default_rng(0), np.ravel(WATERBIRDS) if has_counts else np.array([2000])
 
-    def run() -> Pick:
+    def run() -> tuple[float, Any]:
         accuracy = rng.normal(0.8, 0.03)
         by_group = rng.binomial(sizes, accuracy) / sizes
         test = {"acc_avg": by_group.mean(), "acc_wg": by_group.min(), "acc_by_group": dict(enumerate(by_group))}
         if has_counts:
             test |= {"n": sizes.sum(), "count_by_group": dict(enumerate(sizes))}
         on_validation = (rng.binomial(sizes // 5, accuracy) / (sizes // 5)).min()
-        results = {"best_epoch": 0, "splits": {"test": test}}
-        return Pick(Path(), results, entry={"epoch": 0}, val_score=(on_validation, 0))
+        return on_validation, test
 
     n_wins = 0
     for _ in range(n_samples):
-        methods = [Method("", {seed: run() for seed in range(3)}, {}, 1) for _ in range(7)]
-        n_wins += (
-            gain_over(methods[0], max(methods, key=lambda method: mean_score(method.picks)), len(methods) - 1).low > 0
-        )
+        methods = [[run() for _ in range(3)] for _ in range(7)]
+        best = Selection().best(methods, lambda runs: mean_scores((score, 0) for score, _ in runs))
+        erm, chosen = ({seed: test for seed, (_, test) in enumerate(runs)} for runs in (methods[0], best))
+        n_wins += gain_over(erm, chosen, len(methods) - 1).low > 0
     return n_wins / n_samples
 
 

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import re
 import shlex
-import shutil
 import sys
 import time
 from pathlib import Path
@@ -49,14 +48,6 @@ sys.addaudithook(refuse)
 def shell(command):
     name, *arguments = shlex.split(command)
     return {"run_expt.py": run_expt.main, "cdplugin": main.main}[name](arguments)
-
-
-def run_and_remove_the_data(arguments):
-    """For a sweep's worker, whose later runs then have only what it has kept."""
-    status = run_expt.main(arguments)
-    Path("reviews.csv").unlink(missing_ok=True)
-    shutil.rmtree("data", ignore_errors=True)
-    return status
 
 
 def blocks(page):

@@ -17,7 +17,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from cdplugin.sweeps.planning import read_sweep
+from cdplugin.sweeps.planning import Plan
 from tests import support
 from tests.support import ROOT, blocks, commands
 
@@ -274,7 +274,7 @@ def test_a_sweep_of_the_results_page_passes_its_check(file, real_data):
         Path("data/pacs64", name).touch()
     for data in real_data.iterdir():
         Path("data", data.name).symlink_to(data)
-    assert read_sweep(str(file), {}).jobs
+    assert Plan(str(file), {}).jobs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

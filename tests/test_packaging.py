@@ -77,7 +77,7 @@ def test_no_submodule_hides_a_public_name():
 @pytest.mark.slow
 def test_a_sweeps_worker_starts_without_wilds():
     """A run under --wilds_dir must import the checkout's."""
-    check = "import sys, cdplugin.sweeps.local_pool, cdplugin.cli.run_expt; print('wilds' in sys.modules)"
+    check = "import sys, cdplugin.sweeps.launchers, cdplugin.cli.run_expt; print('wilds' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 

@@ -12,6 +12,7 @@ import torch
 
 from cdplugin import load_run
 from cdplugin.core.patches import import_onnxruntime
+from cdplugin.predictors.run import prepared
 from tests.support import ROOT, TABLE, saved_probabilities, shell, train
 
 SMALL = "--model_kwargs n_buckets=64 --lr 0.1 --scheduler none"
@@ -57,7 +58,7 @@ def test_an_exact_head_on_features_and_its_export_predict_what_was_stored():
     run, rows = load_run("exact"), pd.read_csv("numbers.csv").iloc[ids]
     assert run.predict_proba(rows) == pytest.approx(saved, abs=1e-5)
     assert json.loads(Path("exported/preprocessing.json").read_text())["columns"] == run.results["data"]["features"]
-    features = np.array(list(run.inputs.from_python(rows)))
+    features = np.array(list(prepared(rows, run.inputs)))
     (logits,) = import_onnxruntime().InferenceSession("exported/model.onnx").run(None, {"features": features})
     assert (logits.argmax(axis=1) == saved.argmax(axis=1)).all()
 
