@@ -122,7 +122,7 @@ def with_defaults_of(stored: RunConfig, config: RunConfig) -> RunConfig:
         if not option:
             if flag not in config.typed and not (flag == "solver" and config.typed.keys() & SGD_FLAGS):
                 kept[flag] = getattr(stored, flag)
-        elif option not in config.typed.get(flag, {}) and option not in config.given_options(flag):
+        elif not config.is_typed(flag, option) and option not in config.given_options(flag):
             kept.setdefault(flag, dict(getattr(config, flag)))[option] = getattr(stored, flag)[option]
     return replace(config, **kept)
 

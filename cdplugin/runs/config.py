@@ -167,6 +167,9 @@ class RunConfig:
         """What a reader calls the model."""
         return f"frozen {self.model}" if self.freeze_featurizer else self.model
 
+    def is_typed(self, flag: str, option: str) -> bool:
+        return isinstance(options := self.typed.get(flag), Mapping) and option in options
+
     def given_options(self, flag: str) -> dict[str, Any]:
         """Those of a flag such as dataset_kwargs that no default chose."""
         return {name: value for name, value in getattr(self, flag).items() if f"{flag}.{name}" not in self.defaulted}
@@ -174,7 +177,7 @@ class RunConfig:
     @classmethod
     def from_stored(cls, stored: Options, typed: Options | None = None) -> "RunConfig":
         """From run.json's `config`, or a checkout's settings."""
-        known = {name: value for name, value in stored.items() if name in _TYPES}
+        known: dict[str, Any] = {name: value for name, value in stored.items() if name in _TYPES}
         others = {name: value for name, value in stored.items() if name not in _TYPES}
         return cls(**known, checkout_flags=others, typed=typed or {})
 

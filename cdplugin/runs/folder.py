@@ -112,7 +112,7 @@ class RunFolder:
             )
         inputs = [config.dataset_kwargs.get(option) for option in PATH_OPTIONS]
         for name in (*inputs, config.checkout_flags.get("pretrained_model_path")):
-            if name and Path(name).expanduser().resolve() in map(Path.resolve, own):
+            if name and Path(str(name)).expanduser().resolve() in map(Path.resolve, own):
                 raise UserError(f"This run would replace its own input, {name}. Choose another --log_dir.")
 
     def _targets(self, splits: Collection[str]) -> Iterator[Path]:

@@ -85,7 +85,7 @@ def with_every_option(config: RunConfig, has_our_algorithm: bool = True) -> RunC
             defaulted += [f"{flag}.{option}" for option in resolved[flag] if option not in getattr(config, flag)]
     for name, flag_kind in FLAGS.items():
         if name in ("optimizer_kwargs", "scheduler_kwargs"):
-            defaulted += [f"{name}.{key}" for key in getattr(config, name) if key not in config.typed.get(name, {})]
+            defaulted += [f"{name}.{key}" for key in getattr(config, name) if not config.is_typed(name, key)]
         elif flag_kind.shapes_result and flag_kind.kind is not dict and name not in config.typed:
             defaulted.append(name)
     return replace(config, defaulted=tuple(defaulted), **resolved)
