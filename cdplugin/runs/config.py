@@ -143,8 +143,8 @@ class RunConfig:
     @property
     def data_name(self) -> str:
         """What a reader calls the dataset."""
-        path = self.dataset_kwargs.get("path") if self.dataset == "table" else None
-        return (path and PurePath(path).name) or self.dataset
+        path = self.dataset_kwargs.get("path", "") if self.dataset == "table" else ""
+        return PurePath(str(path)).name or self.dataset
 
     @property
     def algorithm_name(self) -> str:
@@ -154,7 +154,7 @@ class RunConfig:
     @property
     def algorithm_version(self) -> str:
         """What tells one user's class from another of its name, or from itself before an edit."""
-        return self.code.get("algorithm") or self.algorithm_code or self.algorithm
+        return str(self.code.get("algorithm") or self.algorithm_code or self.algorithm)
 
     @property
     def method_name(self) -> str:
