@@ -51,7 +51,7 @@ class Records:
         index = _index(self.source.header)
         for number, wanted in enumerate((*required, *optional)):
             if not self._match(wanted, index) and number < len(required):
-                raise self._unknown(wanted, hint)
+                raise self._unknown(wanted, hint, may_lack_header=reading.has_header and self.source is not path)
 
     @property
     def names(self) -> list[str]:
@@ -106,9 +106,9 @@ class Records:
         self.matches[key] = list(names.values())
         return bool(found)
 
-    def _unknown(self, wanted: Wanted, hint: str) -> UserError:
+    def _unknown(self, wanted: Wanted, hint: str, may_lack_header: bool) -> UserError:
         key, header = wanted if isinstance(wanted, str) else wanted[0], self.source.header
-        if self._reading.has_header and (key.isdigit() or any(NUMBER.fullmatch(cell.strip()) for cell in header)):
+        if may_lack_header and (key.isdigit() or any(NUMBER.fullmatch(cell.strip()) for cell in header)):
             hint = f"{_NO_HEADER} {hint}"
         return unknown("column", key, filter(None, map(tidy, header)), f"These are in {self.source.name}. {hint}")
 

@@ -27,11 +27,11 @@ class TableSpec:
     """The options of the dataset `table`, as docs/datasets.md lists them, and an audit's `score` and `pred`."""
 
     path: str | pd.DataFrame
-    label: str | None = None
-    attribute: str | None = None
     text: str | None = None
     image: str | None = None
     features: str | None = None
+    label: str | None = None
+    attribute: str | None = None
     attribute_words: str | None = None
     attribute_path: str | None = None
     continuous: str | None = None

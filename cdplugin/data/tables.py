@@ -101,9 +101,6 @@ class Table:
     def expand(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(match for name in names for match in self.matches[name]))
 
-    def origin(self, position: int) -> Origin:
-        return self.origins[position]
-
     def where(self, position: int) -> str:
         return f"{self.origins[position].name} {self.row_numbers[position]}"
 
@@ -305,8 +302,8 @@ def _column(cells: Cells) -> pd.Series:
     """As a table holds it. Only texts and objects are looked at one by one."""
     if isinstance(cells, pa.Array):
         if pa.types.is_dictionary(cells.type):
-            cells = cells.dictionary_decode().dictionary_encode(null_encoding="encode")  # without unused values
-            return _column(cells.dictionary).take(cells.indices.to_numpy())
+            used = cells.indices.dictionary_encode(null_encoding="encode")  # the dictionary may be a whole file's
+            return _column(cells.dictionary.take(used.dictionary)).take(used.indices.to_numpy())
         if pa.types.is_floating(cells.type):
             return pd.Series(cells.to_numpy(zero_copy_only=False), dtype=float)
         if pa.types.is_primitive(cells.type) or _are_vectors(cells.type):

@@ -328,6 +328,15 @@ def test_a_workbooks_control_characters_are_spelt_out():
     assert (found.texts("body"), found.texts("y")) == (["one\ntwo", "size_x1024_"], ["a", "a"])
 
 
+def test_the_texts_and_categories_that_polars_saves():
+    views = pa.array(["a", None, "b"], pa.string_view())
+    data = pa.table({"body": views, "y": pa.DictionaryArray.from_arrays([2, None, 0], views)})
+    with pa.ipc.new_file("a.arrow", data.schema) as writer:
+        writer.write_table(data)
+    found = Table.read("a.arrow", ["body", "y"])
+    assert (found.texts("body"), found.texts("y")) == (["a", "b"], ["b", "a"])
+
+
 def test_the_size_limit_holds_for_arrow(monkeypatch):
     monkeypatch.setattr(text, "FREE_UNPACKED_BYTES", 2**20)
     pd.DataFrame({"body": ["a" * 10_000] * 1000, "y": 1}).to_feather("a.feather", compression="zstd")

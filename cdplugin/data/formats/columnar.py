@@ -76,7 +76,7 @@ class ColumnarFile:
         # As a dictionary, a value that is repeated is held once, so its size is known before it is spelt out.
         # But that dictionary keeps every value that it has met, which does not suit a long column of distinct ones.
         distinct = {chunk.path_in_schema for chunk in chunks if _is_long_and_distinct(chunk)}
-        strings = {field.name for field in self.schema if _is_text(field.type) or pa.types.is_binary(field.type)}
+        strings = {field.name for field in self.schema if _are_strings(field.type)}
         file = pq.ParquetFile(self.path, read_dictionary=list(strings - distinct), buffer_size=2**20, pre_buffer=False)
         return file.iter_batches(BATCH_ROWS, columns=names)
 
@@ -86,13 +86,14 @@ class ColumnarFile:
             reader = self._open_arrow(file, options=pa.ipc.IpcReadOptions(included_fields=fields))
             for batch in map(reader.get_batch, range(reader.num_record_batches)) if self._is_feather else reader:
                 batch.validate(full=True)
+                batch = pa.record_batch(list(map(_without_views, batch.columns)), batch.schema.names)
                 yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError):
+        except (pa.ArrowException, OSError, TypeError):  # the last from pandas' own types
             message = f"{self.path} is a damaged or gzipped Parquet or Arrow file. Save it again, without gzip."
             raise UserError(message) from None
 
@@ -102,12 +103,24 @@ def _is_long_and_distinct(chunk: pq.ColumnChunkMetaData) -> bool:
     return chunk.total_uncompressed_size > _LONG_CHUNK_BYTES and 2 * in_dictionary < chunk.total_compressed_size
 
 
+def _without_views(column: pa.Array) -> pa.Array:
+    """Polars saves texts as views, from which Arrow cannot take rows."""
+    if pa.types.is_dictionary(column.type):
+        values = _without_views(column.dictionary)
+        return pa.DictionaryArray.from_arrays(column.indices, values, ordered=column.type.ordered)
+    return column.cast(pa.large_string()) if str(column.type) == "string_view" else column
+
+
 def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
+def _are_strings(kind: pa.DataType) -> bool:
+    return _is_text(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
 def _spelt_out_size(column: pa.Array) -> int:
-    if not pa.types.is_dictionary(column.type) or pa.types.is_primitive(column.type.value_type):
+    if not pa.types.is_dictionary(column.type) or not _are_strings(column.type.value_type):
         return column.nbytes
     return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
 
