@@ -19,7 +19,7 @@ from cdplugin.data.spellings import cell_text
 
 IN_MEMORY = "<DataFrame>"  # what a run stores as the path of such data
 _INPUTS = ("text", "image", "features")
-COLUMN_OPTIONS = (*_INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts")
+_COLUMNS = (*_INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts", "score", "pred")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,7 +60,7 @@ class TableSpec:
     def of(cls, data: object, **arguments: Any) -> Self:
         """From Python's arguments, of which None is not given. An array among them becomes a column of `path`."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        columns = {name: given.pop(name) for name in (*COLUMN_OPTIONS, "score", "pred") if name in given}
+        columns = {name: given.pop(name) for name in _COLUMNS if name in given}
         given |= _with_names(data, columns)
         if isinstance(label_map := given.get("label_map"), Mapping):
             given["label_map"] = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
