@@ -181,7 +181,7 @@ def test_wildss_augmentations_give_our_model_its_own_size_and_scale():
     transformers.ViTModel(transformers.ViTConfig(image_size=384, patch_size=64, **sizes)).save_pretrained("vit")
     transformers.ViTImageProcessor(size=384).save_pretrained("vit")
     check = """
-from cdplugin.models.huggingface_images import ImageClassifier
+from cdplugin.models.huggingface import ImageClassifier
 forward = ImageClassifier.forward
 def checked(self, batch):
     assert len(batch) == 1 or (batch[:, 2] - (90 / 127.5 - 1)).abs().max() < 0.05  # every image's blue
