@@ -1,8 +1,8 @@
 """What tells one dataset's content from another's, so that runs on different data are never taken for one."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +24,6 @@ class DataIdentity(NamedTuple):
         if dataset.stored_images is None or isinstance(unflipped(dataset), AttributeDataset):
             return cls(fingerprint(dataset))
         return cls(fingerprint(dataset), dataset.stored_images.digest())
-
-    def matches(self, record: Mapping[str, Any]) -> bool:
-        """Whether a run's run.json describes this data, as far as it tells."""
-        return record["fingerprint"] == self.fingerprint and record.get("images") in (None, self.images)
 
 
 def fingerprint(dataset: Dataset) -> str:

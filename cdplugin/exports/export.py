@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from safetensors import SafetensorError
@@ -88,7 +88,3 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
         base = f"base_model: {model}\n" if is_from_hub else ""
         blocks.insert(0, f"---\nlibrary_name: transformers\npipeline_tag: {task}\n{base}---")
     return "\n\n".join(blocks)
-
-
-def export_run(run: Any, out: Path, to: ExportFormat) -> None:
-    export_model(run.model, RunRecord.read(run.log_dir), run.log_dir, out, to)

@@ -10,12 +10,7 @@ from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.kinds import IMAGE, TEXT
-from cdplugin.models.spec import DEFAULT_LENGTH as DEFAULT_LENGTH
-from cdplugin.models.spec import ModelSpec as ModelSpec
-from cdplugin.models.spec import TrainedSpec as TrainedSpec
-from cdplugin.models.spec import preprocessing_of as preprocessing_of
-from cdplugin.models.tokens import Preprocess as Preprocess
-from cdplugin.models.tokens import to_device
+from cdplugin.models.tokens import Preprocess, to_device
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm

@@ -226,7 +226,3 @@ def _input_of(example: dict[str, Any], spec: ModelSpec, run_folder: Path) -> Any
     if len(sides) != 1 + is_pair or not 0 < max(map(len, sides)) < _CUT_AT:
         return None
     return sides if is_pair else text
-
-
-def model_to_restore(spec: Any, options: Any, is_frozen: bool, weights: Any, device: Any, run_folder: Any) -> Any:
-    return restored_model(spec, options, weights, device, run_folder)

@@ -85,9 +85,3 @@ def _needs(size: tuple[int, ...], other: tuple[int, ...], build: Callable[[], An
     blanks = [torch.empty(3, *shape, device="meta") for shape in (other, size)]
     refusals = [size_refusal(ImageClassifier(network, lambda _, blank=blank: blank)) for blank in blanks]
     return refusals[0] is not None and refusals[1] is None
-
-
-def use_own_processor(model: Any, folder: Any) -> None:
-    from transformers import AutoImageProcessor
-
-    model.preprocess, model.reads_blue_first = OwnProcessor(AutoImageProcessor.from_pretrained(folder)), False

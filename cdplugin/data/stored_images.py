@@ -1,1 +1,0 @@
-from cdplugin.data.images import StoredImages as StoredImages
