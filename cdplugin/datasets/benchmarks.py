@@ -1,12 +1,15 @@
 """WILDS's own dataset classes, with an attribute named and a download that works."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from wilds.datasets.wilds_dataset import WILDSDataset
 
 from cdplugin.core.errors import UserError, unknown
@@ -14,11 +17,12 @@ from cdplugin.core.options import Count
 from cdplugin.core.patches import object_strings
 from cdplugin.core.rows import Column, Rows
 from cdplugin.data.downloads import Remote, fetch
+from cdplugin.data.formats.delimited import ROW_NAME
 from cdplugin.data.images import StoredImages, load_as_wilds_does
 from cdplugin.data.kinds import TEXT_DEFAULTS
 from cdplugin.data.masks import MaskedImages, masks_in_folder
 from cdplugin.data.spellings import split_names
-from cdplugin.datasets import celeba_text
+from cdplugin.data.tables import Table
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.editors.backgrounds import BackgroundEditor
 
@@ -30,7 +34,8 @@ _CLASSES = {  # the class, and a file that shows the data is there
     "amazon": ("AmazonDataset", "reviews.csv"),
 }
 _WATERBIRDS_ARCHIVE = "waterbird_complete95_forest2water2"
-_IMAGE_FOLDERS = {"waterbirds": "", "celebA": celeba_text.IMAGES}
+_CELEBA_IMAGES = "img_align_celeba"
+_IMAGE_FOLDERS = {"waterbirds": "", "celebA": _CELEBA_IMAGES}
 MIRRORS = {
     "waterbirds": [
         Remote(f"https://nlp.stanford.edu/data/dro/{_WATERBIRDS_ARCHIVE}.tar.gz", f"{_WATERBIRDS_ARCHIVE}.tar.gz")
@@ -117,9 +122,9 @@ def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme:
 
 
 def _loaded(name: str, root_dir: str, download: bool, version: str | None, split_scheme: str) -> WILDSDataset:
-    if name == "celebA" and not local_bundle(name, root_dir) and (text := celeba_text.original_folder(root_dir)):
-        folder = celeba_text.parent_of_images(text)
-        with celeba_text.as_csv_files(text) as tables:
+    if name == "celebA" and not local_bundle(name, root_dir) and (text := _celeba_in_text_files(root_dir)):
+        folder = _parent_of_celebas_images(text)
+        with _celeba_as_csv_files(text) as tables:
             dataset = _built_in(tables, _wilds_class(name), version, split_scheme)
         dataset._data_dir = str(folder)
     else:
@@ -130,6 +135,43 @@ def _loaded(name: str, root_dir: str, download: bool, version: str | None, split
         paths = [os.path.join(folder, _IMAGE_FOLDERS[name], file) for file in dataset._input_array]
         dataset.stored_images = StoredImages(paths, load_as_wilds_does, root_dir)
     return dataset
+
+
+def _celeba_in_text_files(root_dir: str) -> Path | None:
+    """The folder of CelebA as its authors publish it."""
+    root = Path(root_dir)
+    folders = (root / name for name in ("celebA_v1.0", "celeba", "celebA", "CelebA", "."))
+    return next((folder for folder in folders if _celeba_file(folder, "Anno", "list_attr_celeba.txt").is_file()), None)
+
+
+def _parent_of_celebas_images(folder: Path) -> Path:
+    images = _celeba_file(folder, "Img", _CELEBA_IMAGES)
+    if not images.is_dir():
+        raise UserError(f"{folder} has no folder {_CELEBA_IMAGES}. Unpack {_CELEBA_IMAGES}.zip there.")
+    return images if (images / _CELEBA_IMAGES).is_dir() else images.parent  # some programs unpack it into itself
+
+
+@contextmanager
+def _celeba_as_csv_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder with the two tables as WILDS has them."""
+    used = ["Blond_Hair", "Male"]
+    attributes = Table.read(_celeba_file(folder, "Anno", "list_attr_celeba.txt"), [(ROW_NAME, "image_id"), *used])
+    partition_file = _celeba_file(folder, "Eval", "list_eval_partition.txt")
+    partition = Table.read(partition_file, ["1", "2"], has_header=False)
+    split_of = dict(zip(partition.texts("1"), partition.numbers("2").astype(int).tolist(), strict=True))
+    names = attributes.texts(ROW_NAME)
+    if absent := [name for name in names if name not in split_of]:
+        raise UserError(f"{partition_file} gives no split for {absent[0]}. Fetch it again.")
+    with TemporaryDirectory() as scratch:
+        flags = {name: attributes.numbers(name).astype(int) for name in used}
+        pd.DataFrame({"image_id": names, **flags}).to_csv(f"{scratch}/list_attr_celeba.csv", index=False)
+        pd.DataFrame({"partition": [split_of[name] for name in names]}).to_csv(f"{scratch}/list_eval_partition.csv")
+        yield Path(scratch)
+
+
+def _celeba_file(folder: Path, subfolder: str, name: str) -> Path:
+    """The authors sort the files into three folders, and torchvision keeps them in one."""
+    return folder / subfolder / name if (folder / subfolder / name).exists() else folder / name
 
 
 def _benchmark(name: str, description: str, default_attribute: str, **defaults: Any) -> Any:

@@ -10,8 +10,7 @@ from torch import nn
 from cdplugin.core.errors import UserError
 from cdplugin.models.base import Classifier
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.huggingface import encoder_class
-from cdplugin.models.huggingface_images import ImageClassifier
+from cdplugin.models.huggingface import ImageClassifier, encoder_class
 from cdplugin.models.huggingface_text import TextClassifier, Tokenize
 from cdplugin.models.pooled import PooledClassifier
 from cdplugin.models.spec import ModelSpec

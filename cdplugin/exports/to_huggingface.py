@@ -13,7 +13,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.writing import write_json, write_text
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
 from cdplugin.models.building import library_settings
-from cdplugin.models.huggingface_images import ImageClassifier
+from cdplugin.models.huggingface import ImageClassifier
 from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
 from cdplugin.models.pooled import PooledClassifier

@@ -1,21 +1,25 @@
-"""Hugging Face checkpoints: the network with its weights, for text and for images."""
+"""Hugging Face checkpoints: the network with its weights, and how it reads images. Texts have their own file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import isqrt
 from typing import Any
 
+import torch
+from PIL import Image
 from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn import functional as F
 
 from cdplugin.core.errors import UserError, first_line, unknown
 from cdplugin.models.base import Classifier
-from cdplugin.models.checkpoints import Checkpoint
+from cdplugin.models.checkpoints import Checkpoint, merge_adapter
 from cdplugin.models.family import Family, Settings, match_head, refuse_random_weights
-from cdplugin.models.huggingface_images import ImageClassifier, OwnProcessor, with_processors_pixels
 from cdplugin.models.huggingface_text import text_classifier
-from cdplugin.models.lora import merge_adapter
-from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.pixels import ImagePreprocess, size_refusal, with_pixels
 from cdplugin.models.sentence_embedding import SentenceModel, is_sentence_model
-from cdplugin.models.spec import DEFAULT_LENGTH, ModelSpec
+from cdplugin.models.spec import DEFAULT_LENGTH, POOLED, ModelSpec
+from cdplugin.models.tokens import Preprocess
 
 # By model type, the class that gives an image's embedding. The first also read texts, and have a classifier.
 _IMAGE_TOWERS = {
@@ -53,7 +57,7 @@ class HuggingFace(Family[Checkpoint]):
                 return spec
             with _reading(spec):
                 config = self._config(spec, settings)
-                return with_processors_pixels(
+                return _with_processors_pixels(
                     spec, config, self._processor(), lambda: self._network(spec, config, pretrained=False)[0]
                 )
         if spec.is_frozen and spec.pooling in (None, "sentence_embedding") and is_sentence_model(self.source):
@@ -84,7 +88,7 @@ class HuggingFace(Family[Checkpoint]):
             if spec.pooling != "plain" or absent:
                 return None
             if spec.modality == "image":
-                return ImageClassifier(network, OwnProcessor(self._processor()))
+                return ImageClassifier(network, _OwnProcessor(self._processor()))
             return self._classifier(spec, config, network, packed=True)
 
     def _config(self, spec: ModelSpec, settings: Settings) -> Any:
@@ -189,3 +193,75 @@ def _reading(spec: ModelSpec) -> Iterator[None]:
         raise
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise UserError(f"The model {spec.name} cannot classify {spec.modality}: {first_line(error)}") from None
+
+
+class ImageClassifier(Classifier):
+    """Gives the network its pixels in the order of colours that it was trained on."""
+
+    def __init__(self, network: Any, preprocess: Any, reads_blue_first: bool = False) -> None:
+        super().__init__(network, preprocess)
+        config = (network.encoder if network.config.model_type == POOLED else network).config
+        self.reads_blue_first, self.is_naflex = reads_blue_first, config.model_type.startswith("siglip2")
+        self._vision_config = getattr(config, "vision_config", config)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        if self.is_naflex:
+            return self.network(**_patches(batch, self._vision_config.patch_size)).logits
+        return self.network(pixel_values=batch.flip(1) if self.reads_blue_first else batch).logits
+
+
+def _patches(batch: Tensor, side: int) -> dict[str, Tensor]:
+    """NaFlex takes an image as a row of patches, with their layout."""
+    if batch.dim() == 3:  # from its own processor
+        patches, shapes = batch[:, 1:], batch[:, 0, :2].long()
+    else:
+        n_rows, n_columns = batch.shape[2] // side, batch.shape[3] // side
+        blocks = batch.reshape(-1, 3, n_rows, side, n_columns, side)
+        patches = blocks.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+        shapes = torch.tensor([[n_rows, n_columns]], device=batch.device).expand(len(batch), 2)
+    mask = torch.arange(patches.shape[1], device=batch.device) < shapes.prod(dim=1, keepdim=True)
+    return {"pixel_values": patches, "pixel_attention_mask": mask.int(), "spatial_shapes": shapes}
+
+
+class _OwnProcessor(Preprocess):
+    """A checkpoint's image processor, which resizes and crops as it does in a `transformers.pipeline`."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def __call__(self, x: Image.Image) -> Tensor:
+        prepared = self._processor(images=x, return_tensors="pt")
+        pixels = prepared["pixel_values"][0]
+        if "spatial_shapes" not in prepared:
+            return pixels
+        return torch.cat([F.pad(prepared["spatial_shapes"], (0, pixels.shape[1] - 2)), pixels])  # NaFlex's layout first
+
+
+def _with_processors_pixels(spec: ModelSpec, config: Any, processor: Any, build: Callable[[], Any]) -> ModelSpec:
+    """`build` gives the network, whose weights do not matter."""
+    if spec.image_size_from == "config":
+        return with_pixels(spec, (getattr(config, "image_size", 224),) * 2, processor.image_mean, processor.image_std)
+    if hasattr(processor, "max_num_patches"):  # NaFlex, whose patches make up a square here
+        side = processor.patch_size * isqrt(processor.max_num_patches)
+        return with_pixels(spec, (side, side), processor.image_mean, processor.image_std)
+    stated = getattr(getattr(config, "vision_config", config), "image_size", None) or 224
+    stated = (stated, stated) if isinstance(stated, int) else tuple(stated)
+    # Processors state their steps in many ways, so see what this one makes of a black and a white image.
+    probes = [Image.new("RGB", stated[::-1], color) for color in ("black", "white")]
+    black, white = processor(images=probes, return_tensors="pt")["pixel_values"].double()
+    height, width = size = tuple(black.shape[-2:])
+    black, white = black[:, height // 2, width // 2], white[:, height // 2, width // 2]
+    std = 1 / (white - black)
+    if size != stated and _needs(stated, size, build):  # saved with another model's processor
+        size = stated
+    blue_first = bool(getattr(processor, "do_flip_channel_order", False))
+    return with_pixels(spec, size, (-black * std).tolist(), std.tolist(), blue_first)
+
+
+def _needs(size: tuple[int, ...], other: tuple[int, ...], build: Callable[[], Any]) -> bool:
+    """Whether the network reads images of that size, but not of the other."""
+    with torch.device("meta"):
+        network = build()
+    blanks = [torch.empty(3, *shape, device="meta") for shape in (other, size)]
+    refusals = [size_refusal(ImageClassifier(network, lambda _, blank=blank: blank)) for blank in blanks]
+    return refusals[0] is not None and refusals[1] is None

@@ -109,7 +109,7 @@ def test_a_size_that_the_model_cannot_read_and_resized_positions_are_refused(tin
 @pytest.mark.skipif(not os.environ.get("WATERBIRDS_ROOT"), reason="set WATERBIRDS_ROOT to a --root_dir with Waterbirds")
 @pytest.mark.slow
 def test_dinov2_on_the_real_waterbirds(monkeypatch):
-    from cdplugin.models.huggingface_images import ImageClassifier
+    from cdplugin.models.huggingface import ImageClassifier
 
     Path("data").mkdir()
     for folder in Path(os.environ["WATERBIRDS_ROOT"]).glob("waterbird*"):
