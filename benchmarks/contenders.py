@@ -42,7 +42,7 @@ def ours(flags: list[str], options: Case, pause: Pause, algorithm: str = "ERM") 
     from cdplugin.datasets.interface import splits_of
     from cdplugin.hosts.builtin.learner import Learner
     from cdplugin.hosts.builtin.runner import dataset_of
-    from cdplugin.models.tokens import to_device
+    from cdplugin.models.preprocessing import to_device
     from cdplugin.runs.settings import resolve
     from cdplugin.training.processes import Processes
     from cdplugin.training.run import TrainingRun

@@ -22,7 +22,7 @@ from .fits.estimator import worst_group_scorer as worst_group_scorer
 from .fits.fit import fit as fit
 from .hosts.trainer import PriorCorrectedTrainer as PriorCorrectedTrainer
 from .hosts.wilds.launch import register as register
-from .models.base import Classifier as Classifier
+from .models.classifier import Classifier as Classifier
 from .models.spec import ModelSpec as ModelSpec
 from .predictors.run import load_run as load_run
 from .scans.scan import scan as scan

@@ -17,7 +17,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from tests import support
 from tests.support import ROOT, blocks, commands
 

@@ -26,13 +26,12 @@ from cdplugin.data.records import Records
 from cdplugin.data.spec import TableSpec, named_columns
 from cdplugin.data.stored import RESULTS, SCHEMA, read_versioned_json
 from cdplugin.evaluation.copies import Copies
-from cdplugin.evaluation.prediction_files import has_pairs_within_flipped, post_hoc_offsets, read_predictions
-from cdplugin.evaluation.predictions import Predictions
+from cdplugin.evaluation.predictions import Predictions, has_pairs_within_flipped, post_hoc_offsets, read_predictions
 from cdplugin.evaluation.summary import Summary, details, group_name, summarise
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import NO_LABELS, matched_answers
 from cdplugin.predictors.given import GivenPredictions, score_column, with_class_names
-from cdplugin.runs.next_command import training_command
+from cdplugin.runs.flags import training_command
 from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from cdplugin.core.options import TOGGLE
 from cdplugin.core.rows import Rows
 from cdplugin.data.examples import Examples
 from cdplugin.data.kinds import IMAGE
-from cdplugin.data.masks import MaskedImages, masks_of_table
+from cdplugin.editors.backgrounds import MaskedImages, masks_of_table
 from cdplugin.editors.base import EditorLike, Edits, edits_of
 from cdplugin.editors.names import audited_editor, editor_for
 from cdplugin.evaluation.copies import Copies

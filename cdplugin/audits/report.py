@@ -10,7 +10,7 @@ from cdplugin.data.writing import write_output
 from cdplugin.editors.names import EDITORS
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable, shown
 from cdplugin.pages.html import Pieces, highlighted, rendered
-from cdplugin.pages.markup import Cell, ReportTable, as_text
+from cdplugin.pages.tables import Cell, ReportTable, as_text
 
 _FLIPS_PRINTED, _WIDEST_LINE = 2, 300
 _MARGIN, _MARGIN_ON_A_PAGE = 6, 25  # words beside an edit

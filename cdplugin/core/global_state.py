@@ -1,4 +1,4 @@
-"""What a run changes in its process, and puts back so that a notebook can go on."""
+"""What a run changes in its process and puts back, and what a sweep's worker keeps for the next run."""
 
 import atexit
 import csv
@@ -7,10 +7,10 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import torch
@@ -94,3 +94,39 @@ def settings_for_training(device: "torch.device") -> Iterator[None]:
                 stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
                 setattr(torch.backends.cudnn, name, value)
         yield
+
+
+Loaded = TypeVar("Loaded")
+_kept: dict[str, tuple[object, Any, list[logging.LogRecord]]] | None = None  # by kind: a key, its value and its logs
+
+
+def start_reusing() -> None:
+    """For a sweep's worker. In any other process nothing is kept from one run for the next."""
+    global _kept
+    _kept = {}
+
+
+def reused(kind: str, key: object, load: Callable[[], Loaded]) -> Loaded:
+    """`load()`, or the latest of this kind if its key is the same. Either way the run logs and draws the same."""
+    if _kept is None:
+        return load()
+    if kind in _kept and _kept[kind][0] == key:
+        _, value, records = _kept[kind]
+        for record in records:
+            logging.getLogger("cdplugin").handle(record)
+        return value
+    _kept.pop(kind, None)  # first, so that two are never in memory together
+    before = _shared_state()
+    with recorded_logs() as records:
+        value = load()
+    if _shared_state() == before:  # or else it depends on the run's seed, or on a path that ends with the run
+        _kept[kind] = key, value, records
+    return value
+
+
+def _shared_state() -> tuple[object, ...]:
+    import numpy as np
+    import torch
+
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position, torch.get_rng_state().tolist(), [*sys.path]

@@ -20,11 +20,10 @@ from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.formats.delimited import ROW_NAME
 from cdplugin.data.images import StoredImages, load_as_wilds_does
 from cdplugin.data.kinds import TEXT_DEFAULTS
-from cdplugin.data.masks import MaskedImages, masks_in_folder
 from cdplugin.data.spellings import split_names
 from cdplugin.data.tables import Table
 from cdplugin.datasets.interface import Dataset, split_rows
-from cdplugin.editors.backgrounds import BackgroundEditor
+from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages, masks_in_folder
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
 _CLASSES = {  # the class, and a file that shows the data is there

@@ -15,14 +15,13 @@ from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column, Rows
 from cdplugin.data.examples import Examples, no_attribute
 from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR
-from cdplugin.data.masks import MaskedImages, masks_of_table
 from cdplugin.data.spec import TABLE_OPTIONS, TableSpec
 from cdplugin.data.spellings import folded
 from cdplugin.data.tables import Table
 from cdplugin.data.words import has_any
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.editors.backgrounds import BackgroundEditor
+from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages, masks_of_table
 from cdplugin.editors.rewrites import pair_editor
 
 log = logging.getLogger(__name__)

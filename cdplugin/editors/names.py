@@ -10,8 +10,7 @@ from cdplugin.core.options import TOGGLE
 from cdplugin.core.rows import Column, Rows
 from cdplugin.core.user_code import import_from_file_or_module, import_named
 from cdplugin.data.kinds import IMAGE, TEXT, InputKind
-from cdplugin.data.masks import MaskedImages
-from cdplugin.editors.backgrounds import BackgroundEditor
+from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages
 from cdplugin.editors.base import Editor, EditorLike, as_editor
 from cdplugin.editors.rewrites import RewriteTable
 from cdplugin.editors.simple import ColorEditor, SuffixEditor, WordToggle

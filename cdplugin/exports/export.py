@@ -17,10 +17,10 @@ from cdplugin.evaluation.readable import figure_rows, notes_on
 from cdplugin.exports.plain import PlainModel
 from cdplugin.exports.to_huggingface import write_huggingface
 from cdplugin.exports.to_onnx import write_onnx
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.huggingface import quietly
 from cdplugin.models.spec import ModelSpec
-from cdplugin.pages.markup import markdown_text
+from cdplugin.pages.tables import markdown_text
 from cdplugin.runs.record import RunRecord
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.huggingface import ImageClassifier, encoder_class
 from cdplugin.models.huggingface_text import TextClassifier, Tokenize

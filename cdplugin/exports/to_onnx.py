@@ -18,8 +18,8 @@ from cdplugin.data.writing import write_json
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
 from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.preprocessing import Tokens
 from cdplugin.models.small import HashedWords, Vectors
-from cdplugin.models.tokens import Tokens
 
 _USAGE = """```python
 import json

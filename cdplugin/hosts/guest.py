@@ -16,11 +16,10 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import checked_options, declared_ranges, is_whole, options_of, with_defaults
 from cdplugin.data.stored import FORMAT, HARNESS_RECORD
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.runs.run_log import recorded_warnings
-from cdplugin.runs.upgrade.settings import harness_record
-from cdplugin.training.hooks import HOOKS, overrides, requires_of
-from cdplugin.training.requirements import checked_algorithm
+from cdplugin.runs.upgrade import harness_record
+from cdplugin.training.requirements import HOOKS, checked_algorithm, overrides, requires_of
 from cdplugin.training.step import Step
 
 # By the requirement or the hook that no harness can serve.

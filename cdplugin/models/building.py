@@ -11,8 +11,8 @@ import torch
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import checked_with_common, options_of
-from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint, checkpoint_of, places
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.family import Family, Settings
 from cdplugin.models.hub import commit_of
 from cdplugin.models.huggingface import HuggingFace

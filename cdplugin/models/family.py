@@ -10,8 +10,8 @@ from torch import nn
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.data.spellings import class_name, value_key
-from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.spec import ModelSpec
 
 Source = TypeVar("Source", bound=Checkpoint | str)  # a model's files, or the bare name of an image model in a library

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.kinds import InputKind
 from cdplugin.data.writing import atomic
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
+from cdplugin.models.preprocessing import to_device
 from cdplugin.models.spec import ModelSpec
-from cdplugin.models.tokens import to_device
 
 _ROWS_WORTH_AN_EXPORT = 128  # exporting ResNet-50 takes about as long as these save
 _CACHE_FORMAT = 2

@@ -18,15 +18,15 @@ from tqdm import tqdm
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
-from cdplugin.core.reuse import reused
+from cdplugin.core.global_state import reused
 from cdplugin.data.images import DeferredImage, StoredImages
 from cdplugin.data.kinds import IMAGE, KINDS
 from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
-from cdplugin.models.base import Classifier
 from cdplugin.models.building import ModelOptions, build_model, located, pinned
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
+from cdplugin.models.preprocessing import Preprocess
 from cdplugin.models.spec import ModelSpec, TrainedSpec
-from cdplugin.models.tokens import Preprocess
 
 _Keyed = list[tuple[Any, Any]]  # inputs or their row numbers, each after its key. An unread file's key may be None.
 _ROUNDING = 0.02  # of a standardised feature or of a logit, with room for another device and for bf16

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cdplugin.core.errors import UserError, first_line, unknown
-from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint, merge_adapter
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.family import Family, Settings, match_head, refuse_random_weights
 from cdplugin.models.huggingface_text import text_classifier
 from cdplugin.models.pixels import ImagePreprocess, size_refusal, with_pixels
+from cdplugin.models.preprocessing import Preprocess
 from cdplugin.models.sentence_embedding import SentenceModel, is_sentence_model
 from cdplugin.models.spec import DEFAULT_LENGTH, POOLED, ModelSpec
-from cdplugin.models.tokens import Preprocess
 
 # By model type, the class that gives an image's embedding. The first also read texts, and have a classifier.
 _IMAGE_TOWERS = {

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.packed import can_pack, packed_logits
+from cdplugin.models.preprocessing import PAD, SEGMENT, TextPreprocess, Tokens
 from cdplugin.models.spec import NO_LIMIT, POOLED, ModelSpec
-from cdplugin.models.tokens import PAD, SEGMENT, TextPreprocess, Tokens
 
 # Not cuDNN's, which builds a plan for every new length.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

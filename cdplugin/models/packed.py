@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cdplugin.core.devices import sent
-from cdplugin.models.tokens import Tokens
+from cdplugin.models.preprocessing import Tokens
 
 _LEAST_BUCKET_FILL = 0.8
 _SHORT = 32  # below this length, another bucket costs more than its padding

@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from cdplugin.core.errors import UserError, first_line
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
+from cdplugin.models.preprocessing import Preprocess
 from cdplugin.models.spec import ModelSpec
-from cdplugin.models.tokens import Preprocess
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Scale = Sequence[float] | None  # for each colour

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Probability
 from cdplugin.data.words import BAG_PATTERN
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.pixels import ImagePreprocess
+from cdplugin.models.preprocessing import PAD, Preprocess, TextPreprocess, Tokens
 from cdplugin.models.spec import ModelSpec
-from cdplugin.models.tokens import PAD, Preprocess, TextPreprocess, Tokens
 
 _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
 _OF_NUMBERS = {**_RECIPE, "optimizer": "AdamW", "weight_decay": 0.01}

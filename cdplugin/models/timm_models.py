@@ -6,8 +6,8 @@ from safetensors import SafetensorError
 from torch import nn
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.family import Family, Settings, match_head
 from cdplugin.models.pixels import ConvolutionalClassifier, ImagePreprocess, with_pixels
 from cdplugin.models.spec import ModelSpec

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.base import Classifier
 from cdplugin.models.checkpoints import Checkpoint
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.family import Family, Settings, refuse_random_weights
 from cdplugin.models.pixels import ConvolutionalClassifier, ImagePreprocess, with_pixels
 from cdplugin.models.spec import ModelSpec

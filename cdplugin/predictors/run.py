@@ -28,7 +28,7 @@ from cdplugin.data.spec import as_array, one_column, order_conflict
 from cdplugin.data.spellings import cell_text, code_of
 from cdplugin.data.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, SETTINGS, read_versioned_json
 from cdplugin.data.tables import Table
-from cdplugin.evaluation.prediction_files import post_hoc_offsets
+from cdplugin.evaluation.predictions import post_hoc_offsets
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable
 from cdplugin.models.frozen import restored_model
 from cdplugin.predictors.base import Answers, Predictor

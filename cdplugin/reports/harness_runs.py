@@ -20,7 +20,7 @@ from cdplugin.data.stored import HARNESS_RECORD, start_of
 from cdplugin.evaluation.summary import Summary
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.record import Epoch, RunRecord
-from cdplugin.runs.upgrade.settings import harness_record
+from cdplugin.runs.upgrade import harness_record
 
 Line = dict[str, Any]  # of the file of results, to which the script adds one at each checkpoint
 NOT_FINISHED = "Not finished: still running, or cut off."

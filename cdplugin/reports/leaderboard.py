@@ -7,7 +7,7 @@ import numpy as np
 
 from cdplugin.data.writing import csv_text
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES
-from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.pages.tables import Cell, ReportTable
 from cdplugin.reports.boards import Board
 from cdplugin.reports.collection import Unfinished
 from cdplugin.reports.estimates import Estimate

@@ -19,7 +19,7 @@ from cdplugin.reports.collection import Run
 from cdplugin.reports.estimates import BySeed, Estimate, estimate_of
 from cdplugin.runs.comparing import flattened, result_settings
 from cdplugin.runs.flags import CHECKOUT_ONLY
-from cdplugin.runs.label_use import in_words, reads_attribute
+from cdplugin.runs.record import in_words, reads_attribute
 
 METRICS = ("acc_avg", "acc_wg", "corr_within_y", "flip_rate", "ece")
 FURTHER_METRICS = ("corr_within_y_debiased", *OFFICIAL_FIGURES, "wilds_acc_wg", "ece_scaled")  # only some runs have

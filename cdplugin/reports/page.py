@@ -20,7 +20,7 @@ from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_vers
 from cdplugin.evaluation.metrics import N_BINS
 from cdplugin.evaluation.summary import single_value
 from cdplugin.pages.html import highlighted, rendered
-from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.pages.tables import Cell, ReportTable
 from cdplugin.reports.boards import Board
 from cdplugin.reports.methods import Method
 

@@ -12,7 +12,7 @@ import numpy as np
 from cdplugin.core.grouping import grouped
 from cdplugin.core.options import RULES
 from cdplugin.evaluation.summary import flat
-from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.pages.tables import Cell, ReportTable
 from cdplugin.reports.boards import Board, boards_of
 from cdplugin.reports.collection import Run
 from cdplugin.reports.estimates import Estimate

@@ -9,7 +9,7 @@ from pathlib import Path
 from cdplugin.core.errors import UserError, for_terminal
 from cdplugin.core.options import RULES
 from cdplugin.data.writing import claim_outputs, write_output
-from cdplugin.pages.markup import ReportTable, as_latex, as_markdown, as_text, markdown_text
+from cdplugin.pages.tables import ReportTable, as_latex, as_markdown, as_text, markdown_text
 from cdplugin.reports.boards import boards_of
 from cdplugin.reports.collection import collect
 from cdplugin.reports.leaderboard import as_csv, definitions_for, leaderboard, unfinished_table

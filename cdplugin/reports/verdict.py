@@ -12,7 +12,7 @@ from cdplugin.core.errors import listing, printable
 from cdplugin.core.grouping import grouped
 from cdplugin.data.stored import PREDICTIONS, epoch_files
 from cdplugin.evaluation.readable import left_out_note
-from cdplugin.pages.markup import Verdict
+from cdplugin.pages.tables import Verdict
 from cdplugin.reports.boards import Board
 from cdplugin.reports.collection import Run
 from cdplugin.reports.estimates import differences, gain_over

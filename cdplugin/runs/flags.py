@@ -5,6 +5,7 @@ This module imports nothing heavy, so --help answers at once.
 
 import argparse
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, fields
 from difflib import get_close_matches
@@ -12,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+
+import regex
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import as_word, convert, plain
@@ -189,3 +192,14 @@ def arguments_of(flags: Mapping[str, object]) -> list[str]:
         else:
             arguments.append(f"--{name}={as_word(value)}")
     return arguments
+
+
+def training_command(cue: str, options: Mapping[str, object], flags: Mapping[str, object]) -> str:
+    """`options` are those of `table`, and `flags` choose the algorithm and the model. Its folder is a new one."""
+    folder = base = "logs/without_" + (regex.sub(r"\W+", "_", cue).strip("_")[:40] or "cue")
+    number = 1
+    while os.path.lexists(folder):
+        number += 1
+        folder = f"{base}_{number}"
+    run = {**flags, "dataset": "table", "dataset_kwargs": options, "log_dir": folder}
+    return shlex.join(["run_expt.py", *arguments_of(run)])

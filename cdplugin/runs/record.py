@@ -1,6 +1,6 @@
 """What a run stores, with its types: run.json from its start, and results.json once it has finished."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, Self
@@ -15,8 +15,32 @@ from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.evaluation.summary import Summary
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.label_use import reads_attribute
 from cdplugin.runs.upgrade import upgrade
+
+# Any other metric is taken to read the attribute.
+_WITHOUT_ATTRIBUTE = ("acc_avg", "acc_wc", "ece", "log_loss", "auroc", "F1-macro_all", "recall-macro_all")
+# Each requirement of an algorithm, with what it costs a user. Features cost nothing; `Step` checks the model for them.
+COSTS = {
+    "features": (),
+    "train_attribute": ("attribute labels",),
+    "val_attribute": ("attribute labels", "validation data"),
+    "editor": ("an editor",),
+}
+
+
+def costs_of(requires: Collection[str]) -> list[str]:
+    return [word for name, costs in COSTS.items() if name in requires for word in costs]
+
+
+def reads_attribute(metric: str | None) -> bool:
+    return metric is not None and metric not in _WITHOUT_ATTRIBUTE
+
+
+def in_words(used: Mapping[str, int]) -> str:
+    """Empty if none was used."""
+    parts = [f"{used[split]:,} {name}" for split, name in (("train", "training"), ("val", "validation")) if used[split]]
+    return f"attribute labels ({', '.join(parts)})" if parts else ""
+
 
 # Any package may add a metric, so a summary is only checked for being a dict.
 Scores = dict[str, Annotated[Summary, GetPydanticSchema(lambda _, schema_of: schema_of(dict))]]

@@ -1,7 +1,8 @@
-"""From logits to metrics. Both hosts score through this."""
+"""From logits to metrics, and from each epoch's metrics to the best. Both hosts score through this."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -10,15 +11,16 @@ import torch
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.rows import Rows
+from cdplugin.core.selection import Selection
 from cdplugin.datasets.base import FLIPPED, AttributeDataset
-from cdplugin.datasets.edited_rows import EditedMetadata
-from cdplugin.datasets.flipped import FlippedTest, unflipped
+from cdplugin.datasets.flipped import EditedMetadata, FlippedTest, unflipped
 from cdplugin.datasets.inferred import as_given, is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
 from cdplugin.evaluation.metrics import acc_wc, marks_of
 from cdplugin.evaluation.predictions import Predictions
 from cdplugin.evaluation.summary import Summary, flat, summarise, with_figures
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.record import Epoch, L2Search
 
 Logits = Mapping[str, np.ndarray]  # by split, in dataset order
 log = logging.getLogger(__name__)
@@ -138,3 +140,46 @@ def _evaluated_splits(splits: list[str], config: RunConfig) -> list[str]:
     wanted = splits if config.evaluate_all_splits else ["val", "val" + FLIPPED, *(config.eval_splits or [])]
     wanted = [*wanted, *(split.removesuffix(FLIPPED) for split in wanted)]  # flip rate needs both halves
     return [split for split in splits if split in wanted and split != "train"]
+
+
+@dataclass
+class History:
+    """Every finished epoch's scores, and the logits of the best and the latest."""
+
+    epochs: list[Epoch] = field(default_factory=list)
+    best_epoch: int = -1
+    best_logits: dict[str, torch.Tensor] = field(default_factory=dict)
+    last_logits: dict[str, torch.Tensor] = field(default_factory=dict)
+    train_seconds: float = 0.0
+    l2: L2Search | None = None
+    requires: list[str] = field(default_factory=list)  # the algorithm's, with what it was seen to read
+
+    @property
+    def best_score(self) -> float:
+        score = self.epochs[self.best_epoch]["val_score"]
+        return np.nan if score is None else score
+
+    def would_be_best(self, validation: Summary, config: RunConfig) -> bool:
+        if not self.epochs:
+            return True
+        rank, best = Selection(config.val_metric_decreasing).rank, self.epochs[self.best_epoch]["splits"]["val"]
+        return rank(flat(validation)[config.val_metric], validation["acc_avg"]) > rank(self.best_score, best["acc_avg"])
+
+    def add(self, summaries: dict[str, Summary], logits: Logits, config: RunConfig) -> bool:
+        """Whether this epoch is the best so far."""
+        is_best, score = self.would_be_best(summaries["val"], config), flat(summaries["val"])[config.val_metric]
+        self.epochs.append({"epoch": len(self.epochs), "val_score": score, "splits": summaries})
+        self.last_logits = {split: torch.from_numpy(values) for split, values in logits.items()}
+        if is_best:
+            self.best_epoch, self.best_logits = len(self.epochs) - 1, self.last_logits
+        return is_best
+
+    def note_requires(self, requires: Collection[str]) -> None:
+        self.requires = sorted({*self.requires, *requires})
+
+    def log_tie(self, metric: str) -> None:
+        if len(self.epochs) > 1 and all(entry["val_score"] == self.best_score for entry in self.epochs):
+            log.warning(
+                f"Validation {metric} is the same in every epoch, as happens when a group is tiny or is never learned. "
+                "The tie goes to the highest average accuracy, and then to the earliest epoch."
+            )

@@ -9,7 +9,7 @@ from cdplugin.core.options import TOGGLE
 from cdplugin.data.words import spans_of
 from cdplugin.data.writing import aligned, write_output
 from cdplugin.pages.html import Pieces, rendered
-from cdplugin.pages.markup import Cell, ReportTable
+from cdplugin.pages.tables import Cell, ReportTable
 from cdplugin.scans.candidates import Candidate, Example, Share
 
 PAGE = "scan.html"

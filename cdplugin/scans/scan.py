@@ -28,7 +28,7 @@ from cdplugin.models.spec import ModelSpec
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import matched_answers
 from cdplugin.predictors.kinds import predictor_for
-from cdplugin.runs.next_command import training_command
+from cdplugin.runs.flags import training_command
 from cdplugin.scans.candidates import Suggestion, candidates
 from cdplugin.scans.cues import Cues, Matrix, ScannedRows, cluster_cues, column_cues, text_cues
 from cdplugin.scans.report import PAGE, Scan, write_page

@@ -148,7 +148,7 @@ def _work(pipe: Connection, gpu: str | None, n_threads: int) -> None:
     from threadpoolctl import threadpool_limits
 
     from cdplugin.core.devices import keep_freed_memory
-    from cdplugin.core.reuse import start_reusing
+    from cdplugin.core.global_state import start_reusing
 
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu

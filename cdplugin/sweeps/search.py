@@ -14,8 +14,7 @@ from cdplugin.core.exact_head import L2_PATH
 from cdplugin.core.options import Range, declared_ranges, is_range, is_whole, options_of
 from cdplugin.runs.comparing import flattened, result_settings
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, SGD_FLAGS
-from cdplugin.runs.settings import implied_flags
-from cdplugin.runs.solvers import has_linear_head
+from cdplugin.runs.settings import has_linear_head, implied_flags
 from cdplugin.sweeps.jobs import Flags, checkout_algorithms, config_of
 
 Ranges = dict[str, Range]  # by setting: a flag, or one of its options, as in algorithm_kwargs.tau

@@ -24,7 +24,7 @@ from cdplugin.runs.settings import check_idle_flags
 from cdplugin.runs.upgrade import preparation_from
 from cdplugin.sweeps.jobs import Job
 from cdplugin.sweeps.launchers import SECONDS_TO_SAVE, LocalPool, Slurm, arguments_for
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from cdplugin.sweeps.stored_runs import StoredRuns, data_key
 from cdplugin.training.training_set import describe
 

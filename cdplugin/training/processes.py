@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cdplugin.core.devices import chosen_device
 from cdplugin.core.errors import RunStopped, UserError
-from cdplugin.runs.solvers import is_launched
+from cdplugin.runs.settings import is_launched
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

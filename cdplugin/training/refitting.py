@@ -11,9 +11,9 @@ from torch import Tensor
 from cdplugin.algorithms.base import Algorithm, HeldOut
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.datasets.interface import Dataset
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.runs.folder import RunFolder
-from cdplugin.training.hooks import TRAIN, VAL, own_hook, use_of
+from cdplugin.training.requirements import TRAIN, VAL, own_hook, use_of
 
 Head = dict[str, Tensor]  # the last layer's entries of the model's state dict
 _SOURCES = {

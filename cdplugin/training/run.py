@@ -19,26 +19,23 @@ from cdplugin.data.stored import CHECKPOINT, FORMAT, RESULTS, STAGE_OUTPUTS, STA
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset, Splits, find_input_kind
 from cdplugin.evaluation.predictions import Predictions
-from cdplugin.models.base import Classifier
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.flags import arguments_of
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.history import History
-from cdplugin.runs.label_use import costs_of
 from cdplugin.runs.ownership import is_stage, run_files
-from cdplugin.runs.record import RunRecord
+from cdplugin.runs.record import RunRecord, costs_of
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
-from cdplugin.runs.scoring import Scorer
+from cdplugin.runs.scoring import History, Scorer
 from cdplugin.runs.settings import check_idle_flags
 from cdplugin.runs.upgrade import history_of
 from cdplugin.runs.weights import load_tensors, save_tensors
 from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
-from cdplugin.training.hooks import TRAIN, VAL, own_hook, requires_of, use_of
 from cdplugin.training.processes import Processes
 from cdplugin.training.refitting import rows_to_refit_on
-from cdplugin.training.requirements import build_algorithm
+from cdplugin.training.requirements import TRAIN, VAL, build_algorithm, own_hook, requires_of, use_of
 from cdplugin.training.step import Step, Visitor
 from cdplugin.training.training_set import Grouper, Subsample, describe, training_summary
 

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from cdplugin.algorithms.base import Algorithm, Batch, Outputs, TrainingSummary
 from cdplugin.core.errors import UserError
 from cdplugin.editors.base import Example
-from cdplugin.models.base import Classifier, tolerate_single_rows
-from cdplugin.training.hooks import edits_inputs, overrides, own_hook, use_of
+from cdplugin.models.classifier import Classifier, tolerate_single_rows
+from cdplugin.training.requirements import edits_inputs, overrides, own_hook, use_of
 
 _ROWS_WATCHED = 32
 log = logging.getLogger(__name__)

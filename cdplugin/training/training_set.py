@@ -14,7 +14,7 @@ from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.inferred import InferredDataset, is_test, tested_dataset
 from cdplugin.datasets.interface import Dataset, Splits
 from cdplugin.runs.config import RunConfig
-from cdplugin.training.hooks import own_hook
+from cdplugin.training.requirements import own_hook
 
 # isort: split
 from wilds.common.grouper import CombinatorialGrouper as Grouper  # only now, since our datasets package patches wilds

@@ -16,7 +16,7 @@ from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.algorithms.subg import SUBG
 from cdplugin.cli.run_expt import parse_flags
 from cdplugin.core.patches import average_over_groups
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from tests import support
 from tests.algorithms.test_prior_corrected import COUNTS, optimum_seeing_only_z
 from tests.support import TABLE, assert_same_run, from_counts, predicted, summary_of, train, whole_batch

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import cdplugin
 from cdplugin import Algorithm, Classifier, Outputs
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from cdplugin.training.step import Step
 from tests import support
 from tests.support import ROOT, TABLE, summary_of, train, whole_batch

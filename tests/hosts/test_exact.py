@@ -18,7 +18,7 @@ from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.algorithms.reweighted import Reweighted
 from cdplugin.core.exact_head import L2_PATH, fit_path
 from cdplugin.hosts.builtin.loop import Loop
-from cdplugin.runs.solvers import obstacle_to_exact
+from cdplugin.runs.settings import obstacle_to_exact
 from tests import support
 from tests.support import TABLE, shell, summary_of, train, whole_batch
 

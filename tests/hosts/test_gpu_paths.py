@@ -14,7 +14,7 @@ from cdplugin.core.devices import best_device, chosen_device
 from cdplugin.hosts.builtin.learner import Learner
 from cdplugin.hosts.builtin.optimization import Optimization
 from cdplugin.models.building import build_model
-from cdplugin.models.tokens import to_device
+from cdplugin.models.preprocessing import to_device
 from cdplugin.runs.config import RunConfig
 from tests.support import summary_of, train, whole_batch
 

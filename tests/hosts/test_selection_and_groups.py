@@ -6,7 +6,7 @@ import pytest
 
 from cdplugin import Algorithm, AttributeDataset, audit
 from cdplugin.algorithms.cda import FullCDA
-from cdplugin.datasets.edited_rows import EditedMetadata
+from cdplugin.datasets.flipped import EditedMetadata
 from cdplugin.evaluation.readable import readable
 from cdplugin.hosts.wilds.run import Steering
 from tests import support

@@ -14,7 +14,7 @@ import torch
 
 from cdplugin.hosts.builtin import loop
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.history import History
+from cdplugin.runs.scoring import History
 from tests.support import (
     TABLE,
     assert_same_run,

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdplugin.core.options import Range
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from tests import support
 from tests.support import review_rows, shell, write_csv
 

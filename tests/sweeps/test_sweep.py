@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from cdplugin import UserError, load_run
-from cdplugin.sweeps.planning import Plan
+from cdplugin.sweeps.plan import Plan
 from tests import support
 from tests.support import assert_same_run, review_rows, shell, train, wait_for, write_amazon, write_csv
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cdplugin.core import reuse
+from cdplugin.core import global_state as reuse
 from cdplugin.sweeps.launchers import LocalPool
 from tests import support
 from tests.support import assert_same_run, shell, train

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from cdplugin import load_run
-from cdplugin.training.hooks import AttributeUse
+from cdplugin.training.requirements import AttributeUse
 from tests import support
 from tests.support import METHODS, ROOT, TABLE, any_host, assert_same_run, checkouts, results, train, train_in
 

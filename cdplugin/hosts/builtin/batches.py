@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from cdplugin.algorithms.base import TrainingSummary
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import seeded
-from cdplugin.datasets.edited_rows import EditedGroups
+from cdplugin.datasets.flipped import EditedGroups
 from cdplugin.datasets.interface import Dataset
 from cdplugin.editors.base import Example
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.tokens import Preprocess, batches_by_length
+from cdplugin.models.preprocessing import Preprocess, batches_by_length
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.run import TrainingRun
 

@@ -22,7 +22,7 @@ from cdplugin.core.exact_head import L2_PATH, Fit, fit_path
 from cdplugin.core.global_state import seed_torch
 from cdplugin.core.selection import Selection
 from cdplugin.data.stored import FEATURE_CACHE
-from cdplugin.datasets.edited_rows import EditedGroups
+from cdplugin.datasets.flipped import EditedGroups
 from cdplugin.datasets.interface import Splits
 from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.hosts.builtin.batches import (
@@ -35,14 +35,13 @@ from cdplugin.hosts.builtin.batches import (
     epoch_batches,
 )
 from cdplugin.hosts.builtin.optimization import Optimization
-from cdplugin.models.base import Classifier
 from cdplugin.models.building import build_model, pinned
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import FrozenFeatures, linear_head
+from cdplugin.models.preprocessing import to_device
 from cdplugin.models.spec import ModelSpec
-from cdplugin.models.tokens import to_device
 from cdplugin.runs.record import L2Trial
-from cdplugin.training.hooks import edits_inputs
-from cdplugin.training.requirements import model_spec
+from cdplugin.training.requirements import edits_inputs, model_spec
 from cdplugin.training.run import TrainingRun
 from cdplugin.training.training_set import Grouper, groupby_fields
 

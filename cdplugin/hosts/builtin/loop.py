@@ -24,7 +24,7 @@ from cdplugin.hosts.builtin.batches import SIGNALS
 from cdplugin.hosts.builtin.learner import Learner, Seen
 from cdplugin.hosts.builtin.logs import Logs
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.history import History
+from cdplugin.runs.scoring import History
 from cdplugin.runs.upgrade import seen_of
 from cdplugin.runs.weights import (
     check_whole,

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from cdplugin.core.errors import UserError
-from cdplugin.core.global_state import seeded, settings_for_training
-from cdplugin.core.reuse import reused
+from cdplugin.core.global_state import reused, seeded, settings_for_training
 from cdplugin.data.stored import CHECKPOINT, RESULTS, epoch_files
 from cdplugin.datasets.interface import Dataset, Splits, splits_of
 from cdplugin.datasets.loading import load_dataset

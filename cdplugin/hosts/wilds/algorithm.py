@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader
 from cdplugin.algorithms.base import Batch
 from cdplugin.core.errors import RunStopped, UserError
 from cdplugin.datasets.base import FLIPPED, AttributeDataset, WILDSSubset
-from cdplugin.datasets.edited_rows import EditedMetadata
+from cdplugin.datasets.flipped import EditedMetadata
 from cdplugin.datasets.interface import find_input_kind
 from cdplugin.editors.base import Example
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, flat
-from cdplugin.models.base import Classifier, tolerate_single_rows
+from cdplugin.models.classifier import Classifier, tolerate_single_rows
 from cdplugin.training.refitting import Head, head_of, put_head, refitted_head
 from cdplugin.training.run import TrainingRun
 from cdplugin.training.step import Visitor

@@ -23,8 +23,8 @@ from cdplugin.datasets.interface import Dataset, find_input_kind
 from cdplugin.datasets.loading import with_counterfactuals
 from cdplugin.datasets.preparation import Preparation
 from cdplugin.hosts.wilds.settings import config_of, is_our_model
-from cdplugin.models.base import Classifier
 from cdplugin.models.building import as_begun, build_model, pinned
+from cdplugin.models.classifier import Classifier
 from cdplugin.models.hub import commit_of, model_folder
 from cdplugin.models.pixels import ImagePreprocess, fitted_scale
 from cdplugin.models.spec import ModelSpec

@@ -14,8 +14,7 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError, import_extra
 from cdplugin.core.options import checked_options
 from cdplugin.data.spellings import split_names
-from cdplugin.datasets.entries import DatasetEntry
-from cdplugin.datasets.loading import checked_dataset_options
+from cdplugin.datasets.loading import DatasetEntry, checked_dataset_options
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
 from cdplugin.runs.config import RunConfig

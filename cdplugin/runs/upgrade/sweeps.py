@@ -10,8 +10,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.runs.comparing import flattened
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.upgrade import upgrade
-from cdplugin.runs.upgrade.settings import resolved_settings
+from cdplugin.runs.upgrade import resolved_settings, upgrade
 
 _OPTIONS = ("dataset_kwargs", "algorithm_kwargs", "model_kwargs")
 _NAMING_THE_RUN = ("dataset", "algorithm", "model", "freeze_featurizer", "split_scheme", "attribute_labels")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.kinds import IMAGE, TEXT
-from cdplugin.models.tokens import Preprocess, to_device
+from cdplugin.models.preprocessing import Preprocess, to_device
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm

@@ -99,6 +99,3 @@ class Plan:
 def _has_own_labels(flags: Flags) -> bool:
     """Each seed draws its own few labels. What another seed's labels chose is more than it may know."""
     return str(flags.get("attribute_labels")).isdecimal()
-
-
-read_sweep = Plan
