@@ -24,7 +24,7 @@ from cdplugin.data.examples import Examples
 from cdplugin.data.kinds import TEXT, TEXT_PAIR
 from cdplugin.data.records import Records
 from cdplugin.data.spec import TableSpec, named_columns
-from cdplugin.data.stored import RESULTS, SCHEMA, read_versioned_json
+from cdplugin.data.stored import RESULTS, SCHEMA
 from cdplugin.evaluation.copies import Copies
 from cdplugin.evaluation.predictions import Predictions, has_pairs_within_flipped, post_hoc_offsets, read_predictions
 from cdplugin.evaluation.summary import Summary, details, group_name, summarise
@@ -260,5 +260,5 @@ def audit_run_files(
     pairs = joined if len(paths) > 1 or len(joined.flips().first_row) else None
     found = {name: _summary(split, pairs if name == last else None, temperature) for name, split in splits.items()}
     if pairs and pairs.example is None and results.is_file():  # only that says what was edited
-        found[last] = cast(Audit, with_flip_rate_of_editable_rows(found[last], last, read_versioned_json(results)))
+        found[last] = cast(Audit, with_flip_rate_of_editable_rows(found[last], last, results))
     return found

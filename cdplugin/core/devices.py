@@ -8,12 +8,19 @@ import torch
 
 from cdplugin.core.errors import UserError
 
+_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
 
 def best_device() -> torch.device:
     """An NVIDIA GPU, Apple's GPU, or else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def is_launched() -> bool:
+    """Whether this is one of several processes that train together."""
+    return any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES)
 
 
 def chosen_device(choice: int | str | None) -> torch.device:

@@ -51,7 +51,7 @@ def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def checked_options(
     target: Callable[..., Any], given: Mapping[str, object], owner: str, also: Sequence[str] = ()
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """`given`, converted to the annotated types. Values that equal their default are left out."""
     options, parameters = options_of(target), inspect.signature(target).parameters
     checked = {}
@@ -75,7 +75,7 @@ def checked_options(
     return checked
 
 
-def with_defaults(target: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(target: Callable[..., Any], options: Mapping[str, object]) -> dict[str, object]:
     """`options`, and each other one whose default is a word, a truth value or a number. A run stores these."""
     defaults = {name: option.default for name, option in options_of(target).items()}
     storable = {name: value for name, value in defaults.items() if type(value) in (str, bool, int, float)}
@@ -84,8 +84,8 @@ def with_defaults(target: Callable[..., Any], options: Mapping[str, Any]) -> dic
 
 
 def checked_with_common(
-    target: Callable[..., Any], common: Callable[..., Any], given: Mapping[str, Any], owner: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
+    target: Callable[..., Any], common: Callable[..., Any], given: Mapping[str, object], owner: str
+) -> tuple[dict[str, object], dict[str, object]]:
     """`given`, checked and divided between `target` and the options that all of its kind take."""
     shared = options_of(common)
     own = checked_options(target, {k: v for k, v in given.items() if k not in shared}, owner, also=list(shared))
@@ -221,7 +221,7 @@ class Range:
         return int(value) if is_whole else min(max(float(f"{value:.{_DIGITS}g}"), low), high)
 
 
-def declared_ranges(search_space: Any, algorithm: str, flags: Mapping[str, Any]) -> dict[str, Range]:
+def declared_ranges(search_space: Any, algorithm: str, flags: Mapping[str, object]) -> dict[str, Range]:
     """An algorithm's `search_space`, which may be a function of the flags that are fixed."""
     written = search_space(flags) if callable(search_space) else search_space
     if not isinstance(written, Mapping):

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
+from typing_extensions import TypedDict
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import MOST_JOINT_VALUES
@@ -58,10 +59,23 @@ def scales_of(deviation: np.ndarray, low: np.ndarray, high: np.ndarray, n_distin
     return np.where(is_constant, _SILENCING_SCALE, deviation)
 
 
-class FeatureEncoding:
-    """`columns` is what a run stores: for each, its `name`, its `kind`, and the figures that docs/formats.md lists."""
+class Feature(TypedDict, total=False):
+    """How one column is encoded, as a run stores it (docs/formats.md). Its `kind` says which figures it has."""
 
-    def __init__(self, columns: Sequence[Mapping[str, Any]]) -> None:
+    name: str
+    kind: str
+    categories: list[str]
+    date_format: str
+    dtype: str
+    mean: list[float]
+    scale: list[float]
+    marks_empty: bool
+
+
+class FeatureEncoding:
+    """Turns the columns of a table into a matrix."""
+
+    def __init__(self, columns: Sequence[Feature]) -> None:
         self.columns = columns
         self._warned: set[str] = set()
 
@@ -76,7 +90,7 @@ class FeatureEncoding:
     @classmethod
     def unscaled(cls, width: int) -> "FeatureEncoding":
         """The one column of a dataset that made its vectors by itself."""
-        figures = {"mean": [0.0] * width, "scale": [1.0] * width, "marks_empty": False}
+        figures: Feature = {"mean": [0.0] * width, "scale": [1.0] * width, "marks_empty": False}
         return cls([{"name": "features", "kind": "vector", **figures}])
 
     @property
@@ -96,7 +110,7 @@ class FeatureEncoding:
         faults[np.all([table.is_missing(name) for name in self.names], axis=0)] = "every feature is empty."
         return faults
 
-    def _one_hot(self, table: Table, column: Mapping[str, Any]) -> np.ndarray:
+    def _one_hot(self, table: Table, column: Feature) -> np.ndarray:
         name, categories = column["name"], column["categories"]
         keys = _category_keys(table, name)
         codes = pd.Index(categories, dtype=object).get_indexer(keys)
@@ -120,8 +134,8 @@ def _spellings(table: Table, name: str) -> pd.Series:
     return spellings.iloc[np.unique(codes[~table.is_missing(name)])]
 
 
-def _fitted(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
-    column: dict[str, Any] = {"name": name, **_kind_of_column(table, name)}
+def _fitted(table: Table, name: str, is_train: np.ndarray) -> Feature:
+    column: Feature = {"name": name, **_kind_of_column(table, name)}
     if column["kind"] == "category":
         table.check_spellings(name)
         return category_column(table, name, is_train)
@@ -138,7 +152,7 @@ def _fitted(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
     return column | {"mean": mean.tolist(), "scale": scale.tolist(), "marks_empty": marks_empty}
 
 
-def _kind_of_column(table: Table, name: str) -> dict[str, str]:
+def _kind_of_column(table: Table, name: str) -> Feature:
     """A type that the data declares is kept. So are digits that it declares to be text, if they look like codes."""
     if holds_vectors(table, name):
         return {"kind": "vector"}
@@ -225,7 +239,7 @@ def numbers_or_categories(table: Table, name: str) -> str:
     return "category"
 
 
-def values_in(table: Table, column: Mapping[str, Any]) -> np.ndarray:
+def values_in(table: Table, column: Feature) -> np.ndarray:
     """Rows × the width of a column that is no category, with NaN for what is missing."""
     name = column["name"]
     if column["kind"] == "vector":
@@ -239,7 +253,7 @@ def values_in(table: Table, column: Mapping[str, Any]) -> np.ndarray:
     return numbers[:, None]
 
 
-def _as_read(table: Table, column: Mapping[str, Any]) -> tuple[np.ndarray, dict[int, str]]:
+def _as_read(table: Table, column: Feature) -> tuple[np.ndarray, dict[int, str]]:
     """Numbers or seconds, with NaN for an empty cell. Also what is wrong with each row whose cell is neither."""
     name, spelling = column["name"], column.get("date_format")
     cells, is_filled = table.columns[name], ~table.is_missing(name)
@@ -296,7 +310,7 @@ def _looks_like_a_vector(cell: str) -> bool:
     return cell == "[]" or (cell.startswith("[") and cell.endswith("]") and are_vectors(pd.Series([plain])))
 
 
-def _scaled(table: Table, column: Mapping[str, Any]) -> np.ndarray:
+def _scaled(table: Table, column: Feature) -> np.ndarray:
     values, mean, scale = values_in(table, column), np.array(column["mean"]), np.array(column["scale"])
     precision = column.get("dtype", float)  # the same numbers give the same features, however they were held
     scaled = np.nan_to_num((values - mean.astype(precision)) / scale.astype(precision))
@@ -309,7 +323,7 @@ def _category_keys(table: Table, name: str) -> np.ndarray:
     return np.where(table.is_missing(name), "", keys)
 
 
-def category_column(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
+def category_column(table: Table, name: str, is_train: np.ndarray) -> Feature:
     keys, sizes = np.unique(_category_keys(table, name)[is_train], return_counts=True)
     if len(keys) > MOST_CATEGORIES:
         log.warning(

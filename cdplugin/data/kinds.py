@@ -38,8 +38,8 @@ class InputKind(ABC):
     option: str  # the option of `table` that names its columns
     own_flags: tuple[str, ...] = ()  # the flags that do nothing for any other kind
     transform_prefixes: tuple[str, ...] = ()  # how the values of --transform that fit it begin
-    defaults: Mapping[str, Any]  # the model and transform for a user's own table
-    recipe: Mapping[str, Any] = {}  # the flags that fine-tune a pretrained model
+    defaults: Mapping[str, object]  # the model and transform for a user's own table
+    recipe: Mapping[str, object] = {}  # the flags that fine-tune a pretrained model
     is_in_files = False  # whether a cell names a file, so that the input is large and is read when it is needed
     has_random_transforms = False
     coarse_name: str  # what its `coarse_features` are

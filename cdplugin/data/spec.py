@@ -66,7 +66,8 @@ class TableSpec:
             given["label_map"] = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
         if "attribute_words" in given:
             given["attribute_words"] = _joined(given["attribute_words"])
-        spec = cls(**checked_options(cls, given, "table"))
+        checked: dict[str, Any] = checked_options(cls, given, "table")
+        spec = cls(**checked)
         has_a_file = any(isinstance(path, str | os.PathLike) for path in (spec.path, spec.val_path, spec.test_path))
         if spec.reading != Reading() and not has_a_file:
             raise UserError("encoding and header apply only to a file. Drop them.")

@@ -44,8 +44,8 @@ class Preparation:
     drops_repeats = True  # from splits that the data gives
     tolerance = TOLERATED_SHARE
 
-    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
-        self.facts = dict(stored or {})
+    def __init__(self, stored: Mapping[str, object] | None = None) -> None:
+        self.facts: dict[str, Any] = dict(stored or {})
         self._is_stored = stored is not None
 
     def table(self, table: Table) -> Table:

@@ -60,7 +60,7 @@ class HuggingFaceClassifier(Predictor):
     def expect(self, kind: InputKind) -> None:
         super().expect(kind)
         names = self.class_names
-        spec = ModelSpec(self.name, len(names), kind.name, transform=kind.defaults["transform"], classes=names)
+        spec = ModelSpec(self.name, len(names), kind.name, transform=str(kind.defaults["transform"]), classes=names)
         if (model := published_classifier(spec)) is None:
             raise UserError(f"{self.name} {_UNTRAINED}")
         self._model = model.to(best_device()).eval()

@@ -181,7 +181,7 @@ class Run(Predictor):
             raise UserError(f"{self.name} was trained on this file, and has no test rows. Audit it on other rows.")
         log.info("%s was trained on this file, so the audit keeps to its test rows.", self.name)
         ids = examples.table.positions
-        if pair := options.get("pair"):  # a pair has the id of its first row
+        if pair := str(options.get("pair") or ""):  # a pair has the id of its first row
             ids = Table.of_parts(parts_of(options["path"]), [pair], (), examples.spec.reading).pair_ids(pair)[ids]
         return examples.only(np.isin(ids, Table.read(stored, ["id"]).numbers("id")))
 
@@ -192,7 +192,7 @@ class Run(Predictor):
     def _was_trained_on(self, data: object) -> bool:
         if self.config.dataset != "table" or not isinstance(data, str):
             return False
-        return Path(self.config.dataset_kwargs["path"]).resolve() == Path(data).resolve()
+        return Path(str(self.config.dataset_kwargs["path"])).resolve() == Path(data).resolve()
 
 
 def load_run(log_dir: str | os.PathLike[str], device: str | None = None) -> Run:

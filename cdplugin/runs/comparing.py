@@ -12,7 +12,7 @@ from cdplugin.core.user_code import code_digest, loose_file
 from cdplugin.data.text_files import file_digest
 from cdplugin.data.writing import as_json_data
 from cdplugin.editors.names import editor_file, is_own_editor, own_editor
-from cdplugin.runs.config import RunConfig
+from cdplugin.runs.config import RunConfig, options_in
 from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 
 PATH_OPTIONS = ("path", "val_path", "test_path", "split_path", "attribute_path")
@@ -74,10 +74,11 @@ def _bare(name: str) -> str:
     return name.rpartition(":")[2]
 
 
-def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+def result_settings(flags: Mapping[str, object]) -> dict[str, object]:
     """The flags that shape a result. Where data, code or the checkout lies does not: its content is compared apart."""
     settings = {key: value for key, value in flags.items() if key not in FLAGS or FLAGS[key].shapes_result}
-    options = {key: value for key, value in flags.get("dataset_kwargs", {}).items() if key not in _HOW_A_FILE_IS_OPENED}
+    given = options_in(flags, "dataset_kwargs")
+    options = {key: value for key, value in given.items() if key not in _HOW_A_FILE_IS_OPENED}
     if editor_file(editor := str(options.get("editor"))) is not None:
         options["editor"] = editor.partition(":")[0]
     elif is_own_editor(editor):
@@ -85,8 +86,8 @@ def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     if "masks" in options:
         options["masks"] = True
     settings |= {"dataset_kwargs": options, "wilds_dir": bool(flags.get("wilds_dir"))}
-    if ":" in flags["algorithm"]:
-        settings["algorithm"] = f":{_bare(flags['algorithm'])}"
+    if ":" in (algorithm := str(flags["algorithm"])):
+        settings["algorithm"] = f":{_bare(algorithm)}"
     idle = ["defaulted", "algorithm_code", "code"]
     if flags.get("train_loader") == "standard":
         idle.append("n_groups_per_batch")
@@ -95,19 +96,19 @@ def result_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in idle}
 
 
-def settings_beside(stored: RunConfig, config: RunConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+def settings_beside(stored: RunConfig, config: RunConfig) -> tuple[dict[str, object], dict[str, object]]:
     """The `result_settings` of both. An option that is newer than the stored run counts as at its default."""
     before, now = (result_settings(as_json_data(one.as_stored())) for one in (stored, config))
     for setting in config.defaulted:
         flag, _, option = setting.partition(".")
-        if option and flag in before and option in now.get(flag, ()):
-            before[flag].setdefault(option, now[flag][option])
+        if flag in before and option in (options := options_in(now, flag)):
+            before[flag] = {option: options[option], **options_in(before, flag)}
     if all("batch_size" in one.defaulted for one in (stored, config)) and "batch_size" in before.keys() & now.keys():
         now["batch_size"] = before["batch_size"]  # its default may depend on the data, which a plan has not read
     return before, now
 
 
-def flattened(flags: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(flags: Mapping[str, object]) -> dict[str, object]:
     """Each option is a setting of its own, such as model_kwargs.width."""
     settings = {name: value for name, value in flags.items() if not isinstance(value, Mapping)}
     options = {name: value for name, value in flags.items() if isinstance(value, Mapping)}

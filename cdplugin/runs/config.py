@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from cdplugin.core.options import Count, Index, NonNegative, Positive, Share
 
-Options = Mapping[str, Any]
+Options = Mapping[str, object]
 Optimizer = Literal["SGD", "Adam", "AdamW"]
 Scheduler = Literal[
     "none", "linear_schedule_with_warmup", "cosine_schedule_with_warmup", "ReduceLROnPlateau", "StepLR", "MultiStepLR"
@@ -168,9 +168,9 @@ class RunConfig:
         return f"frozen {self.model}" if self.freeze_featurizer else self.model
 
     def is_typed(self, flag: str, option: str) -> bool:
-        return isinstance(options := self.typed.get(flag), Mapping) and option in options
+        return option in options_in(self.typed, flag)
 
-    def given_options(self, flag: str) -> dict[str, Any]:
+    def given_options(self, flag: str) -> dict[str, object]:
         """Those of a flag such as dataset_kwargs that no default chose."""
         return {name: value for name, value in getattr(self, flag).items() if f"{flag}.{name}" not in self.defaulted}
 
@@ -181,7 +181,7 @@ class RunConfig:
         others = {name: value for name, value in stored.items() if name not in _TYPES}
         return cls(**known, checkout_flags=others, typed=typed or {})
 
-    def as_stored(self) -> dict[str, Any]:
+    def as_stored(self) -> dict[str, object]:
         """Plain values for JSON, with the checkout's flags among ours."""
         stored = {name: _plain(getattr(self, name)) for name in _TYPES if name not in ("checkout_flags", "typed")}
         for name in ("is_stage", "algorithm_code", "code"):
@@ -191,6 +191,12 @@ class RunConfig:
 
 
 _TYPES = {one.name: one.type for one in fields(RunConfig)}
+
+
+def options_in(flags: Options, flag: str) -> Options:
+    """Those of a flag such as dataset_kwargs, which may be absent."""
+    options = flags.get(flag)
+    return options if isinstance(options, Mapping) else {}
 
 
 def _plain(value: Any) -> Any:

@@ -87,7 +87,7 @@ SGD_FLAGS = (
 )
 
 
-def checked_flags(values: Mapping[str, object]) -> dict[str, Any]:
+def checked_flags(values: Mapping[str, object]) -> dict[str, object]:
     """Python's values or typed words, as the fields of `RunConfig` want them. None leaves a flag to its default."""
     checked = {}
     for name, value in values.items():
@@ -171,7 +171,7 @@ def add_flag(parser: Any, name: str, help: str = "") -> None:
     parser.add_argument(*spellings, default=argparse.SUPPRESS, help=help, **options)
 
 
-def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, Any], list[str]]:
+def peek(arguments: Sequence[str], *names: str) -> tuple[dict[str, object], list[str]]:
     """The named flags, and the arguments without them."""
     parser = Parser(add_help=False)
     for name in dict.fromkeys(names):

@@ -5,12 +5,13 @@ from dataclasses import asdict, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import ConfigDict, GetPydanticSchema, ValidationError
+from pydantic import ConfigDict, GetPydanticSchema, SkipValidation, ValidationError
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict  # pydantic cannot read Python 3.11's own
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.labels import ClassType
+from cdplugin.data.features import Feature
 from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.evaluation.summary import Summary
 from cdplugin.models.spec import ModelSpec
@@ -81,7 +82,7 @@ class DataFacts(TypedDict, total=False):
     rows: dict[str, int]
     split: str
     input_columns: list[str]
-    features: list[dict[str, object]]
+    features: SkipValidation[list[Feature]]
 
 
 class Inference(TypedDict):

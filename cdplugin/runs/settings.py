@@ -1,12 +1,12 @@
 """From the flags that were given to a run's full settings, with everything checked that needs no data."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
+from cdplugin.core.devices import is_launched
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import checked_options, literal, with_defaults
@@ -15,7 +15,7 @@ from cdplugin.datasets.loading import DatasetEntry, checked_dataset_options
 from cdplugin.evaluation.metrics import marks_of
 from cdplugin.models.building import checked_model_options
 from cdplugin.runs.comparing import with_its_code
-from cdplugin.runs.config import RunConfig
+from cdplugin.runs.config import RunConfig, options_in
 from cdplugin.runs.flags import CHECKOUT_FLAGS, FLAGS, SGD_FLAGS, checked_flags
 
 Layer = Mapping[str, Any]  # some flags, by name
@@ -100,7 +100,7 @@ def with_batches_for(n_rows: int, config: RunConfig) -> RunConfig:
     return replace(config, batch_size=size)
 
 
-def implied_flags(typed: Layer, algorithm_defaults: Layer) -> dict[str, Any]:
+def implied_flags(typed: Layer, algorithm_defaults: Layer) -> dict[str, object]:
     """The typed flags, and below them what the algorithm, the preset, the model and the dataset imply."""
     given = _merged([typed, algorithm_defaults])
     dataset = DatasetEntry.named(given["dataset"])
@@ -144,7 +144,7 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
     return merged
 
 
-def selection_flags(settings: Layer) -> dict[str, Any]:
+def selection_flags(settings: Layer) -> dict[str, object]:
     """What follows from --val_metric and --eval_splits: the metric's direction, and a flipped validation split."""
     marks = marks_of(settings["val_metric"].partition(":")[0])
     implied: dict[str, Any] = {}
@@ -217,7 +217,6 @@ def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Ite
         yield "scheduler_metric_split", "it is for --scheduler ReduceLROnPlateau"
 
 
-_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _HOOKS_OF_SGD = {
     "augment": "it draws new inputs at every step",
     "views": "it draws new inputs at every step",
@@ -238,14 +237,9 @@ def solver_flags(algorithm: type[Algorithm], settings: Mapping[str, Any], typed:
     return {"solver": "exact", "n_epochs": 1, "weight_decay": typed.get("weight_decay")}  # None tries the whole path
 
 
-def is_launched() -> bool:
-    """Whether this is one of several processes that train together."""
-    return any(int(os.environ.get(name, 1)) > 1 for name in _WORLD_SIZES)
-
-
-def has_linear_head(flags: Mapping[str, Any]) -> bool:
+def has_linear_head(flags: Mapping[str, object]) -> bool:
     """Whether a linear layer is all that the run trains."""
-    has_features = flags.get("dataset") == "table" and flags.get("dataset_kwargs", {}).get("features")
+    has_features = flags.get("dataset") == "table" and options_in(flags, "dataset_kwargs").get("features")
     is_linear = flags["model"] == "linear" if flags.get("model") else bool(has_features)
     return bool(flags.get("freeze_featurizer")) or (is_linear and registry.models.is_ours("linear"))
 

@@ -83,7 +83,7 @@ def scan(
     claim_outputs([None if out is None else Path(out, PAGE)], inputs=inputs)
 
     rows = ScannedRows(Examples.read(spec, every_column=True, root_dir=root_dir))
-    predictor, encoder = None if model is None else predictor_for(model), encoder or IMAGE.defaults["model"]
+    predictor, encoder = None if model is None else predictor_for(model), encoder or str(IMAGE.defaults["model"])
     if predictor:
         predictor.expect(rows.inputs.kind)
     matrix: Any = None if spec.text and predictor else _features_of(rows, encoder, root_dir)
@@ -133,7 +133,7 @@ def _features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Matrix:
     kind = rows.inputs.kind
     if kind is not IMAGE:
         return kind.scaled_features(map(kind.load, rows.cells), rows.suggesting)
-    spec = pinned(ModelSpec(encoder, len(rows.classes), IMAGE.name, transform=IMAGE.defaults["transform"]), {})
+    spec = pinned(ModelSpec(encoder, len(rows.classes), IMAGE.name, transform=str(IMAGE.defaults["transform"])), {})
     frozen = FrozenFeatures(spec, {}, best_device(), Path(root_dir) / FEATURE_CACHE)
     matrix = frozen.of_rows(np.arange(len(rows)), rows.examples.input_at, rows.examples.images[1])
     return unit_scaled(matrix.numpy(), rows.suggesting)

@@ -9,7 +9,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.options import Range
 from cdplugin.core.user_code import loose_file
 from cdplugin.runs.comparing import PATH_OPTIONS, flattened, result_settings
-from cdplugin.runs.config import RunConfig
+from cdplugin.runs.config import RunConfig, options_in
 from cdplugin.runs.upgrade.sweeps import Defaults
 from cdplugin.sweeps.jobs import Flags, code_of, config_of
 from cdplugin.sweeps.search import Ranges, with_settings
@@ -124,7 +124,8 @@ def our_defaults(config: RunConfig) -> list[str]:
 def _scope(config: RunConfig) -> tuple[object, ...]:
     options = config.given_options("dataset_kwargs")
     files = [Path(str(options[key])).name for key in PATH_OPTIONS if key in options]
-    rest = result_settings({"algorithm": "", "dataset_kwargs": options})["dataset_kwargs"] | {"val_flipped": None}
+    settings = result_settings({"algorithm": "", "dataset_kwargs": options})
+    rest = {**options_in(settings, "dataset_kwargs"), "val_flipped": None}
     return config.dataset, files, rest, config.version, config.split_scheme, config.model, config.freeze_featurizer
 
 

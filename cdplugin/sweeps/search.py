@@ -11,7 +11,7 @@ from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.exact_head import L2_PATH
-from cdplugin.core.options import Range, declared_ranges, is_range, is_whole, options_of
+from cdplugin.core.options import Range, convert, declared_ranges, is_range, is_whole, options_of
 from cdplugin.runs.comparing import flattened, result_settings
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS, SGD_FLAGS
 from cdplugin.runs.settings import has_linear_head, implied_flags
@@ -149,7 +149,7 @@ def _shared_ranges(flags: Flags) -> Ranges:
     if flags["dataset"] not in registry.datasets:  # only the checkout knows the recipe
         return {}
     recipe = implied_flags(flags, _algorithm(flags).defaults)
-    lr, decay = float(recipe["lr"]), float(recipe["weight_decay"])
+    lr, decay = (convert(recipe[name], float) for name in ("lr", "weight_decay"))
     decays = [decay / 10, decay * 10] if decay else [1e-6, 1e-3]
     if has_linear_head(flags) and recipe["optimizer"] == "AdamW":
         decays = [0.01, 100.0]  # a head needs a strong penalty, and AdamW multiplies it by the rate

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor, nn
 
-from cdplugin.core.devices import chosen_device
+from cdplugin.core.devices import chosen_device, is_launched
 from cdplugin.core.errors import RunStopped, UserError
-from cdplugin.runs.settings import is_launched
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

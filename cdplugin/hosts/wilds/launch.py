@@ -64,7 +64,7 @@ def register(wilds_dir: str | os.PathLike[str] | None = None) -> None:
 
 def run_checkout(arguments: list[str]) -> None:
     given, _ = peek(arguments, "wilds_dir", "dataset", "root_dir")
-    examples = examples_folder(given["wilds_dir"])
+    examples = examples_folder(str(given["wilds_dir"]))
     implied = [f"--{name}={FLAGS[name].default}" for name in ("dataset", "root_dir") if name not in given]
     sys.argv = [str(examples / "run_expt.py"), *implied, *arguments]
     write_no_bytecode()
@@ -134,8 +134,8 @@ def _register_our_parts() -> None:
     supported["models"] = _Choices(supported["models"], registry.models.targets)
     named, _ = peek(sys.argv[1:], "dataset", "algorithm")
     if "dataset" in named and named["dataset"] not in datasets:
-        raise unknown("dataset", named["dataset"], datasets)
-    if (name := named.get("algorithm", "ERM")) not in algorithms.theirs and name not in registry.algorithms:
+        raise unknown("dataset", str(named["dataset"]), datasets)
+    if (name := str(named.get("algorithm", "ERM"))) not in algorithms.theirs and name not in registry.algorithms:
         raise unknown("algorithm", name, algorithms)
 
 

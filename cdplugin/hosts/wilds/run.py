@@ -4,7 +4,6 @@ import copy
 import inspect
 import logging
 import math
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
@@ -261,5 +260,5 @@ def _check_models_to_load(folder: RunFolder) -> None:
     elif config.resume:
         paths += [folder.model_file("last"), folder.model_file("best")]
     for path in paths:
-        if path and os.path.isfile(path):
-            check_whole(Path(path))
+        if path and (file := Path(str(path))).is_file():
+            check_whole(file)

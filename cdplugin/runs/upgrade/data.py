@@ -9,7 +9,14 @@ import numpy as np
 
 from cdplugin.core.rows import MOST_JOINT_VALUES
 from cdplugin.data.examples import Examples
-from cdplugin.data.features import FeatureEncoding, category_column, holds_vectors, numbers_or_categories, values_in
+from cdplugin.data.features import (
+    Feature,
+    FeatureEncoding,
+    category_column,
+    holds_vectors,
+    numbers_or_categories,
+    values_in,
+)
 from cdplugin.data.spellings import folded
 from cdplugin.data.splits import first_alike
 from cdplugin.data.tables import Table
@@ -75,18 +82,20 @@ class FormerPreparation(Preparation):
         return FeatureEncoding([_feature(table, name, is_train) for name in columns])
 
 
-def _vector(name: str) -> dict[str, Any]:
+def _vector(name: str) -> Feature:
     return {"name": name, "kind": "vector", "dtype": "float32"}
 
 
-def _feature(table: Table, name: str, is_train: np.ndarray) -> dict[str, Any]:
+def _feature(table: Table, name: str, is_train: np.ndarray) -> Feature:
     """Declared types and dates were unknown, and no part of a vector was scaled up by over ten times the others."""
-    column = _vector(name) if holds_vectors(table, name) else {"name": name, "kind": numbers_or_categories(table, name)}
+    column = (
+        _vector(name) if holds_vectors(table, name) else Feature(name=name, kind=numbers_or_categories(table, name))
+    )
     if column["kind"] == "category":
         return category_column(table, name, is_train)
     values = values_in(table, column)[is_train]
     known = np.ma.masked_invalid(values.astype(np.float64))
     mean, deviation = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
     scale = np.maximum(deviation, 0.1 * deviation.mean()) if deviation.any() else np.ones_like(deviation)
-    figures = {"mean": mean.astype(np.float32).tolist(), "scale": scale.astype(np.float32).tolist()}
+    figures: Feature = {"mean": mean.astype(np.float32).tolist(), "scale": scale.astype(np.float32).tolist()}
     return column | figures | {"marks_empty": bool(np.isnan(values).all(axis=1).any())}

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
+from cdplugin.data.stored import read_versioned_json
 from cdplugin.evaluation.intervals import wilson
 from cdplugin.evaluation.summary import Summary, intervals_of
 
@@ -35,8 +37,9 @@ def upgraded_epochs(
     return upgraded
 
 
-def with_flip_rate_of_editable_rows(summary: Summary, name: str, results: Mapping[str, Any]) -> Summary:
-    """For a summary that was worked out again from a run's prediction files."""
+def with_flip_rate_of_editable_rows(summary: Summary, name: str, path: Path) -> Summary:
+    """For a summary that was worked out again from the prediction files of the run whose results.json is `path`."""
+    results = read_versioned_json(path)
     if results["format"] == 1:
         _convert_flip_rate(cast(Any, summary), name, results["splits"], results["config"], results.get("data", {}))
     return summary
