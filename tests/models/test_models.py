@@ -1,12 +1,13 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
 from torchvision import transforms
 
-from cdplugin import Classifier, ModelSpec, UserError, fit
+from cdplugin import Classifier, ModelSpec, UserError, audit, fit, scan
 from cdplugin.models import building
 from cdplugin.models.building import build_model
 from cdplugin.models.family import Family
@@ -98,7 +99,7 @@ def test_wrong_models(tiny_bert, monkeypatch):
             build_model(spec, options)
 
 
-def test_a_new_family_needs_one_entry_to_train_predict_and_export(monkeypatch):
+def test_a_new_family_needs_one_entry_to_train_scan_audit_predict_and_export(monkeypatch):
     class Grey(Family):
         @staticmethod
         def accepts(source):
@@ -119,5 +120,9 @@ def test_a_new_family_needs_one_entry_to_train_predict_and_export(monkeypatch):
     for how in ({"n_epochs": 1}, {"freeze_featurizer": True}):
         run = fit("images.csv", image="file", label="shape", attribute="place", model="grey", **how)
         assert run.results["model"]["identity"] == "grey-1" and run.predict_proba(files).shape == (len(files), 2)
+    rows = pd.read_csv("images.csv")
+    accuracy = np.mean(run.predict(files) == rows["shape"])
+    assert audit(rows, image="file", label="shape", model=run)["acc_avg"] == pytest.approx(accuracy)
+    assert scan(rows, image="file", label="shape", encoder="grey")["n_cues"] > 0
     run.export("out", to="onnx")
     assert Path("out/model.onnx").is_file()
