@@ -105,7 +105,7 @@ def audit(
     if masks is not None and "background" not in editors:
         raise UserError("--masks is for --editor background. Add that, or drop it.")
 
-    if data is None and not isinstance(attribute, pd.DataFrame | None):  # as in results.json, an array is called z
+    if is_given and data is None and not isinstance(attribute, pd.DataFrame | None):  # z, as in results.json
         attribute = attribute.to_frame("z") if isinstance(attribute, pd.Series) else named_columns("z", attribute)
     spec = TableSpec.of(
         data,
@@ -151,7 +151,7 @@ def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Ma
     inputs = chain(map(examples.input_at, range(len(labels.codes))), *(test.inputs() for test in tests.values()))
     progress = tqdm(inputs, "Predicting", unit=" inputs", disable=None, delay=1)
     matched = matched_answers(predictor, progress, labels, spec.label_map, _named(positive, examples), spec.threshold)
-    if spec.threshold is not None and not matched.is_cut and not examples.cut:
+    if spec.threshold is not None and len(matched.pred) and not matched.is_cut and not examples.cut:
         raise UserError("threshold does nothing here: it cuts shares, or else the score that makes the predictions.")
     if matched.is_cut and examples.cut:
         log.warning(

@@ -145,10 +145,30 @@ def _validated(value: Any, annotation: Any) -> Any:
 
 
 def plain(value: object) -> object:
-    """A path or a NumPy scalar, as JSON can store it."""
+    """A path, a device or a NumPy scalar, as JSON can store it."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
+    if type(value).__name__ == "device":  # torch's, which --help must not import
+        return str(value).removeprefix("cuda:")
+    if not hasattr(value, "item") or getattr(value, "ndim", None) != 0:
+        return value
+    return float(str(value)) if type(value).__name__ == "float32" else value.item()  # 0.6, not 0.60000002
+
+
+def storable(option: str, value: object) -> object:
+    """As a run stores it, so that a resumed run notices any change. An array becomes a list."""
+
+    def listed(part: object) -> object:
+        if isinstance(part, os.PathLike):
+            return os.fspath(part)
+        if not hasattr(part, "tolist"):
+            raise TypeError(f"not a {type(part).__name__}")
+        return part.tolist()
+
+    try:
+        return json.loads(json.dumps(plain(value), default=listed))
+    except TypeError as error:
+        raise ValueError(f"{option} must hold numbers, texts, lists or dicts, which a run can store: {error}") from None
 
 
 def as_word(value: object) -> str:

@@ -74,7 +74,7 @@ def _download_any(remotes: Sequence[Remote], folder: Path, by_hand: str) -> Path
         files = pooch.Pooch(folder, "", {remote.name: remote.sha256}, {remote.name: url}, _RETRIES)
         try:
             return Path(files.fetch(remote.name, downloader=partial(_download, remote)))
-        except (requests.RequestException, ValueError) as error:
+        except (requests.RequestException, ValueError, LookupError) as error:
             causes += f"\n  {url}: {first_line(error)}"
     raise UserError(f"The download failed:{causes}\nFetch the file by hand and {by_hand}.")
 
@@ -82,13 +82,19 @@ def _download_any(remotes: Sequence[Remote], folder: Path, by_hand: str) -> Path
 def _download(remote: Remote, url: str, path: str, _: object) -> None:
     """For pooch, which then compares the checksum, and tries again after a ValueError."""
     import pooch
+    import requests
 
     file = Path(path)
     file.unlink()  # pooch's temporary file may be read by its owner alone
-    if remote.most_lines:
-        _download_lines(url, file, remote.most_lines)
-    else:
-        pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_TIMEOUT_SECONDS)(url, path, None)
+    try:
+        if remote.most_lines:
+            _download_lines(url, file, remote.most_lines)
+        else:
+            pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_TIMEOUT_SECONDS)(url, path, None)
+    except requests.HTTPError as error:
+        if error.response.status_code in (401, 403, 404, 410):  # to ask again is of no use
+            raise LookupError(str(error)) from None
+        raise
     with file.open("rb") as opened:
         start, size = opened.read(512), file.stat().st_size
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):

@@ -332,7 +332,8 @@ def _check_texts(inputs: Inputs, table: Table, others: Sequence[str]) -> None:
     if set(map(folded, inputs.columns)) & set(map(folded, others)):
         raise UserError(_DIFFERENT)
     for name in inputs.columns if table.is_questioned and inputs.kind is not IMAGE else ():
-        if are_vectors(table.distinct(name)[1]):
+        spellings = table.distinct(name)[1]
+        if len(filled := spellings[spellings != ""]) and are_vectors(filled):
             raise UserError(f"{name!r} is a column of vectors, not of texts. To train on it, use features={name}.")
 
 

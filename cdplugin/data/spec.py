@@ -62,7 +62,7 @@ class TableSpec:
         given = {name: value for name, value in arguments.items() if value is not None}
         columns = {name: given.pop(name) for name in _COLUMNS if name in given}
         given |= _with_names(data, columns)
-        if isinstance(label_map := given.get("label_map"), Mapping):
+        if isinstance(label_map := given.get("label_map"), Mapping | pd.Series):
             given["label_map"] = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
         if "attribute_words" in given:
             given["attribute_words"] = _joined(given["attribute_words"])
@@ -187,6 +187,8 @@ def one_column(name: str, given: Any) -> np.ndarray:
         array = np.asarray(given.columns)[hot] if isinstance(given, pd.DataFrame) else hot
     if array.ndim != 1:
         raise UserError(f"{name} must hold one value a row, not an array of shape {array.shape}.")
+    if array.dtype.kind == "M" and np.datetime_data(array.dtype)[0] in "YMWD":  # pandas would add a time of day
+        return array.astype(object)
     if array.dtype == np.float32:  # by its shortest decimal, so that 0.1 does not become 0.10000000149
         return pa.array(array).cast(pa.string()).cast(pa.float64()).to_numpy()
     return array

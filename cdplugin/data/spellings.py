@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import unicodedata
+from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from difflib import get_close_matches
@@ -66,8 +67,8 @@ def cell_text(value: object) -> str:
             text = text.replace("\r\n", "\n")
         # JSON can hold half an emoji, which no tokenizer accepts.
         return text if text.isascii() else unicodedata.normalize("NFC", text).encode(errors="replace").decode()
-    if isinstance(value, dict | list | np.ndarray):
-        return json.dumps(value.tolist() if isinstance(value, np.ndarray) else value, default=str)
+    if isinstance(value, dict | list | array):
+        return json.dumps(value.tolist() if isinstance(value, array) else value, default=str)
     return "" if pd.isna(value) is True else str(value)
 
 

@@ -67,6 +67,11 @@ def is_damaged_json(path: Path) -> bool:
     return path.is_file() and _parsed(path) is None
 
 
+def is_cut_short(path: Path) -> bool:
+    """Whether it is damaged, and begins as each of our records does."""
+    return bool(re.match(rb'{\n "format": \d+,\n', start_of(path))) and is_damaged_json(path)
+
+
 def _parsed(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -175,14 +176,14 @@ class Table:
         return self.columns[name].tolist() if self.holds_objects(name) else self.texts(name)
 
     def texts(self, name: str) -> list[str]:
-        cells = self.columns[name].tolist()
+        cells = _listed(self.columns[name])
         return cells if self.holds_texts(name) else list(map(cell_text, cells))
 
     def distinct(self, name: str) -> tuple[np.ndarray, pd.Series]:
         """A code for each row, and the text of each code, in the order in which they first occur."""
         cells = pd.array(self.texts(name), dtype=_TEXT) if self.holds_objects(name) else self.columns[name]
         codes, values = pd.factorize(cells, use_na_sentinel=False)
-        return codes, pd.Series(values if values.dtype == _TEXT else map(cell_text, values.tolist()), dtype=_TEXT)
+        return codes, pd.Series(values if values.dtype == _TEXT else map(cell_text, _listed(values)), dtype=_TEXT)
 
     def is_missing(self, name: str, is_text: bool = False) -> np.ndarray:
         """A text may well say NaN, so with `is_text` only an empty cell is missing."""
@@ -317,6 +318,12 @@ def _column(cells: Cells) -> pd.Series:
     return pd.Series(held, dtype=_TEXT) if set(map(type, held)) <= {str} else pd.Series(np.fromiter(held, object))
 
 
+def _listed(cells: pd.Series | pd.Index) -> list[Any]:
+    """Arrow's durations stay Python's, by whose spelling stored runs know them."""
+    is_arrows = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "m"
+    return pa.array(cells.array).to_pylist() if is_arrows else cells.tolist()
+
+
 def _are_vectors(kind: pa.DataType) -> bool:
     is_a_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
     return is_a_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))
@@ -324,7 +331,7 @@ def _are_vectors(kind: pa.DataType) -> bool:
 
 def _text_or_object(cell: object) -> object:
     if isinstance(cell, list) and set(map(type, cell)) == {float}:  # such a list takes four times the memory
-        return np.array(cell)
+        return array("d", cell)
     is_plain = isinstance(cell, os.PathLike) or (pd.api.types.is_scalar(cell) and not isinstance(cell, bytes))
     return cell_text(cell) if is_plain else cell
 

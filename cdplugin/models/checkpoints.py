@@ -19,10 +19,9 @@ from torch import Tensor
 from cdplugin.core.errors import UserError, listing
 from cdplugin.data.images import FileMemory
 from cdplugin.data.text_files import file_digest
-from cdplugin.models.hub import commit_of, model_folder
+from cdplugin.models.hub import MODULES, commit_of, model_folder
 
 ADAPTER = "adapter_config.json"
-MODULES = "modules.json"  # of a sentence-transformers model
 # Not every file, since people keep notes and training logs beside a model.
 _VOCABULARY = ("vocab*", "merges.txt", "*.model", "*.codes", "special_tokens_map.json", "added_tokens.json")
 _SETUP = ("config.json", "*processor_config.json", "tokenizer*", *_VOCABULARY)

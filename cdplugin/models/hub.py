@@ -1,43 +1,37 @@
 """Where a model's files are. A model that is whole on disk never causes a network request."""
 
-import logging
-from contextlib import suppress
+import json
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, unknown
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "[1-9]_*/*"]  # the last are sentence-transformers' modules
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a model has
-_left_incomplete: set[Path] = set()  # asked about once, since the client waits long for a hub that is out of reach
-log = logging.getLogger(__name__)
+MODULES = "modules.json"  # of a sentence-transformers model
+_SETTINGS = ["*.json", "*.txt", "*.model"]
+_CHAT_TEMPLATE = "*.jinja"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
-    if (local := Path(name).expanduser()).is_dir():
-        if not (local / "config.json").is_file():
+    if Path(name).expanduser().is_dir():
+        if not (Path(name).expanduser() / "config.json").is_file():
             raise UserError(f"The folder {name} has no config.json, so it is not a saved model.")
-        return local
+        return Path(name).expanduser()
     from huggingface_hub import try_to_load_from_cache
 
-    cached, cause = None, "it has no config.json with PyTorch weights"
+    cached = None
     try:
         if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
             cached = Path(config).parent
-        if cached and cached in _left_incomplete:
-            return cached
-        for weights in _WEIGHTS:
-            folder = _snapshot(name, revision, [*_SMALL_FILES, weights], bool(cached and _is_damaged(cached)))
-            if _is_usable(folder):
-                return folder
+            if _has_weights(cached) and _has_preprocessing(cached):
+                return cached
+        if _has_weights(folder := _download(name, revision)):
+            return folder
+        cause = "it has no whole PyTorch weights"
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        if cached and _has_weights(cached):  # offline, and loading will name whatever it cannot do without
+            return cached
         cause = type(error).__name__
-    if cached and _is_usable(cached):  # loading will name whatever it cannot do without
-        log.info("The hub could not complete the copy of %s (%s), so it is used as it is.", name, cause)
-        _left_incomplete.add(cached)
-        return cached
     if cached or revision:
         what = f"The copy of {name} in {cached} is incomplete, and" if cached else f"The revision {revision} of {name}"
         raise UserError(f"{what} could not be fetched ({cause}).")
@@ -45,33 +39,87 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     raise unknown("model", name, registry.models.targets, hint)
 
 
+def _download(name: str, revision: str | None) -> Path:
+    """Fetches what the cache lacks or holds damaged."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    # One file settles the commit, so that all others come from it.
+    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    for file in folder.glob(_WEIGHTS[0]):
+        if not _is_whole(file):
+            hf_hub_download(name, file.name, revision=folder.name, force_download=True)
+    for weights in _WEIGHTS:
+        snapshot_download(name, revision=folder.name, allow_patterns=[*_SETTINGS, _CHAT_TEMPLATE, weights])
+        if _has_weights(folder):
+            break
+    for optional in ("tokenizer_config.json", MODULES):
+        if not (folder / optional).is_file():
+            _absence_mark(folder, optional).parent.mkdir(parents=True, exist_ok=True)
+            _absence_mark(folder, optional).touch()
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{single}.index.json"
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {single}
+        if all(_is_whole(folder / name) for name in names):
+            return True
+    return False
+
+
+def _is_whole(weights: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    if weights.suffix != ".safetensors":
+        return weights.is_file()
+    try:
+        with safe_open(weights, "numpy"):  # compares the file's size with its header
+            return True
+    except (SafetensorError, OSError):
+        return False
+
+
+def _has_preprocessing(folder: Path) -> bool:
+    """Whether an earlier download, ours or another program's, also left the tokenizer or the image processor."""
+
+    def has(*patterns: str) -> bool:
+        return all(any(file.is_file() for file in folder.glob(pattern)) for pattern in patterns)
+
+    config = json.loads((folder / "config.json").read_bytes())
+    if "architecture" in config:  # timm's, which says all in this file
+        return True
+    if "vocab_size" not in config:
+        return has("*processor_config.json")
+    has_vocabulary = has("tokenizer.json") or has("vocab.txt") or has("vocab.json", "merges.txt") or has("*.model")
+    # It says whether to keep letter case, among other things, but old models have none.
+    return has_vocabulary and (has("tokenizer_config.json") or _absence_mark(folder, "tokenizer_config.json").exists())
+
+
+def has_file(folder: Path, name: str) -> bool:
+    """A hub snapshot that another program began fetches the file if the model has one, with all its settings."""
+    if (folder / name).is_file() or not commit_of(folder) or _absence_mark(folder, name).exists():
+        return (folder / name).is_file()
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    model = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    try:
+        hf_hub_download(model, name, revision=folder.name, cache_dir=folder.parents[2])
+        snapshot_download(model, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=_SETTINGS)
+    except RemoteEntryNotFoundError:
+        return False
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise UserError(f"The hub could not be asked for {name} of {model} ({type(error).__name__}).") from None
+    return True
+
+
+def _absence_mark(folder: Path, name: str) -> Path:
+    """How the hub's cache remembers that a model has no such file."""
+    return folder.parent.parent / ".no_exist" / folder.name / name
+
+
 def commit_of(folder: Path) -> str | None:
     """A hub snapshot is named by its commit."""
     is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.name if is_snapshot else None
-
-
-def _snapshot(name: str, revision: str | None, wanted: list[str], is_damaged: bool) -> Path:
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
-
-    if not is_damaged:
-        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-            get_cached_repo_tree(name, revision=revision)  # without this list of its files, any copy passes for whole
-            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=True))
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, force_download=is_damaged))
-    get_cached_repo_tree(name, revision=revision)  # still unknown if the hub was out of reach
-    return folder
-
-
-def _is_usable(folder: Path) -> bool:
-    has_weights = any(any(folder.glob(weights)) for weights in _WEIGHTS)
-    return has_weights and (folder / "config.json").is_file() and not _is_damaged(folder)
-
-
-def _is_damaged(folder: Path) -> bool:
-    try:
-        for file in folder.glob(_WEIGHTS[0]):
-            safe_open(file, "numpy")  # compares the file's size with its header
-    except (SafetensorError, OSError):
-        return True
-    return False

@@ -1,9 +1,12 @@
 """The embedding of a sentence-transformers model, read from its configuration files."""
 
+import logging
+from pathlib import Path
 from typing import Any, NoReturn
 
 from cdplugin.core.errors import UserError
-from cdplugin.models.checkpoints import MODULES, Checkpoint, read_settings, read_tensors
+from cdplugin.models.checkpoints import Checkpoint, read_settings, read_tensors
+from cdplugin.models.hub import MODULES, has_file
 from cdplugin.models.spec import NO_LIMIT, ModelSpec
 
 _MODES = {  # by their keys in older files, in the order in which they are joined
@@ -15,12 +18,18 @@ _MODES = {  # by their keys in older files, in the order in which they are joine
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU")
+log = logging.getLogger(__name__)
 
 
 def is_sentence_model(checkpoint: Checkpoint) -> bool:
     """A cross-encoder may list its modules too, but has none that pools."""
-    file = checkpoint.holder_of(MODULES) / MODULES
-    return file.is_file() and any(_kind(module) == "Pooling" for module in read_settings(file))
+    folder = checkpoint.holder_of(MODULES)
+    try:
+        is_listed = has_file(folder, MODULES)
+    except UserError as error:  # offline, with a copy that another program fetched
+        log.info("%s The model is taken for a plain encoder.", error)
+        return False
+    return is_listed and any(_kind(module) == "Pooling" for module in read_settings(folder / MODULES))
 
 
 class SentenceModel:
@@ -49,7 +58,7 @@ class SentenceModel:
         network = PooledClassifier.around(encoder, n_classes, **self._steps(encoder.config.hidden_size))
         for layer, module in zip(network.layers, self._later, strict=True):
             if layer.kind != "Normalize":
-                layer.load_state_dict(read_tensors(self._folder / module["path"], "*model"))
+                layer.load_state_dict(read_tensors(self._with_weights(module["path"]), "*model"))
         return network
 
     def adjust(self, tokenizer: Any, network: Any, spec: ModelSpec) -> None:
@@ -81,6 +90,13 @@ class SentenceModel:
                 layer |= {"n_out": width, "bias": dense.get("bias", True), "activation": activation}
             layers.append(layer)
         return {"modes": modes, "layers": layers, "width": min(width, self._whole.get("truncate_dim") or width)}
+
+    def _with_weights(self, part: str) -> Path:
+        """A module's folder. The hub's copy of it comes without weights."""
+        names = f"{part}/model.safetensors", f"{part}/pytorch_model.bin"
+        if not any((self._folder / name).is_file() for name in names) and not has_file(self._folder, names[0]):
+            has_file(self._folder, names[1])
+        return self._folder / part
 
     def _settings(self, name: str, is_needed: bool = False) -> dict[str, Any]:
         return read_settings(self._folder / name) if is_needed or (self._folder / name).is_file() else {}

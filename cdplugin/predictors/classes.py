@@ -56,18 +56,22 @@ def matched_answers(
     label_map: str | dict[object, object] | None = None,
     positive: str | None = None,
     threshold: float | None = None,
+    may_lack_a_label: bool = False,
 ) -> Matched:
     """Asks the predictor about `inputs`, of which the first are the rows that have these `labels`."""
     word_for = {name: name for name in predictor.class_names}
     if word_for and labels.values:
         word_for = _labels_words(predictor.class_names, labels.values, label_map, predictor.name)
-        if not set(labels.values) <= set(word_for.values()):
+        words = set(word_for.values())
+        if not (words >= set(labels.values) or (may_lack_a_label and _are_of_one_task(words, labels.values))):
             raise _mismatch(predictor.name, predictor.class_names, labels.values)
     pred, scores, are_labels_final = predictor.answers(inputs)
 
     both = None
     if isinstance(scores, pd.Series):
-        labels = labels if labels.values else Column.without_rows(labels.name, predictor.class_names)
+        if word_for:  # the model names its classes, and the score is that of the last
+            labels = replace(labels, values=tuple(dict.fromkeys([*labels.values, *word_for.values()])))
+            positive = positive or word_for[predictor.class_names[-1]]
         labels, both, positive = _of_lone_score(scores, labels, positive)
         scores = None
     own = [*(() if pred is None else pred.categories), *(() if scores is None else scores)]
@@ -126,7 +130,7 @@ def _labels_words(
     mapped = {name: new[found] for name in names if (found := mapping.class_of(name))}
     # Under 1-2:0,4-5:1 a 1 may be on either scale, which only the other names tell.
     as_new = {name: word for name, word in words.items() if word in known}
-    is_old_scale = len(as_new) < len(words) and as_new.keys() <= mapped.keys()
+    is_old_scale = as_new.keys() < mapped.keys()
     return words | mapped if is_old_scale else words | mapped | as_new
 
 
@@ -201,7 +205,7 @@ def _positive_code(classes: Sequence[str], positive: str | None) -> int:
     if sorted(classes) != sorted(classes, key=str.casefold):
         raise UserError(
             f"A lone probability is ambiguous here: {max(classes, key=str.casefold)!r} sorts last, but in scikit-learn "
-            f"{max(classes)!r} does. Say whose it is with --positive, or give each class's probability by name."
+            f"{max(classes)!r} does. Give each class's probability by name, or tell an audit with --positive."
         )
     return 1
 
@@ -215,8 +219,8 @@ def check_direction(scores: np.ndarray, labels: Column, code: int, may_refuse: b
     doubt = f"The score is read as the probability of {labels.values[code]!r}, yet is lower on those rows."
     if may_refuse and np.corrcoef(scores, is_own)[0, 1] * len(scores) ** 0.5 < -3:  # too far for chance
         raise UserError(
-            f"{doubt} So it is ambiguous, and may be that of {other}. Say whose it is with --positive, or give each "
-            "class's probability by name, as in pd.DataFrame(scores, columns=model.classes_)."
+            f"{doubt} So it is ambiguous, and may be that of {other}. Give each class's probability by name, as in "
+            "pd.DataFrame(scores, columns=model.classes_), or in an audit say whose it is with --positive."
         )
     log.warning("%s If it is that of %s, say so with --positive.", doubt, other)
 

@@ -47,6 +47,8 @@ class HuggingFaceClassifier(Predictor):
                 f"{given} is not loaded, since a saved model could run code. Load it in a file of your own, "
                 "as in model = joblib.load(...) in mine.py, and give --model mine.py:model."
             )
+        if "/" in self.name and Path(given).parent.is_dir() and not Path(given).exists():  # a mistyped folder
+            raise UserError(f"{given} holds no finished run: there is no such folder.")
         try:
             folder = model_folder(self.name)
         except UserError as error:
@@ -128,8 +130,7 @@ class Function(Predictor):
     def _read(self, outputs: list[Any]) -> Answers:
         forms = set(map(_form_of, outputs))
         if forms == {"number"} and not all(float(output).is_integer() for output in outputs):
-            scores = self._probabilities(outputs)
-            return Answers(scores=pd.Series(scores, name=self.class_names[-1] if self.classes else ""))
+            return Answers(scores=pd.Series(self._probabilities(outputs), name=""))
         if forms <= {"name", "number"}:
             return Answers(self._labels(outputs))
         if len(forms) > 1:

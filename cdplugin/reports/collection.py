@@ -16,6 +16,7 @@ from cdplugin.data.stored import (
     RESULTS,
     SET_ASIDE,
     SETTINGS,
+    is_cut_short,
     is_damaged_json,
     is_our_json,
     read_versioned_json,
@@ -115,7 +116,7 @@ def collect(roots: Sequence[Path], rule: str, current_only: bool) -> Collection:
                 flags_of |= {folder / run: flags for run, flags in found.sweeps[folder]["runs"].items()}
             elif is_damaged_json(folder / MANIFEST):
                 found.left_out.append(f"Left out: a damaged {MANIFEST}, so any earlier runs beside it count too.")
-            if is_our_json(folder / RESULTS) or is_our_json(folder / SETTINGS):
+            if any(is_our_json(folder / name) or is_cut_short(folder / name) for name in (RESULTS, SETTINGS)):
                 flags_of.setdefault(folder, {})
             elif is_harness_run(folder, files):
                 of_harnesses.add(folder)

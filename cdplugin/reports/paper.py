@@ -124,7 +124,9 @@ def _add_published(column: _Column, board: Board, sweep: Manifest) -> None:
     for (budget, name), accuracy in figures.items():
         column.add(_Row(budget, True, f"{name}†"), Estimate(accuracy))
     if figures:
-        column.notes += ["† marks a published figure, which is never bold.", *_notes(sweep)]
+        column.notes += ["† marks a published figure, which is never bold.", *_note_of(published)]
+        if sweep["changes"] and "rows" in published:  # the flags may hold paths, which have no place in a paper
+            column.notes.append("Our data, size or settings differ from the paper's.")
 
 
 def _table(subject: str, columns: dict[str, _Column], rule: str) -> ReportTable:
@@ -203,8 +205,12 @@ def _published_names(board: Board, published: Manifest) -> dict[Method, str]:
     return names
 
 
+def _note_of(published: Manifest) -> list[str]:
+    return [published["note"]] if "note" in published else []
+
+
 def _notes(sweep: Manifest) -> list[str]:
-    notes = [sweep["published"]["note"]] if "note" in sweep["published"] else []
+    notes = _note_of(sweep["published"])
     if changes := " ".join(arguments_of(sweep["changes"])):
         notes.append(f"Our data, size or settings differ from the paper's: {changes}")
     return notes

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 import regex
 
 from cdplugin.core.errors import UserError
-from cdplugin.core.options import as_word, convert, plain
+from cdplugin.core.options import as_word, convert, storable
 from cdplugin.runs.config import Options, RunConfig
 
 
@@ -44,7 +44,7 @@ class Flag(NamedTuple):
         if self.kind is dict:
             if not isinstance(value, Mapping):
                 raise ValueError(f"must be a table of options, not {value!r}")
-            return {option: plain(item) for option, item in value.items()}
+            return {option: storable(option, item) for option, item in value.items()}
         if not isinstance(value, list | tuple):
             return [self.converted(value)] if self.is_list else self.converted(value)
         if not (value and self.is_list):
@@ -88,14 +88,14 @@ SGD_FLAGS = (
 
 
 def checked_flags(values: Mapping[str, object]) -> dict[str, object]:
-    """Python's values or typed words, as the fields of `RunConfig` want them. None leaves a flag to its default."""
+    """Python's values or typed words, as the fields of `RunConfig` want them. None or {} leaves the default."""
     checked = {}
     for name, value in values.items():
         if name not in FLAGS:
             raise unknown_flag(name)
         try:
-            if value is not None:
-                checked[name] = FLAGS[name].checked(value)
+            if value is not None and (given := FLAGS[name].checked(value)) != {}:
+                checked[name] = given
         except ValueError as error:
             raise UserError(f"--{name} {error}.") from None
     return checked

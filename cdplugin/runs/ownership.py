@@ -12,26 +12,29 @@ from cdplugin.runs.config import RunConfig
 from cdplugin.runs.record import RunRecord, RunStart
 
 _SPLIT = r"((id|ood)_)?(train|val|test)(_flipped)?"
+_JSON = rb'\{\s*"format": \d+,\s*'
 # People use some of these names too, so one that does not begin as a run would have begun it is left to them.
 _BEGINNINGS = {
-    r"log\.txt|.+_(model|pred)\.pth": rb"",
+    r"log\.txt|[^/]+_(model|pred)\.pth": rb"",
     rf"{_SPLIT}_(eval|algo)\.csv": rb"epoch,",
-    r".+_pred\.csv": rb"[\s\d.,eE+-]*$",
-    rf"predictions/{_SPLIT}\.csv": rb"id,y,z,group,pred,",
-    r"predictions/(schema|mistakes|flipped_pairs)\.json|results\.json": rb'\{\s*"format"',
+    r"[^/]+_pred\.csv": rb"[\s\d.,eE+-]*$",
+    rf"predictions/{_SPLIT}\.csv": rb"id,y,z,group,pred,logit_0,",
+    r"predictions/(schema|mistakes|flipped_pairs)\.json": _JSON + rb'"(classes|group|pairs)"',
+    r"results\.json": _JSON + rb'"dataset"',
+    r"run\.json": _JSON + rb'"config"',
 }
 
 
 def run_files(folder: Path) -> list[Path]:
-    """run.json comes last, since it vouches for the others. If WILDS alone trained the run, results.json does."""
+    """run.json comes last, since it vouches for the others. Where it is absent or damaged, results.json does."""
     start = RunStart.read(folder) if is_our_json(folder / stored.SETTINGS) else None
     if not start and not is_our_json(folder / stored.RESULTS):
         return []
     config = (start or RunRecord.read(folder)).config
-    epochs = [file for file in own_epoch_files(folder, config) if file.split or is_saved(file, config)]
+    epochs = [file for file in own_epoch_files(folder, config) if is_saved(file, config) or _is_scored(file, config)]
     files = wilds_files(folder, epochs) + _as_written(folder, f"{stored.PREDICTIONS}/*", stored.RESULTS)
-    if start:
-        files += [folder / stored.ATTRIBUTES] if start.infers_attributes else []
+    if start or _as_written(folder, stored.SETTINGS):
+        files += [folder / stored.ATTRIBUTES] if start and start.infers_attributes else []
         files += [folder / name for name in (stored.CHECKPOINT, stored.FAILURE, stored.SETTINGS)]
     return [path for path in files if path.is_file()]
 
@@ -52,6 +55,11 @@ def is_saved(file: EpochFile, config: RunConfig) -> bool:
         return True
     epoch, step = int(file.epoch), config.save_step
     return step is not None and epoch < config.n_epochs and (epoch + 1) % step == 0
+
+
+def _is_scored(file: EpochFile, config: RunConfig) -> bool:
+    """--eval_only writes the predictions of any epoch that was trained."""
+    return file.split is not None and int(file.epoch) < config.n_epochs
 
 
 def _as_written(folder: Path, *patterns: str) -> list[Path]:

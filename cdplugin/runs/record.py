@@ -171,7 +171,10 @@ class RunRecord(_Stored):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls._read(folder / RESULTS)
+        record = cls._read(folder / RESULTS)
+        if record.best_epoch not in [entry["epoch"] for entry in record.history]:
+            raise UserError(f"{folder / RESULTS} has a faulty 'best_epoch', which is not in its history.")
+        return record
 
     def as_stored(self) -> dict[str, object]:
         names = {name: getattr(self.config, name) for name in ("dataset", "algorithm", "seed")}

@@ -122,7 +122,8 @@ def _predictions_of(predictor: Predictor, rows: ScannedRows) -> Column:
     predictor.warn_if_trained_on(examples.spec.path)
     if rows.inputs.kind is FEATURES:  # in the model's own columns and scale
         examples = Examples.read(examples.spec, predictor.inputs)
-    matched = matched_answers(predictor, map(examples.input_at, used), rows.labels.take(used), examples.spec.label_map)
+    inputs, labels = map(examples.input_at, used), rows.labels.take(used)
+    matched = matched_answers(predictor, inputs, labels, examples.spec.label_map, may_lack_a_label=True)
     codes = np.zeros(len(rows), np.int64)
     codes[used] = matched.pred
     return replace(matched.labels, codes=codes)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.grouping import grouped
-from cdplugin.data.stored import MANIFEST, RESULTS, is_our_json, read_versioned_json
+from cdplugin.data.stored import MANIFEST, RESULTS, is_cut_short, is_our_json, read_versioned_json
 from cdplugin.data.writing import as_json_data
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset
@@ -49,9 +49,11 @@ class _Run(NamedTuple):
 def read_manifest(folder: Path) -> Manifest:
     """What the folder's sweep.json knows. A new folder has nothing in it."""
     path = folder / MANIFEST
-    if path.exists() and not is_our_json(path):
-        raise UserError(f"{path} is damaged or not a sweep's, and would be replaced. Move it, or choose another --out.")
-    return upgrade_manifest(read_versioned_json(path) if path.exists() else None, folder)
+    if is_our_json(path):
+        return upgrade_manifest(read_versioned_json(path), folder)
+    if path.exists() and not is_cut_short(path):
+        raise UserError(f"{path} is not a sweep's, and would be replaced. Move it, or choose another --out.")
+    return upgrade_manifest(None, folder)
 
 
 def data_key(config: RunConfig, start: RunStart | None) -> str:

@@ -144,3 +144,10 @@ def test_amazon_books_takes_the_start_of_each_categorys_file(server, monkeypatch
         books[:200]
     )
     assert all(dataset.get_input(i).startswith("book") == y for i, y in enumerate(dataset.rows.y))
+
+
+def test_a_file_that_the_server_lacks_is_asked_for_once(server):
+    server.answers = [FAULTS["404"][0]]
+    with pytest.raises(UserError, match="404"):
+        fetch([remote(server, "404")], Path("a.gz"), True)
+    assert len(server.paths) == 1

@@ -204,3 +204,21 @@ def test_a_sweep_is_exact_where_it_can_be_and_notices_a_changed_test_file(capsys
     assert "except for groupDRO, trained by SGD" in capsys.readouterr().out
     frame[310:].to_parquet("held.parquet")
     assert shell(f"{command} --dry_run") == 0 and not any(name in capsys.readouterr().out for name in runs)
+
+
+def test_vectors_with_an_empty_cell_are_not_taken_for_texts():
+    frame = pd.DataFrame({"e": [None, *([0.1 * i, 2.0] for i in range(99))], "y": [0, 1] * 50})
+    with pytest.raises(UserError, match="features=e"):
+        get_dataset("table", path=frame, text="e", label="y", missing="drop")
+
+
+def test_values_that_are_no_texts_keep_the_names_that_stored_runs_know():
+    frame = pd.DataFrame({"x": range(120), "y": [0, 1] * 60, "wait": pd.to_timedelta([2, 2, 72, 72] * 30, "h")})
+    frame.to_parquet("rows.parquet")
+    rows = get_dataset("table", path="rows.parquet", features="x", label="y", attribute="wait").rows
+    assert rows.z.values == ("2:00:00", "3 days, 0:00:00")
+    frame["spot"] = [np.array([i // 2 % 2, 0.5]) for i in range(120)]
+    assert get_dataset("table", path=frame, features="x", label="y", attribute="spot").rows.z.values[1] == "[1. 0.5]"
+    days = np.array(["2024-01-30", "2024-01-31"] * 60, "datetime64[D]")
+    spec = TableSpec.of(frame, features="x", label=days)
+    assert get_dataset("table", **spec.options()).rows.classes == ("2024-01-30", "2024-01-31")

@@ -142,3 +142,28 @@ def test_a_notebooks_usual_slips_are_named(reviews, caplog):
     run = fit(support.feature_frame(), features="height,colour", label="kind", attribute="site")
     run.predict([{"height": 150, "colour": None}, {"heigth": 190, "colour": "red"}])
     assert "1 of 2 inputs lack the key 'height'" in caplog.text and "key 'colour'" not in caplog.text
+
+
+class Weighted(Algorithm):
+    def __init__(self, train, *, weights=None):
+        super().__init__(train)
+
+
+def test_an_option_is_stored_whole_or_refused():
+    columns = {"features": "height", "label": "kind", "algorithm": Weighted, "log_dir": "logs", "n_epochs": 1}
+    frame, weights = support.feature_frame(), np.ones(2000)
+    assert fit(frame, **columns, weights=weights).results["config"]["algorithm_kwargs"]["weights"] == [1] * 2000
+    weights[1000] = 50
+    with pytest.raises(UserError, match="other settings"):
+        fit(frame, **columns, weights=weights, resume=True)
+    with pytest.raises(UserError, match=r"weights.*function"):
+        fit(frame, **columns, weights=lambda row: 1, overwrite=True)
+
+
+def test_pythons_ways_to_say_the_same_give_the_same_run():
+    frame = support.feature_frame()
+    names = dict(zip(frame.kind.unique(), "ab", strict=True))
+    plain = fit(frame, features="height", label="kind", label_map=names, device="cpu")
+    other = {"label_map": pd.Series(names), "device": torch.device("cpu"), "optimizer_kwargs": {}}
+    same = fit(frame, features="height", label="kind", **other)
+    assert same.results["config"]["solver"] == "exact" and same.results["splits"] == plain.results["splits"]

@@ -359,6 +359,14 @@ def test_a_frozen_hub_model_has_all_its_modules_and_then_causes_no_request(is_se
     assert torch.equal(features("lab/tiny"), features("model")) and not server.requests
 
 
+def test_another_programs_whole_copy_causes_no_request_and_keeps_its_commit(server, tiny_bert):
+    server.publish(tiny_bert, "a" * 40)
+    (folder,) = {Path(hf_hub_download("lab/tiny", file.name)).parent for file in Path(tiny_bert).iterdir()}
+    server.publish(tiny_bert, "b" * 40)
+    server.requests.clear()
+    assert hub.model_folder("lab/tiny") == hub.model_folder("lab/tiny", "a" * 40) == folder and not server.requests
+
+
 def test_another_programs_copy_serves_while_the_hub_is_out_of_reach(server, tiny_bert, monkeypatch):
     server.publish(tiny_bert, "a" * 40)
     folder = Path(hf_hub_download("lab/tiny", "config.json")).parent

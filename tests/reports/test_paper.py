@@ -91,3 +91,14 @@ def test_the_latex_compiles_whatever_the_names(add_run):
     )
     subprocess.run(["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"], cwd="out", check=True)
     assert Path("out/paper.pdf").exists()
+
+
+def test_the_caption_holds_no_flag_of_the_sweep(add_run):
+    add_run("ERM")
+    as_a_sweep(
+        {"source": "P", "others": [{"method": "A", "acc_wg": 0.5, "model": "m", "validation": "v", "source": "S"}]}
+    )
+    manifest = json.loads(Path("runs/sweep.json").read_text())
+    Path("runs/sweep.json").write_text(json.dumps(manifest | {"changes": {"dataset_kwargs": {"path": "private.csv"}}}))
+    report()
+    assert "private" not in Path("out/leaderboard.tex").read_text()

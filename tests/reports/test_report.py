@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.reports.boards import exact, report, with_test_groups
+from tests.reports.boards import edited, exact, report, with_test_groups
 
 
 @pytest.mark.parametrize("rule", ["val_metric", "worst_group", "last_epoch"])
@@ -123,3 +123,14 @@ def test_the_export_holds_one_file_a_split_and_seed(add_run, capsys):
     Path("out/wilds/ERM/table/my_pred.csv").unlink()
     names = sorted(path.name for path in Path("out/wilds/ERM/table").iterdir())
     assert names == [f"table_split:{split}_seed:0_epoch:best_pred.csv" for split in ("test_flipped", "test", "val")]
+
+
+def test_a_run_with_no_whole_record_or_a_faulty_one_is_listed(add_run):
+    add_run()
+    cut, faulty = add_run(seed=1), add_run(seed=2)
+    for name in ("run.json", "results.json"):
+        (cut / name).write_text('{\n "format": 2,\n "da')
+    with edited(faulty) as results:
+        results["best_epoch"] = 9
+    table = report()
+    assert len(table) == 3 and table.seeds[0] == 1 and table.status.str.contains("best_epoch").sum() == 1

@@ -33,6 +33,9 @@ def test_overwrite_leaves_all_that_no_run_wrote_even_the_input():
         "my_algo.csv": "a\n",
         "predictions/input.csv": Path("reviews.csv").read_text(),
         "predictions/deep/notes.txt": "mine",
+        "predictions/ensemble_pred.csv": "0\n1\n",
+        "predictions/distilled_model.pth": "mine",
+        "table_split:test_seed:0_epoch:99_pred.csv": "0\n1\n",
         "best_epoch:3_model.pth": "mine",
         "other_seed:0_epoch:best_model.pth": "another run's",
         ".video.partial": "mine",
@@ -41,7 +44,7 @@ def test_overwrite_leaves_all_that_no_run_wrote_even_the_input():
     for seed in (0, 1):  # first where there was never a run, then over one
         train(f"{QUICK} --dataset_kwargs path=logs/predictions/input.csv --overwrite --seed {seed}")
         assert {name: Path("logs", name).read_text() for name in mine} == mine
-    assert not list(Path("logs").glob("table*seed:0*"))
+    assert not list(Path("logs").glob("table*seed:0_epoch:[!9]*"))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,27 @@ def test_a_runs_file_that_the_user_replaced_is_theirs(refused, shared_run):
     assert Path("logs/predictions/test.csv").read_text() == "my,own\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("results.json", '{"format": "mine"}'),
+        ("predictions/schema.json", '{"format": 1, "columns": []}'),
+        ("predictions/test.csv", "id,y,z,group,pred,comment\n1,0,0,0,0,fine\n"),
+    ],
+)
+def test_a_replacement_that_resembles_the_runs_file_is_the_users(name, content, refused, shared_run):
+    shared_run(QUICK)
+    put({name: content})
+    refused(f"run_expt.py {QUICK} --overwrite", name)
+    assert Path("logs", name).read_text() == content
+
+
+def test_whole_results_vouch_for_settings_that_were_cut_short(shared_run):
+    shared_run(QUICK)
+    os.truncate("logs/run.json", 100)
+    assert train(f"{QUICK} --overwrite --seed 1")["seed"] == 1 and not list(Path("logs").glob("*seed:0*"))
+
+
 def test_a_copy_under_the_name_of_an_epoch_that_the_run_never_saved_is_the_users(refused):
     train(f"{QUICK} --save_step 2")
     mine = {"table_seed:0_epoch:0_model.pth": "a copy", "table_split:test_seed:0_epoch:0_pred.csv": "notes"}
@@ -105,7 +129,7 @@ def test_a_damaged_record_vouches_for_nothing_and_a_whole_one_for_damaged_files(
     shared_run(QUICK)
     put({"results.json": "", "val_eval.csv": "\0" * 50})
     assert len(train(f"{QUICK} --overwrite")["history"]) == 2
-    put({"run.json": "\0" * 50})
+    put({"run.json": "\0" * 50, "results.json": "\0" * 50})
     before = snapshot()
     for flag in ("--resume", "--eval_only", "--overwrite"):
         refused(f"run_expt.py {QUICK} {flag}", "run.json")

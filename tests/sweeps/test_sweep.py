@@ -164,6 +164,7 @@ def test_damaged_results_are_made_again_and_nothing_else_is_lost(in_this_process
     board, runs = leaderboard("runs/s"), sorted(Path("runs/s").glob("table_*"))
     for run, size in zip(runs, (900, 0), strict=True):
         (run / "results.json").write_bytes((run / "results.json").read_bytes()[:size])
+    Path("runs/s/sweep.json").write_bytes(Path("runs/s/sweep.json").read_bytes()[:100])
     (runs[1] / "resume.pt").unlink()
     (runs[1] / "notes.txt").write_text("mine")
     capsys.readouterr()

@@ -82,7 +82,7 @@ class Source:
             if reading.has_header and reading.skips_header_repeats and source.repeats_header(cells):
                 log.warning("%s, %s %d repeats the header and is skipped.", path, unit, number)
                 return False
-            return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in cells)
+            return any(cell.strip() if isinstance(cell, str) else pd.isna(cell) is not True for cell in cells)
 
         def batches(_: Sequence[int]) -> Iterator[Batch]:
             kept = (row for row in rows() if reading.as_written or is_kept(*row))

@@ -103,6 +103,6 @@ def _report_if_finished(folder: RunFolder) -> bool:
     if any(file.ending == "model.pth" for file in epoch_files(folder.path)):
         raise UserError(
             f"{folder.path} holds models but no {CHECKPOINT}, so its training cannot be continued here. "
-            "Use --eval_only, --overwrite or another --log_dir."
+            "Use --eval_only or another --log_dir."
         )
     return False

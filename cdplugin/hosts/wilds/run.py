@@ -140,6 +140,8 @@ class CheckoutRun:
         return theirs
 
     def train(self, original: Original, **arguments: Any) -> None:
+        if self._scored and arguments["epoch_offset"] > 1 and not (self.run.folder.path / CHECKPOINT).exists():
+            raise self._unrecorded()  # before a run.json makes the models of WILDS alone pass for ours
         self.run.begin(is_resumed=arguments["epoch_offset"] > 0)
         self._steering = Steering(arguments["best_val_metric"], self.run.config.val_metric_decreasing)
         if not (self._scored and self._tagged):
@@ -201,7 +203,11 @@ class CheckoutRun:
             for name in ["last", "best"] if run.history.best_epoch == epoch else ["last"]:
                 run.folder.write_pred(scored.logits, name)
         if len(run.history.epochs) != epoch + 1:
-            raise UserError(f"{run.folder.path} lacks our record of earlier epochs. Use --eval_only or --overwrite.")
+            raise self._unrecorded()
+
+    def _unrecorded(self) -> UserError:
+        folder = self.run.folder.path
+        return UserError(f"{folder} lacks our record of earlier epochs. Use --eval_only, or another --log_dir.")
 
     def _train_stage(self, settings: Mapping[str, object], folder: Path) -> np.ndarray:
         """Calls the script once more."""
