@@ -32,6 +32,7 @@ from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import NO_LABELS, matched_answers
 from cdplugin.predictors.given import GivenPredictions, score_column, with_class_names
 from cdplugin.runs.flags import training_command
+from cdplugin.runs.record import RunRecord
 from cdplugin.runs.upgrade.scores import with_flip_rate_of_editable_rows
 
 log = logging.getLogger(__name__)
@@ -240,7 +241,7 @@ def audit_run_files(
             )
     paths, folder = sorted(paths, key=lambda path: "flipped" in path.name), paths[0].parent
     results = folder.resolve().parent / RESULTS
-    offsets = post_hoc_offsets(folder, correct) if correct else None
+    offsets = post_hoc_offsets(folder, RunRecord.read(results.parent).config.algorithm, correct) if correct else None
 
     def read(path: Path) -> Predictions:
         predictions = read_predictions(path)

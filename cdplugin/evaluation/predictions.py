@@ -12,7 +12,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.options import PriorKind
 from cdplugin.core.rows import Column, Rows
 from cdplugin.data.records import Records
-from cdplugin.data.stored import FORMAT, RESULTS, SCHEMA, read_versioned_json
+from cdplugin.data.stored import FORMAT, SCHEMA, read_versioned_json
 from cdplugin.data.tables import Table
 from cdplugin.data.writing import csv_text, write_json, write_text
 from cdplugin.evaluation.copies import Copies
@@ -225,11 +225,10 @@ def read_predictions(path: Path) -> Predictions:
     )
 
 
-def post_hoc_offsets(predictions_folder: Path, prior: PriorKind) -> np.ndarray:
+def post_hoc_offsets(predictions_folder: Path, algorithm: str, prior: PriorKind) -> np.ndarray:
     """[z, y] offsets to subtract: ERM learned P(y | x, z), and the prior that it absorbed is divided out."""
     from cdplugin.causal.priors import offset_table  # which brings scikit-learn along
 
-    algorithm = read_versioned_json(predictions_folder.resolve().parent / RESULTS)["algorithm"]
     if algorithm != "ERM":
         raise UserError(
             f"Correction after training is for ERM runs. This is {algorithm}, and would be corrected twice."

@@ -153,7 +153,7 @@ class Run(Predictor):
         if len(z) != n_rows:
             raise UserError(f"z needs one value for each input, but has {len(z):,} for {n_rows:,}.")
         names = read_versioned_json(self.log_dir / PREDICTIONS / SCHEMA)["z"]
-        offsets = post_hoc_offsets(self.log_dir / PREDICTIONS, prior)
+        offsets = post_hoc_offsets(self.log_dir / PREDICTIONS, self.config.algorithm, prior)
         return offsets[[code_of(str(value), names, "attribute value") for value in z.tolist()]]
 
     def ask(self, inputs: Iterator[Any]) -> Answers:
