@@ -39,12 +39,12 @@ from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import build_algorithm
 from cdplugin.training.training_set import training_summary
 dataset = cdplugin.get_dataset("colored_digits")
-config = resolve({"algorithm": "ERM"})
+config = resolve({{"algorithm": "ERM"}})
 train = training_summary(dataset, dataset.get_subset("train").indices, CombinatorialGrouper(dataset, ["y"]), config)
 batch = cdplugin.Batch(*(torch.from_numpy(array[:16]) for array in (train.id, train.y, train.z, train.group)))
 logits = torch.zeros(16, 2, requires_grad=True)
 for name in ("ERM", "PriorCorrectedERM"):
-    algorithm = build_algorithm(train, resolve({"algorithm": name}))
+    algorithm = build_algorithm(train, resolve({{"algorithm": name}}))
     seconds = min(timeit.repeat(lambda: algorithm.loss(logits, batch).backward(), number={n}, repeat=5)) / {n}
     print(f"{{name}} {{seconds * 1e6:.0f}} µs", end="; ")
 """
