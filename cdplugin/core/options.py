@@ -78,8 +78,8 @@ def checked_options(
 def with_defaults(target: Callable[..., Any], options: Mapping[str, object]) -> dict[str, object]:
     """`options`, and each other one whose default is a word, a truth value or a number. A run stores these."""
     defaults = {name: option.default for name, option in options_of(target).items()}
-    storable = {name: value for name, value in defaults.items() if type(value) in (str, bool, int, float)}
-    finite = {name: value for name, value in storable.items() if isinstance(value, str) or math.isfinite(value)}
+    simple = {name: value for name, value in defaults.items() if type(value) in (str, bool, int, float)}
+    finite = {name: value for name, value in simple.items() if isinstance(value, str) or math.isfinite(value)}
     return finite | dict(options)
 
 

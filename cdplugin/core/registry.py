@@ -10,6 +10,7 @@ from typing import Any
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.user_code import import_from_file_or_module
 
+OWN_CLASS_HINT = "A class of your own is given as module:Class or file.py:Class."
 _EXPECTED = {
     "algorithm": "a subclass of cdplugin.Algorithm",
     "dataset": "a subclass of cdplugin.AttributeDataset",
@@ -75,7 +76,7 @@ class AlgorithmRegistry(Registry):
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or ":" in str(name)
 
-    def load(self, name: str, hint: str = "A class of your own is given as module:Class or file.py:Class.") -> Any:
+    def load(self, name: str, hint: str = OWN_CLASS_HINT) -> Any:
         if name in self.targets or ":" not in name:
             return super().load(name, hint)
         return self._checked(import_from_file_or_module(name), repr(name))

@@ -140,8 +140,9 @@ def _fitted(table: Table, name: str, is_train: np.ndarray) -> Feature:
         table.check_spellings(name)
         return category_column(table, name, is_train)
     values = values_in(table, column)[is_train]
+    doubles = values.astype(float, copy=False)
     with warnings.catch_warnings(action="ignore"):  # NumPy remarks on a number that every training row lacks
-        figures = [one(values.astype(float), axis=0) for one in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+        figures = [one(doubles, axis=0) for one in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
     mean, deviation, low, high = np.nan_to_num(figures)
     scale = scales_of(deviation, low, high, lambda i: pd.Series(values[:, i]).nunique())
     # Rounding hides how a machine happens to add up. The mean is rounded by the scale, since it may be far larger.

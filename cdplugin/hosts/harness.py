@@ -117,8 +117,7 @@ class Harness(ABC):
                     log.info("Both have an algorithm named %s, and %s's own runs.", given, self.name)
                 continue
             if given not in registry.algorithms:
-                hint = "A class of your own is given as module:Class or file.py:Class."
-                raise unknown("algorithm", given, theirs.ALGORITHMS, hint)
+                raise unknown("algorithm", given, theirs.ALGORITHMS, registry.OWN_CLASS_HINT)
             if reason := self.objection(guest := Guest(given)):
                 if given in asked:
                     raise UserError(f"{self.name} cannot train {given}: {reason}. It runs with run_expt.py.")
