@@ -38,6 +38,9 @@ class FormerPreparation(Preparation):
             self.tolerance = math.inf
 
     def table(self, table: Table) -> Table:
+        cells = table.columns.get("features")  # the column that an array becomes
+        if cells is not None and cells.dtype in ("M8[ns]", "m8[ns]"):  # NumPy gave such times as integers
+            table = replace(table, columns={**table.columns, "features": cells.astype(np.int64).where(cells.notna())})
         return super().table(replace(table, class_names={}) if self._is_coarse else table)
 
     def settled(self, examples: Examples) -> Examples:
