@@ -23,8 +23,8 @@ class _Layer(NamedTuple):
     """The parts of one encoder layer, which each family of models names in its own way."""
 
     query: nn.Module
-    key: nn.Module
-    value: nn.Module
+    key: nn.Linear
+    value: nn.Linear
     weights_dropout: nn.Dropout
     attention_out: nn.Module
     attention_dropout: nn.Dropout | None
@@ -89,9 +89,9 @@ class _Layout:
         self.from_batch = on_device(np.repeat(order, lengths) * tokens.ids.shape[1] + positions)
         self.positions, self.starts, self.unsort = on_device(positions), on_device(starts), on_device(np.argsort(order))
 
-    def bucketed(self, packed: Tensor) -> list[Tensor]:
+    def bucketed(self, packed: Tensor, n_heads: int) -> list[Tensor]:
         parts = packed.index_select(0, self.to_buckets).split([rows * length for rows, length in self.shapes])
-        return [p.view(*shape, self.n_heads, -1).transpose(1, 2) for p, shape in zip(parts, self.shapes, strict=True)]
+        return [p.view(*shape, n_heads, -1).transpose(1, 2) for p, shape in zip(parts, self.shapes, strict=True)]
 
 
 def _embed(network: Any, tokens: Tokens, layout: _Layout) -> Tensor:
@@ -109,32 +109,53 @@ def _embed(network: Any, tokens: Tokens, layout: _Layout) -> Tensor:
 
 
 def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> Tensor:
-    keys, values = layout.bucketed(layer.key(hidden)), layout.bucketed(layer.value(hidden))
     if first_only:
-        hidden = hidden.index_select(0, layout.starts)
-        by_head = layer.query(hidden).view(len(hidden), layout.n_heads, 1, -1)
-        queries = list(by_head.split([rows for rows, _ in layout.shapes]))
+        attended, hidden = _attention_of_first(layer, hidden, layout), hidden.index_select(0, layout.starts)
     else:
-        queries = layout.bucketed(layer.query(hidden))
+        attended = _attention(layer, hidden, layout)
+    hidden = layer.attention_norm(dropped(layer.attention_out(attended), layer.attention_dropout) + hidden)
+    output = layer.narrow(layer.activation(layer.widen(hidden)))
+    return layer.output_norm(dropped(output, layer.output_dropout) + hidden)
+
+
+def _attention(layer: _Layer, hidden: Tensor, layout: _Layout) -> Tensor:
+    queries, keys, values = (layout.bucketed(part(hidden), layout.n_heads) for part in layer[:3])
     parts = [
         _attend(query, key, value, mask, layer.weights_dropout).transpose(1, 2).reshape(-1, hidden.shape[1])
         for query, key, value, mask in zip(queries, keys, values, layout.masks, strict=True)
     ]
-    attended = torch.cat(parts) if len(parts) > 1 else parts[0]
-    if not first_only:
-        attended = attended.index_select(0, layout.from_buckets)
-    hidden = layer.attention_norm(dropped(layer.attention_out(attended), layer.attention_dropout) + hidden)
-    output = layer.narrow(layer.activation(layer.widen(hidden)))
-    return layer.output_norm(dropped(output, layer.output_dropout) + hidden)
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, layout.from_buckets)
+
+
+def _attention_of_first(layer: _Layer, hidden: Tensor, layout: _Layout) -> Tensor:
+    """With one query a text, no token needs a key or a value: q·(Wx) is (Wᵀq)·x, and Σ a·Wx is W Σ a·x."""
+    by_head = layout.n_heads, -1
+    query = layer.query(hidden.index_select(0, layout.starts)).unflatten(1, by_head)  # texts × heads × a head's width
+    query = query * query.shape[-1] ** -0.5
+    probes = torch.einsum("thd,hdw->thw", query, layer.key.weight.unflatten(0, by_head))
+    offsets = (query * layer.key.bias.view(by_head)).sum(dim=2, keepdim=True)
+    sizes, sums, totals = [n_texts for n_texts, _ in layout.shapes], [], []
+    buckets = probes.split(sizes), offsets.split(sizes), layout.bucketed(hidden, 1), layout.masks
+    for probe, offset, tokens, mask in zip(*buckets, strict=True):
+        scores = (probe @ tokens[:, 0].mT + offset)[:, :, None]
+        weights = _weights(scores, mask, layer.weights_dropout)[:, :, 0]
+        sums.append(weights @ tokens[:, 0])
+        totals.append(weights.sum(dim=2, keepdim=True))  # not 1 under dropout
+    values = torch.einsum("thw,hdw->thd", torch.cat(sums), layer.value.weight.unflatten(0, by_head))
+    return (values + torch.cat(totals) * layer.value.bias.view(by_head)).flatten(1)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: nn.Dropout) -> Tensor:
     if not query.is_cpu or not dropout.training:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout.p if dropout.training else 0.0)
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)  # CPUs have no fused kernel with dropout
+    return _weights(scores, mask, dropout) @ value
+
+
+def _weights(scores: Tensor, mask: Tensor | None, dropout: nn.Dropout) -> Tensor:
     if mask is not None:
         scores += torch.where(mask, 0.0, -torch.inf)
-    return dropped(scores.softmax(dim=-1), dropout) @ value
+    return dropped(scores.softmax(dim=-1), dropout)
 
 
 def dropped(x: Tensor, dropout: nn.Dropout | None) -> Tensor:

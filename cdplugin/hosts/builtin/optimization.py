@@ -1,16 +1,20 @@
 """WILDS's optimisers and schedules, fused where torch allows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cdplugin.core.devices import is_launched
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import PER_STEP_SCHEDULES
 from cdplugin.core.patches import ADAMW_DEFAULTS
 from cdplugin.runs.config import RunConfig
+
+_LARGE_TABLE = 2**20  # numbers in an embedding
 
 
 class Optimization:
@@ -38,23 +42,43 @@ class Optimization:
             self.schedule = _schedule(config.scheduler, self.optimizer, n_steps, **config.scheduler_kwargs)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"--optimizer_kwargs or --scheduler_kwargs do not fit: {error}.") from None
+        is_alone_on_a_cpu = device == "cpu" and not is_launched()  # sparse gradients make a GPU wait
+        self._zeros = _with_sparse_gradients(model) if is_alone_on_a_cpu else {}
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
     def step(self) -> None:
+        gradients = [p.grad.coalesce() if p.grad.is_sparse else p.grad for p in self.parameters if p.grad is not None]
+        with self._as_dense():
+            self._update(gradients)
+        self.optimizer.zero_grad()
+        if self.config.scheduler in PER_STEP_SCHEDULES:
+            self.schedule.step()
+
+    @contextmanager
+    def _as_dense(self) -> Iterator[None]:
+        """The optimiser sees whole tables, so momentum and decay act on every row as they always do."""
+        written = []
+        for table, zeros in self._zeros.items():
+            if table.grad is not None and table.grad.is_sparse:  # a table that another layer shares has a dense one
+                rows = table.grad.coalesce()
+                table.grad = zeros.index_copy_(0, rows.indices()[0], rows.values())
+                written.append((zeros, rows.indices()[0]))
+        yield
+        for zeros, rows in written:
+            zeros.index_fill_(0, rows, 0)
+
+    def _update(self, gradients: list[Tensor]) -> None:
         if most := self.config.max_grad_norm:
             if self.scaler.is_enabled() or not self.optimizer.defaults["fused"]:
                 self.scaler.unscale_(self.optimizer)
                 nn.utils.clip_grad_norm_(self.parameters, most)
             else:  # the fused kernel divides as it goes, which saves a pass over every gradient
-                norm = _total_norm([p.grad for p in self.parameters if p.grad is not None])
+                norm = _total_norm(gradients)
                 self.optimizer.grad_scale = ((norm + 1e-6) / most).clamp(min=1.0)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
-        if self.config.scheduler in PER_STEP_SCHEDULES:
-            self.schedule.step()
 
     def end_epoch(self, metrics: Mapping[str, float]) -> None:
         if self.config.scheduler_metric_name:
@@ -76,6 +100,14 @@ class Optimization:
             self.schedule.load_state_dict(state["schedule"])
 
 
+def _with_sparse_gradients(model: nn.Module) -> dict[Tensor, Tensor]:
+    """A batch touches few rows of a vocabulary. Each large table gets one matrix of zeros that all steps reuse."""
+    tables = [one for one in model.modules() if type(one) is nn.Embedding and one.weight.numel() >= _LARGE_TABLE]
+    for table in tables:
+        table.sparse = True
+    return {table.weight: torch.zeros_like(table.weight) for table in tables}
+
+
 def _schedule(name: str, optimizer: torch.optim.Optimizer, n_steps: int, /, **options: Any) -> Any:
     if name == "none":
         if options:
@@ -94,5 +126,5 @@ def _schedule(name: str, optimizer: torch.optim.Optimizer, n_steps: int, /, **op
 def _total_norm(gradients: list[Tensor]) -> Tensor:
     if not gradients[0].is_cpu:
         return nn.utils.get_total_norm(gradients)
-    flat = [gradient.flatten() for gradient in gradients]
+    flat = [(gradient.values() if gradient.is_sparse else gradient).flatten() for gradient in gradients]
     return torch.stack([values @ values for values in flat]).sum().sqrt()  # BLAS is the quicker on a CPU
