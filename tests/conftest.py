@@ -8,6 +8,7 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run two at a time
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a sweep takes more threads, which must not spin
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # so --precision auto is fp32 on every CPU, unless a test says so
 
 import torch
 from filelock import FileLock

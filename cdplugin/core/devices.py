@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+from functools import cache
+from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -34,6 +37,36 @@ def chosen_device(choice: int | str | None) -> torch.device:
     if int(choice) >= n_gpus:
         raise UserError(f"--device {choice} does not exist: there are {n_gpus} GPU(s).")
     return torch.device("cuda", int(choice)) if device.type == "cuda" else device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In its instructions. torch emulates bf16 anywhere, but that is slower than single precision."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+        return False
+    return has_onednn(device) and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # which heeds ONEDNN_MAX_CPU_ISA
+
+
+def best_precision(device: torch.device) -> Literal["bf16", "fp32"]:
+    return "bf16" if has_bf16(device) else "fp32"
+
+
+def has_onednn(device: torch.device) -> bool:
+    """With its kernels for x86."""
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+
+
+def has_slow_blas(device: torch.device) -> bool:
+    """MKL leaves AMD's AVX-512 idle. No trial decides this, since a resumed run must round as it did before."""
+    uses_mkl = has_onednn(device) and torch.backends.mkl.is_available()
+    return uses_mkl and torch.cpu._is_avx512_supported() and "AuthenticAMD" in _processor()
+
+
+@cache
+def _processor() -> str:
+    return Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else platform.processor()
 
 
 def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

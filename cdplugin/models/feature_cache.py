@@ -7,9 +7,10 @@ import logging
 import uuid
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,17 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
+from cdplugin.core.errors import UserError
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.kinds import InputKind
 from cdplugin.data.writing import atomic
+from cdplugin.models.arithmetic import Arithmetic
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.preprocessing import to_device
 from cdplugin.models.spec import ModelSpec
 
 _ROWS_WORTH_AN_EXPORT = 128  # exporting ResNet-50 takes about as long as these save
+_IMAGES_AT_ONCE = 64  # go through the network while later ones are decoded
 _CACHE_FORMAT = 2
 _WITHOUT_EFFECT = ("n_classes", "classes", "n_features", "revision", "folder", "setup_identity")
 _N_LOCKS = 64
@@ -33,29 +37,35 @@ log = logging.getLogger(__name__)
 
 
 class Encoder:
-    """On a CPU, a convolutional network moves to ONNX Runtime once there is enough to do.
+    """In single precision on a CPU, a convolutional network moves to ONNX Runtime once there is enough to do.
 
     That runtime folds batch norm into the convolutions and fuses their activations. Transformers gain nothing there.
     """
 
-    def __init__(self, model: Classifier, kind: InputKind, device: torch.device) -> None:
-        self._preprocess = model.preprocess
+    def __init__(self, model: Classifier, kind: InputKind, device: torch.device, precision: str) -> None:
+        if precision == "int8" and _is_convolutional(model):
+            raise UserError("--precision int8 is for transformers, and this encoder is convolutional. Drop it.")
+        self._preprocess, self._kind = model.preprocess, kind
         self._network, self._device = _Features(model).to(device).eval(), device
+        self._arithmetic = Arithmetic(model, precision, device)
         self._budget = kind.length_a_batch if device.type == "cpu" else 16 * kind.length_a_batch
-        self._may_export = device.type == "cpu" and _is_convolutional(model)
+        self._may_export = device.type == "cpu" and precision == "fp32" and _is_convolutional(model)
         self._exported: Callable[[Tensor], np.ndarray] | None = None
 
     @torch.no_grad()
-    def __call__(self, items: Sequence[Tensor]) -> np.ndarray:
-        """A row of features for each preprocessed input."""
-        if self._may_export and len(items) >= _ROWS_WORTH_AN_EXPORT:
-            self._may_export, self._exported = False, _exported(self._network, self._preprocess.collate([*items[:3]]))
-        # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
-        encode = self._exported if self._exported and len(items) > 1 else self._in_torch
-        return self._preprocess.in_batches(items, self._budget, encode)
+    def __call__(self, items: Iterable[Tensor], n_expected: int) -> list[np.ndarray]:
+        """The features of each preprocessed input. Texts are sorted by length, so all of them are read first."""
+        stream, size, rows = iter(items), _IMAGES_AT_ONCE if self._kind.is_in_files else None, list[np.ndarray]()
+        while part := list(islice(stream, size)):
+            if self._may_export and n_expected >= _ROWS_WORTH_AN_EXPORT and len(part) > 2:
+                self._may_export, self._exported = False, _exported(self._network, self._preprocess.collate(part[:3]))
+            # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
+            encode = self._exported if self._exported and n_expected > 1 else self._in_torch
+            rows.extend(self._preprocess.in_batches(part, self._budget, encode))
+        return rows
 
     def _in_torch(self, batch: Any) -> np.ndarray:
-        with torch.autocast(self._device.type, enabled=False):
+        with self._arithmetic.applied():
             return self._network(to_device(batch, self._device)).float().cpu().numpy()
 
 
@@ -96,12 +106,12 @@ def _exported(network: nn.Module, trial: Tensor) -> Callable[[Tensor], np.ndarra
     return run
 
 
-def cache_name(spec: ModelSpec, options: Mapping[str, object]) -> str:
-    """The name of the folder for these weights and this preprocessing. `spec` is pinned."""
+def cache_name(spec: ModelSpec, options: Mapping[str, object], precision: str) -> str:
+    """The name of the folder for these weights, this preprocessing and this precision. `spec` is pinned."""
     settings = {**asdict(spec), "name": spec.identity or spec.name} | dict.fromkeys(_WITHOUT_EFFECT)
     own = {name: value for name, value in options.items() if name != "revision"}
     key = hashlib.sha256(json.dumps([_CACHE_FORMAT, settings, own], sort_keys=True, default=repr).encode()).hexdigest()
-    return f"{Path(spec.name).name}-{key[:16]}"
+    return f"{Path(spec.name).name}-{precision}-{key[:16]}"
 
 
 class FeatureCache:

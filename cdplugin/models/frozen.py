@@ -5,6 +5,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
@@ -29,6 +30,8 @@ from cdplugin.models.preprocessing import Preprocess
 from cdplugin.models.spec import ModelSpec, TrainedSpec
 
 _Keyed = list[tuple[Any, Any]]  # inputs or their row numbers, each after its key. An unread file's key may be None.
+_Ready = Iterator[tuple[bytes, Tensor]]  # they may still be in the making
+_Preprocessed = Callable[[_Keyed], AbstractContextManager[_Ready]]
 _ROUNDING = 0.02  # of a standardised feature or of a logit, with room for another device and for bf16
 _CUT_AT = 2000  # characters of a stored example
 _REFUSAL = "The encoder is not the one that this run began with: it gives other {}. Restore its files, or train again."
@@ -39,16 +42,18 @@ class FrozenFeatures(Preprocess):
 
     runs_in_workers = False  # features are already in memory, and a worker could not run the encoder on a GPU
 
-    def __init__(self, spec: ModelSpec, options: ModelOptions, device: torch.device, cache: Path | None) -> None:
+    def __init__(
+        self, spec: ModelSpec, options: ModelOptions, device: torch.device, cache: Path | None, precision: str = "fp32"
+    ) -> None:
         self.is_identified = spec.identity is not None
         if not spec.is_frozen:  # the encoder of a run that fine-tunes it
             spec = replace(ModelSpec(**asdict(spec)), is_frozen=True, pooling=None)
         spec = pinned(replace(spec, classes=None), options)  # its head is unused
-        self._spec, self._options, self._device = spec, options, device
+        self._spec, self._options, self._device, self._precision = spec, options, device, precision
         self._kind = KINDS[spec.modality]
         self._cache = FeatureCache(None)
         if cache is not None:
-            folder = cache / cache_name(spec, options)
+            folder = cache / cache_name(spec, options, precision)
             self._cache = reused("features", folder, lambda: FeatureCache(folder))
             self._cache.read_new_shards()
         self._unlisted: dict[bytes, Tensor] = {}
@@ -65,7 +70,7 @@ class FrozenFeatures(Preprocess):
         self._keys_of_inputs(inputs)
 
     def once(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return list(torch.from_numpy(self._encoder(self.pretrained.preprocess.once(inputs))))
+        return list(map(torch.from_numpy, self._encoder(self.pretrained.preprocess.once(inputs), len(inputs))))
 
     def of_rows(self, rows: np.ndarray, get_input: Callable[[int], Any], images: StoredImages | None) -> Tensor:
         """The features of a dataset's rows, as a matrix. `images` are the files of its first rows."""
@@ -82,19 +87,21 @@ class FrozenFeatures(Preprocess):
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.pretrained, self._kind, self._device)
+        return Encoder(self.pretrained, self._kind, self._device, self._precision)
 
     def _keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
-        def preprocessed(part: _Keyed) -> _Keyed:
+        @contextmanager
+        def preprocessed(part: _Keyed) -> Iterator[_Ready]:
             keys, raw = zip(*part, strict=True)
-            return list(zip(keys, self.pretrained.preprocess.once(raw), strict=True))
+            yield zip(keys, self.pretrained.preprocess.once(raw), strict=True)
 
         return self._keys_of(((self._kind.key(x), x) for x in inputs), preprocessed)
 
     def _keys_of_files(self, images: StoredImages, rows: list[int]) -> list[bytes]:
         """A file whose key and features are known is not opened."""
 
-        def preprocessed(part: _Keyed) -> _Keyed:
+        @contextmanager
+        def preprocessed(part: _Keyed) -> Iterator[_Ready]:
             preprocess = self.pretrained.preprocess
 
             def one(row: int) -> tuple[bytes, Tensor]:
@@ -102,15 +109,15 @@ class FrozenFeatures(Preprocess):
                 return key, preprocess(image)
 
             # Reading an image changes the warning filters for a moment, and threads would not put them back in order.
-            with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                return list(pool.map(one, [row for _, row in part]))
+            with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                yield pool.map(one, [row for _, row in part])
 
         keys = self._keys_of(((images.known_key(row), row) for row in rows), preprocessed, len(rows))
         images.save()
         return keys
 
     def _keys_of(
-        self, keyed: Iterator[tuple[Any, Any]], preprocessed: Callable[[_Keyed], _Keyed], total: int | None = None
+        self, keyed: Iterator[tuple[Any, Any]], preprocessed: _Preprocessed, total: int | None = None
     ) -> list[bytes]:
         """Computes the features that are missing, a shard at a time. One that another run is at work on comes last."""
         keys: dict[int, list[bytes]] = {}
@@ -125,7 +132,7 @@ class FrozenFeatures(Preprocess):
         keys |= {number: self._compute(part, number, preprocessed, wait=True) for number, part in passed_over.items()}
         return [key for part in keys.values() for key in part]
 
-    def _compute(self, part: _Keyed, number: int, preprocessed: Callable[[_Keyed], _Keyed], wait: bool) -> list[bytes]:
+    def _compute(self, part: _Keyed, number: int, preprocessed: _Preprocessed, wait: bool) -> list[bytes]:
         """The keys of one part, whose features are then known. There are none if another run has claimed it."""
         keys, known = [key for key, _ in part], self._cache.known
         if all(key in known for key in keys):
@@ -134,11 +141,24 @@ class FrozenFeatures(Preprocess):
             if not is_ours:
                 return []
             if missing := [i for i, key in enumerate(keys) if key not in known]:
-                ready = preprocessed([part[i] for i in missing])
-                for i, (key, _) in zip(missing, ready, strict=True):
-                    keys[i] = key
-                if new := {key: item for key, item in ready if key not in known}:
-                    self._cache.add(list(new), self._encoder(list(new.values())))
+                with preprocessed([part[i] for i in missing]) as ready:
+                    for i, key in zip(missing, self._add(ready, len(missing)), strict=True):
+                        keys[i] = key
+        return keys
+
+    def _add(self, ready: _Ready, n_rows: int) -> list[bytes]:
+        """Their keys. A file's key comes with its pixels, so only now does a copy of another show."""
+        keys, new = list[bytes](), dict[bytes, None]()
+
+        def distinct() -> Iterator[Tensor]:
+            for key, item in ready:
+                keys.append(key)
+                if key not in self._cache.known and key not in new:
+                    new[key] = None
+                    yield item
+
+        if features := self._encoder(distinct(), n_rows):
+            self._cache.add(list(new), np.stack(features))
         return keys
 
 

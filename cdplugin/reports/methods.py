@@ -203,6 +203,9 @@ def _settings(run: Run) -> dict[str, object]:
 def _method(name: str, family: str, runs: list[Run], notes: list[str]) -> Method:
     """Each distinct setting of `runs` is a candidate. One is chosen, and none is averaged with another."""
     own = {run.folder: _settings(run) for run in runs}
+    by_device = [run for run in runs if "precision" in run.config.defaulted]  # like the device, it sets no seed apart
+    for run in by_device:
+        own[run.folder]["precision"] = " or ".join(sorted({one.config.precision for one in by_device}))
     # An option that is newer than a run was at its default there.
     defaults = {key: value for run in runs for key, value in own[run.folder].items() if key in run.config.defaulted}
     settings = {folder: defaults | one for folder, one in own.items()}

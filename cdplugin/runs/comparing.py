@@ -105,6 +105,8 @@ def settings_beside(stored: RunConfig, config: RunConfig) -> tuple[dict[str, obj
             before[flag] = {option: options[option], **options_in(before, flag)}
     if all("batch_size" in one.defaulted for one in (stored, config)) and "batch_size" in before.keys() & now.keys():
         now["batch_size"] = before["batch_size"]  # its default may depend on the data, which a plan has not read
+    if config.precision == "auto" and "precision" in stored.defaulted:  # a plan does not know the device
+        now["precision"] = before.get("precision")
     return before, now
 
 
@@ -117,7 +119,7 @@ def flattened(flags: Mapping[str, object]) -> dict[str, object]:
 
 def with_defaults_of(stored: RunConfig, config: RunConfig) -> RunConfig:
     """`config`, with the stored run's value wherever both leave a setting to its default."""
-    kept: dict[str, Any] = {}
+    kept: dict[str, Any] = {} if "precision" in config.typed else {"precision": stored.precision}
     for setting in stored.defaulted:
         flag, _, option = setting.partition(".")
         if not option:

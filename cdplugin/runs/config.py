@@ -93,7 +93,11 @@ class RunConfig:
     scheduler_metric_name: str | None = _optimisation("for ReduceLROnPlateau")
     scheduler_metric_split: Literal["train", "val"] = _optimisation("for ReduceLROnPlateau", default="val")
     group_dro_step_size: NonNegative | None = _optimisation("WILDS's spelling of groupDRO's step_size")
-    precision: Literal["fp32", "bf16", "fp16"] = _optimisation("of the forward pass", default="fp32")
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = _optimisation(
+        "of all layers but the last; auto is bf16 for a Hugging Face, timm or torchvision model on a processor that "
+        "has it, and otherwise fp32; int8 is for a frozen transformer",
+        default="auto",
+    )
     device: tuple[Literal["cpu"] | Index, ...] | None = _optimisation(
         "a GPU's number, or cpu; for several GPUs, use torchrun", shapes_result=False
     )

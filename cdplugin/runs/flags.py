@@ -82,8 +82,7 @@ OUR_FLAGS = (
 # These mean nothing to --solver exact.
 SGD_FLAGS = (
     *("n_epochs", "batch_size", "gradient_accumulation_steps", "optimizer", "optimizer_kwargs", "lr", "max_grad_norm"),
-    *("scheduler", "scheduler_kwargs", "scheduler_metric_name", "scheduler_metric_split", "precision"),
-    "checkpoint_every",
+    *("scheduler", "scheduler_kwargs", "scheduler_metric_name", "scheduler_metric_split", "checkpoint_every"),
 )
 
 

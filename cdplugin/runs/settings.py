@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
-from cdplugin.core.devices import is_launched
+from cdplugin.core.devices import has_bf16, has_onednn, is_launched
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import checked_options, literal, with_defaults
@@ -31,7 +33,12 @@ _FROZEN_RECIPE = {
 _LAST_RESORT = {"val_metric": "acc_wg", "groupby_fields": ["group"]}
 _SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_batch": 4}
 _DECLARED: Layer = {name: {} if flag.kind is dict else flag.default for name, flag in FLAGS.items()}
-_IN_A_CHECKOUT = {"checkpoint_every": None, "solver": "sgd", "freeze_featurizer": False, "precision": "fp32"}
+_IN_A_CHECKOUT: Layer = {  # the values that a checkout can serve
+    "checkpoint_every": (),
+    "solver": ("sgd",),
+    "freeze_featurizer": (False,),
+    "precision": ("auto", "fp32"),
+}
 _SMALL_BATCHES, _FEWEST_BATCHES = (8, 16, 32), 24
 
 
@@ -77,6 +84,11 @@ def with_every_option(config: RunConfig, has_our_algorithm: bool = True) -> RunC
     """Writes the options' defaults out, so that a later change of one cannot change this run."""
     owners = {"algorithm": registry.algorithms, "model": registry.models, "dataset": registry.datasets}
     defaulted, resolved = [], dict[str, Any]()
+    if config.precision == "auto":
+        config = replace(config, typed={name: value for name, value in config.typed.items() if name != "precision"})
+        # Our small models gain nothing from bf16, and a user's may not bear it. Any other waits for its device.
+        if config.wilds_dir or config.model in registry.models:
+            resolved["precision"] = "fp32"
     for owner, known in owners.items():
         name, flag = getattr(config, owner), f"{owner}_kwargs"
         if has_our_algorithm if owner == "algorithm" else name in known:
@@ -98,6 +110,19 @@ def with_batches_for(n_rows: int, config: RunConfig) -> RunConfig:
         return config
     size = next((size for size in _SMALL_BATCHES if n_rows < size * _FEWEST_BATCHES), config.batch_size)
     return replace(config, batch_size=size)
+
+
+def precision_on(device: torch.device, config: RunConfig) -> str:
+    """What a run computes in here. One that has moved to a device without its precision goes on in fp32."""
+    has_it = {"bf16": has_bf16(device), "fp16": device.type == "cuda", "int8": has_onednn(device)}
+    if has_it.get(config.precision, True):
+        return config.precision
+    if "precision" not in config.typed:
+        return "fp32"
+    if config.precision == "bf16":  # torch emulates it
+        return "bf16"
+    needed = "a GPU with CUDA" if config.precision == "fp16" else "an x86 processor with AVX2, and --device cpu"
+    raise UserError(f"--precision {config.precision} needs {needed}. Drop it.")
 
 
 def implied_flags(typed: Layer, algorithm_defaults: Layer) -> dict[str, object]:
@@ -166,8 +191,8 @@ def check_algorithm_flags(algorithm: str, given: Layer) -> None:
 def check_checkout_flags(given: Layer, their_algorithms: list[str]) -> None:
     name = given["algorithm"]
     check_algorithm_flags(name, given)
-    for flag, value in _IN_A_CHECKOUT.items():
-        if given.get(flag) not in (None, value):
+    for flag, values in _IN_A_CHECKOUT.items():
+        if given.get(flag) not in (None, *values):
             raise UserError(f"--{flag} belongs to the built-in runner. Drop it, or drop --wilds_dir.")
     if name in their_algorithms and given.get("algorithm_kwargs"):
         raise UserError(f"Under --wilds_dir, {name} is WILDS's own and takes WILDS's flags, not --algorithm_kwargs.")
@@ -190,6 +215,8 @@ def _check_combinations(config: RunConfig) -> None:
         raise UserError("For several GPUs, start the run with torchrun or accelerate launch, and drop --device.")
     if (config.scheduler == "ReduceLROnPlateau") != (config.scheduler_metric_name is not None):
         raise UserError("--scheduler ReduceLROnPlateau and --scheduler_metric_name go together.")
+    if config.precision == "int8" and not config.freeze_featurizer:
+        raise UserError("--precision int8 cannot train weights. Add --freeze_featurizer, or drop it.")
     if config.freeze_featurizer:
         if registry.models.is_ours(config.model) or config.model_kwargs.get("pretrained") is False:
             raise UserError(f"--freeze_featurizer needs pretrained weights, and {config.model} has none here.")
@@ -213,6 +240,8 @@ def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Ite
             yield "resize_scale", "it is for --transform image_resize and image_resize_and_center_crop"
     if config.typed.get("device") != ["cpu"] and not has_gpu:
         yield "device", "it chooses a GPU, and torch finds none"
+    if config.precision != "fp32" and config.model == "linear" and registry.models.is_ours("linear"):
+        yield "precision", "a last layer stays in single precision, and this model has no other"
     if config.scheduler != "ReduceLROnPlateau" and not config.wilds_dir:
         yield "scheduler_metric_split", "it is for --scheduler ReduceLROnPlateau"
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from cdplugin.algorithms.base import Algorithm
 from cdplugin.core import registry
+from cdplugin.core.devices import best_precision
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import seeded
 from cdplugin.data.kinds import InputKind
@@ -29,7 +31,7 @@ from cdplugin.runs.record import RunRecord, costs_of
 from cdplugin.runs.results import Results, hardware_of
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.scoring import History, Scorer
-from cdplugin.runs.settings import check_idle_flags
+from cdplugin.runs.settings import check_idle_flags, precision_on
 from cdplugin.runs.upgrade import history_of
 from cdplugin.runs.weights import load_tensors, save_tensors
 from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
@@ -58,6 +60,8 @@ class TrainingRun:
     """
 
     def __init__(self, config: RunConfig, processes: Processes, is_ours: bool = True) -> None:
+        if config.precision == "auto":
+            config = replace(config, precision=best_precision(processes.device))
         self.folder, self.processes, self.is_ours = RunFolder(config), processes, is_ours
         self.history = History()
         self.spec: ModelSpec | None = None
@@ -68,6 +72,10 @@ class TrainingRun:
     @property
     def config(self) -> RunConfig:
         return self.folder.config
+
+    @property
+    def precision(self) -> str:
+        return precision_on(self.processes.device, self.config)
 
     @property
     def stored_model(self) -> Mapping[str, object] | None:

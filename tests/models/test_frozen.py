@@ -145,7 +145,7 @@ def test_texts_that_another_run_held_are_computed_afterwards(tiny_bert, monkeypa
     )
     features, compute, order = FrozenFeatures(spec, {}, torch.device("cpu"), Path("cache")), FeatureCache.add, []
     with ExitStack() as other_run:
-        other_run.enter_context(FeatureCache(Path("cache", cache_name(spec, {}))).claim(0, wait=True))
+        other_run.enter_context(FeatureCache(Path("cache", cache_name(spec, {}, "fp32"))).claim(0, wait=True))
         monkeypatch.setattr(FeatureCache, "add", lambda *a: (compute(*a), order.extend(a[1]), other_run.close()))
         found = features.of_rows(np.arange(4), texts.__getitem__, None)
     alone = FrozenFeatures(spec, {}, torch.device("cpu"), None)
@@ -161,9 +161,9 @@ def test_onnx_runtime_gives_the_features_of_the_plain_network(can_export, tiny_r
         monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
     images = torch.randn(130, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     model = build_model(ModelSpec(tiny_resnet, 2, "image", target_resolution=(32, 32)), {})
-    encoder = Encoder(model, IMAGE, torch.device("cpu"))
+    encoder = Encoder(model, IMAGE, torch.device("cpu"), "fp32")
     expected = timm.create_model(f"local-dir:{tiny_resnet}", pretrained=True, num_classes=0).eval()(images)
-    np.testing.assert_allclose(encoder(list(images)), expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(encoder(images, len(images)), expected.detach(), atol=1e-5)
     assert (encoder._exported is not None) == can_export and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 

@@ -128,8 +128,8 @@ def test_a_run_that_is_older_than_a_flag_resumes_and_shares_a_row_with_new_ones(
     train(flags, "runs/old"), train(f"{flags} --seed 1", "runs/new")
     for file in map(Path, ("runs/old/run.json", "runs/old/results.json")):
         stored = json.loads(file.read_text())
-        del stored["config"]["precision"], stored["config"]["gradient_accumulation_steps"]
+        del stored["config"]["infer_attribute"], stored["config"]["gradient_accumulation_steps"]
         file.write_text(json.dumps(stored, indent=1))
     assert support.shell("cdplugin report runs") == 0
     assert pd.read_csv("runs/leaderboard.csv").seeds.tolist() == [2]
-    assert train(flags, "runs/old")["config"]["precision"] == "fp32"
+    assert train(flags, "runs/old")["config"]["gradient_accumulation_steps"] == 1

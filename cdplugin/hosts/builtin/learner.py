@@ -35,6 +35,7 @@ from cdplugin.hosts.builtin.batches import (
     epoch_batches,
 )
 from cdplugin.hosts.builtin.optimization import Optimization
+from cdplugin.models.arithmetic import Arithmetic
 from cdplugin.models.building import build_model, pinned
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import FrozenFeatures, linear_head
@@ -45,7 +46,6 @@ from cdplugin.training.requirements import edits_inputs, model_spec
 from cdplugin.training.run import TrainingRun
 from cdplugin.training.training_set import Grouper, groupby_fields
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 log = logging.getLogger(__name__)
 
 
@@ -72,7 +72,7 @@ class Learner:
         self.n_batches = len(epoch_batches(run.train, config, 0))
         self.n_steps = ceil(self.n_batches / config.gradient_accumulation_steps)
         self.model, self.inputs = _model_and_inputs(run, run.spec)
-        self.model.to(device)
+        self._arithmetic = Arithmetic(self.model.to(device), run.precision, device)
         self._loader = Loader(config.loader_kwargs, self.model.preprocess, self.processes.on_cuda)
         self.step = run.step_for(self.model, lambda: self.features(run.train.id[:1]).shape[1])
         n_steps, own_parameters = self.n_steps * config.n_epochs, self.step.own_parameters
@@ -201,9 +201,8 @@ class Learner:
         return {"torch": torch} | ({} if gpu == "cpu" else {gpu: getattr(torch, gpu)})
 
     def _forward(self, function: Callable[[Any], Tensor], x: Any) -> Tensor:
-        device, dtype = self.processes.device, _DTYPES.get(self.config.precision)
-        with torch.autocast(device.type, dtype) if dtype else nullcontext():
-            return function(to_device(x, device))
+        with self._arithmetic.applied():
+            return function(to_device(x, self.processes.device))
 
 
 def _model_and_inputs(run: TrainingRun, spec: ModelSpec) -> tuple[Classifier, Inputs]:
@@ -215,7 +214,7 @@ def _model_and_inputs(run: TrainingRun, spec: ModelSpec) -> tuple[Classifier, In
         counterfactuals = train.editor.every_outcome(originals, len(train.rows.z.values))
     if config.freeze_featurizer:
         cache = Path(config.root_dir) / FEATURE_CACHE
-        features = FrozenFeatures(spec, config.model_kwargs, run.processes.device, cache)
+        features = FrozenFeatures(spec, config.model_kwargs, run.processes.device, cache, run.precision)
         inputs = FeatureInputs(dataset, features, rows)
         features.prime(counterfactuals)
         return linear_head(features, inputs.batch(train.id), spec.n_classes), inputs

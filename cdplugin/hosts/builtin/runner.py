@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cdplugin.core.devices import has_bf16
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused, seeded, settings_for_training
 from cdplugin.data.stored import CHECKPOINT, RESULTS, epoch_files
@@ -41,8 +42,6 @@ def run(config: RunConfig, dataset: Dataset | None = None, in_memory: Mapping[st
         handling_signals(SAVE_AND_CONTINUE, signal.SIG_IGN),  # by default it would kill a run outside its loop
         _opened(config, processes) as opened,
     ):
-        if config.precision == "fp16" and not processes.on_cuda:
-            raise UserError("--precision fp16 needs a GPU with CUDA. Use fp32, which on a CPU is also the fastest.")
         if dataset is None:
             dataset = dataset_of(opened.config, in_memory, opened.folder.preparation if opened.folder.start else None)
         _carry_out(opened, dataset, splits_of(dataset, config.frac))
@@ -60,6 +59,10 @@ def dataset_of(
 def _opened(config: RunConfig, processes: Processes) -> Iterator[TrainingRun]:
     run = TrainingRun(config, processes)
     with run.opened(), seeded(config.seed, processes.device):
+        if run.precision != run.config.precision:
+            log.warning("This run began in %s, which this device lacks, and goes on in fp32.", run.config.precision)
+        elif run.precision == "bf16" and not has_bf16(processes.device):
+            log.warning("This device has no bf16 instructions, so --precision bf16 is emulated, which is slow.")
         log.debug("".join(f"{name}: {value}\n" for name, value in run.config.as_stored().items()))
         yield run
 
@@ -74,7 +77,7 @@ def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits) -> Loop | Non
     run.limit_labels(splits)
     loop = Loop(Learner(run, splits))
     hardware = hardware_of(run.processes.device, run.processes.count)
-    log.info("%s with %s on %s (%s).", config.method_name, config.model, hardware, config.precision)
+    log.info("%s with %s on %s (%s).", config.method_name, config.model, hardware, run.precision)
     if config.eval_only:
         loop.evaluate_saved_model()
     else:

@@ -61,7 +61,8 @@ def configure(populate_defaults: Callable[..., Namespace], config: Namespace, ou
     typed = {name: value for name, value in vars(config).items() if value is not None} | our_flags
     if not any(word.partition("=")[0] == "--device" for word in sys.argv):  # it alone has a default already
         typed.pop("device", None)
-    defaults = {name: FLAGS[name].default for name in OUR_FLAGS} | {"algorithm_kwargs": {}, "solver": "sgd"}
+    defaults = {name: FLAGS[name].default for name in OUR_FLAGS}
+    defaults |= {"algorithm_kwargs": {}, "solver": "sgd", "precision": "fp32"}
     vars(config).update(defaults | our_flags)
     _check(config)
     _fill(populate_defaults, config)
