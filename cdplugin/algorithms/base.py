@@ -129,6 +129,13 @@ class RunStage(Protocol):
     def __call__(self, algorithm: str = "ERM", **flags: object) -> Predictions: ...
 
 
+def cross_entropy(logits: Tensor, y: Tensor, reduction: str = "mean") -> Tensor:
+    """Torch's. The exact solver holds logits class by class, and as one long row of pixels those take half the time."""
+    if logits.is_cpu and y.ndim == 1 and logits.stride() == (1, len(logits)) and not logits.is_contiguous():
+        return F.cross_entropy(logits.T[None], y[None], reduction=reduction).squeeze(0)
+    return F.cross_entropy(logits, y, reduction=reduction)
+
+
 class Algorithm(nn.Module):
     """Empirical risk minimisation: the mean cross-entropy.
 
@@ -185,7 +192,7 @@ class Algorithm(nn.Module):
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Called once a training batch, and never on other splits."""
-        return F.cross_entropy(logits, batch.y)
+        return cross_entropy(logits, batch.y)
 
     def objective(self, out: Outputs, batch: Batch) -> Tensor:
         """`loss` for a method that needs more than the logits."""

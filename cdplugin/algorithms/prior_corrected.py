@@ -14,9 +14,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary, cross_entropy
 from cdplugin.causal.priors import CountedPrior, Estimator, fit_prior
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import DEFAULT_PRIOR, NonNegative, PriorKind, checked_options
@@ -24,7 +23,7 @@ from cdplugin.core.rows import Column, Rows
 
 
 def corrected_loss(logits: Tensor, y: Tensor, log_prior: Tensor, tau: float, reduction: str = "mean") -> Tensor:
-    return F.cross_entropy(logits + tau * log_prior, y, reduction=reduction)
+    return cross_entropy(logits + tau * log_prior, y, reduction=reduction)
 
 
 class PriorCorrectedERM(Algorithm):

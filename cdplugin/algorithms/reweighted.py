@@ -5,9 +5,8 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary
+from cdplugin.algorithms.base import Algorithm, Batch, TrainingSummary, cross_entropy
 
 
 class Reweighted(Algorithm):
@@ -27,4 +26,4 @@ class Reweighted(Algorithm):
         self.register_buffer("weight", torch.from_numpy(train.by_id(weight)), persistent=False)
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return (self.weight[batch.id] * F.cross_entropy(logits, batch.y, reduction="none")).mean()
+        return (self.weight[batch.id] * cross_entropy(logits, batch.y, reduction="none")).mean()

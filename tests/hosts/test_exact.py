@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
+from torch.nn import functional as F
 
 from cdplugin import Algorithm, load_run
 from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
@@ -60,6 +61,26 @@ def test_prior_correction_reaches_its_optimum_for_a_model_that_sees_only_z(optio
     summary = summary_of(y, z)
     (fit,) = fitted(PriorCorrectedERM(summary, **options), summary, z[:, None].astype(float), [0.0])
     assert probabilities(fit, np.array([[0.0], [1.0]]))[:, 1] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_correlated_columns_reach_the_optimum_in_a_few_steps(has_bias):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2500, 2)) @ rng.normal(size=(2, 12)) + 0.1 * rng.normal(size=(2500, 12)) + 1
+    x = np.column_stack([x, x[:, 0], np.zeros(2500), np.ones(2500)])
+    y = (x[:, 0] - x[:, 1] / 2 + rng.logistic(size=2500) > 0.5).astype(int)
+    fits = fit_path(torch.tensor(x), lambda logits: F.cross_entropy(logits, torch.tensor(y)), 2, L2_PATH, has_bias)
+    for fit in fits:
+        errors = (probabilities(fit, x) - np.eye(2)[y]) / len(y)
+        assert np.abs(errors.T @ x + fit.strength * fit.weight.numpy()).max() < 2e-6 and fit.n_iterations <= 15
+        assert np.abs(errors.sum(axis=0)).max() < 2e-6 if has_bias else not fit.bias.any()
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0])
+def test_constant_features_leave_the_shares_of_the_classes(value):
+    x, y = np.full((8, 2), value), torch.tensor([0, 0, 1, 1, 1, 1, 1, 1])
+    for fit in fit_path(torch.tensor(x), lambda logits: F.cross_entropy(logits, y), 2, [1.0, 0.0]):
+        assert fit.is_converged and probabilities(fit, x)[0] == pytest.approx([0.25, 0.75], abs=1e-5)
 
 
 @pytest.fixture

@@ -115,7 +115,10 @@ class Learner:
         run, config, head = self.run, self.config, self.model.last_layer()
         codes = [array[run.subsample.kept] for array in (run.train.id, run.train.y, run.train.z, run.train.group)]
         batch = Batch(*(torch.from_numpy(array).to(run.processes.device) for array in codes))
-        features = self.model.features(self.inputs.batch(codes[0]).to(run.processes.device)).detach()
+
+        def features() -> Tensor:
+            """They are not kept, since the solver has its own copy."""
+            return self.model.features(self.inputs.batch(codes[0]).to(run.processes.device)).detach()
 
         def loss(logits: Tensor) -> Tensor:
             run.algorithm.to(logits.dtype)  # class weights, for one, must have the type of the logits
@@ -131,7 +134,7 @@ class Learner:
 
         tried: list[tuple[Fit, float, float]] = []
         strengths = L2_PATH if config.weight_decay is None else [config.weight_decay]
-        for fit in fit_path(features, loss, head.out_features, strengths):
+        for fit in fit_path(features(), loss, head.out_features, strengths):
             head.load_state_dict({"weight": fit.weight, "bias": fit.bias})
             row = flat(validate())
             tried.append((fit, row[config.val_metric], row["acc_avg"]))
@@ -146,7 +149,7 @@ class Learner:
             for fit, score, accuracy in tried
         ]
         run.history.l2 = {"chosen": best.strength, "path": path}
-        logits = head(features)
+        logits = head(features())
         return Seen(batch.id, logits.detach(), loss(logits).detach().expand(len(logits)), batch.y, batch.z)
 
     def evaluation_batches(self, rows: np.ndarray) -> EvaluationBatches:
