@@ -43,7 +43,8 @@ def within_classes(rows: Rows, scores: np.ndarray) -> dict[str, float]:
 
 
 def _ties(rows: Rows, scores: np.ndarray) -> Iterator[_Tie]:
-    members = np.split(np.argsort(rows.y, kind="stable"), np.bincount(rows.y).cumsum())
+    y = rows.y.astype(np.min_scalar_type(len(rows.classes)))  # NumPy sorts short integers in linear time
+    members = np.split(np.argsort(y, kind="stable"), np.bincount(rows.y).cumsum())
     for label, own in zip(rows.classes, members, strict=False):
         if not len(own) or scores[own].var() <= _NO_SPREAD:
             continue

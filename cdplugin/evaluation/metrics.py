@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import logsumexp
 
 from cdplugin.core import registry
 from cdplugin.evaluation.correlations import within_classes
@@ -72,9 +71,9 @@ def corr_within_y_logit(predictions: Predictions) -> dict[str, float] | None:
     """The same for the log-odds."""
     if predictions.logits is None:
         return None
-    is_own = predictions.y[:, None] == np.arange(predictions.logits.shape[1])
-    others = logsumexp(np.where(is_own, -np.inf, predictions.logits), axis=1)
-    return within_classes(predictions.rows, predictions.logits[is_own] - others)
+    own, others = (np.arange(len(predictions.y)), predictions.y), predictions.logits.astype(float, order="F")
+    others[own] = -np.inf
+    return within_classes(predictions.rows, predictions.logits[own] - np.logaddexp.reduce(others, axis=1))
 
 
 @Marks(lower_is_better=True, rewards_constant_model=True)

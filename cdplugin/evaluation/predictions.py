@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.special import log_softmax
 
 from cdplugin.core.errors import UserError
@@ -65,7 +67,8 @@ class Predictions:
 
     @classmethod
     def of(cls, rows: Rows, logits: np.ndarray, **optional: Any) -> "Predictions":
-        return cls(rows, logits.astype(np.float64), logits.argmax(axis=1), **optional)
+        by_column = logits.astype(np.float64, order="F")  # NumPy is slow to add up short rows
+        return cls(rows, by_column, logits.argmax(axis=1), **optional)
 
     @property
     def id(self) -> np.ndarray:
@@ -97,7 +100,7 @@ class Predictions:
     def log_probabilities(self) -> np.ndarray:
         return log_softmax(self.logits, axis=1)
 
-    @property
+    @cached_property
     def losses(self) -> np.ndarray:
         return -self.log_probabilities[np.arange(len(self.y)), self.y]
 
@@ -134,6 +137,7 @@ class Predictions:
 
 
 _REQUIRED = ["id", "y", "z", "group", "pred", "logit_*"]
+_TEXT = pa.large_string()
 
 
 def write_predictions(path: Path, predictions: Predictions) -> None:
@@ -153,7 +157,22 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
         columns[f"value:{column.name}"] = column.names() if column.numbers is None else column.numbers
     if rows.is_known is not None:
         columns["inferred"] = (~rows.is_known).astype(int)
-    write_text(path, csv_text(list(columns), zip(*(c.tolist() for c in columns.values()), strict=True)))
+    lines = pc.binary_join_element_wise(*map(_csv_cells, columns.values()), pa.scalar(",", _TEXT)).to_pylist()
+    write_text(path, csv_text(list(columns), ()) + "\n".join([*lines, ""]))
+
+
+def _csv_cells(values: np.ndarray) -> pa.Array:
+    """As `csv_text` spells them, but not one by one."""
+    if values.dtype == object:
+        quoted = {text: csv_text([text, ""], ()).removesuffix(",\n").encode(errors="replace") for text in set(values)}
+        return pa.array([quoted[text] for text in values], _TEXT)
+    if values.dtype.kind != "f":
+        return pa.array(values).cast(_TEXT)
+    # Arrow has the same digits as Python, but writes 1 for 1.0 and has its own rules for exponents.
+    values = values.astype(float)
+    is_odd = ~((np.abs(values) > 1e-4) & (np.abs(values) < 1e9) & (values != values.round()))
+    odd = pa.array(list(map(repr, values[is_odd].tolist())), _TEXT)
+    return pc.replace_with_mask(pa.array(values).cast(_TEXT), is_odd, odd)
 
 
 def write_schema(

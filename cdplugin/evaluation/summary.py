@@ -1,6 +1,6 @@
 """One split's entry in results.json, and the ways to read a figure from it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TypedDict, cast
 
@@ -111,9 +111,9 @@ def intervals_of(summary: Summary) -> Intervals:
     return found
 
 
-def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Summary:
-    """Every registered metric. `pairs` holds the rows in all their contexts, where those are known."""
-    summary = with_figures({"n": len(predictions.y)}, measured(predictions, pairs))
+def summarise(predictions: Predictions, pairs: Predictions | None = None, only: Collection[str] = ()) -> Summary:
+    """Every registered metric, or `only` some. `pairs` holds the rows in all their contexts, where those are known."""
+    summary = with_figures({"n": len(predictions.y)}, measured(predictions, pairs, only))
     if pairs is not None:
         summary["n_pairs"] = len(pairs.flips().is_flipped)
         if pairs.example is not None and not len(Flips.among(pairs.id, pairs.z, pairs.z).first_row):
@@ -129,12 +129,14 @@ def summarise(predictions: Predictions, pairs: Predictions | None = None) -> Sum
     return summary
 
 
-def measured(predictions: Predictions | None, pairs: Predictions | None) -> dict[str, Figure]:
+def measured(
+    predictions: Predictions | None, pairs: Predictions | None, only: Collection[str] = ()
+) -> dict[str, Figure]:
     """The registered metrics that apply. Those on pairs are given `pairs`, and the others `predictions`."""
     figures: dict[str, Figure] = {}
     for name in registry.metrics.targets:
         subject = pairs if metrics.marks_of(name).on_pairs else predictions
-        if subject is None or (value := registry.metrics.load(name)(subject)) is None:
+        if subject is None or (only and name not in only) or (value := registry.metrics.load(name)(subject)) is None:
             continue
         try:
             figures[name] = {k: float(item) for k, item in value.items()} if isinstance(value, dict) else float(value)

@@ -75,9 +75,11 @@ class Scorer:
         editor = self.dataset.editor
         return [base + FLIPPED] if editor and editor.edits_own_context else [base, base + FLIPPED]
 
-    def summary(self, split: str, logits: Logits) -> Summary:
+    def summary(self, split: str, logits: Logits, is_for_selection: bool = False) -> Summary:
+        """A selection needs no registered metric but the accuracies and --val_metric."""
         predictions, source = self.predictions(split, logits), self._source_of(split)
-        summary = summarise(predictions, self.pairs(split, logits))
+        only = ("acc_avg", "acc_wg", self.config.val_metric.partition(":")[0]) if is_for_selection else ()
+        summary = summarise(predictions, self.pairs(split, logits), only)
         if self.config.val_metric == "acc_wc":
             summary["acc_wc"] = acc_wc(predictions)
         return _with_wilds_figures(summary, source, source.metadata_array[self._grouped_as[split]], predictions)

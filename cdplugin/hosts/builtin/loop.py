@@ -120,7 +120,8 @@ class Loop:
         self._obey_signals()  # a resumed run fits the path again from its start
         self._refit()
         splits = [split for split in ("val", "val" + FLIPPED) if split in self._held_out]
-        return self.run.scorer.summary("val", {split: self.logits_of(self._held_out[split]) for split in splits})
+        logits = {split: self.logits_of(self._held_out[split]) for split in splits}
+        return self.run.scorer.summary("val", logits, is_for_selection=True)
 
     def _finish_epoch(self) -> None:
         epoch, scorer, seen = self._epoch, self.run.scorer, Seen(*(tensor.cpu() for tensor in self._all_seen()))
