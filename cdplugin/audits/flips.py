@@ -63,7 +63,7 @@ class FlipTest:
         assert examples.inputs is not None
         self._examples, self._kind, masked = examples, examples.inputs.kind, None
         if examples.spec.masks and given == "background" and self._kind is IMAGE:
-            images = examples.cells()
+            images = list(examples.cells())
             masked = MaskedImages(images, masks_of_table(examples.table, examples.spec.masks, images))
         self._editor, self._z = audited_editor(given, self._kind, examples.attributes, masked)
         self.name = given if isinstance(given, str) else self._editor.name

@@ -34,6 +34,7 @@ _DROP = ", or add missing=drop (in scan and audit, --missing drop) to leave such
 _DIFFERENT = "The input, the label and each attribute must be different columns."
 _NAME_THE_INPUT = "Name the column that the model reads, with --text or --image. Only a run on a table knows its own."
 _ONE_KIND = "Name one of text=COLUMN, image=COLUMN and features=COLUMNS (in scan and audit, --text and so on)."
+Cells = list[Any] | np.ndarray
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,10 @@ class Inputs:
     columns: Sequence[str]
     encoding: FeatureEncoding | None = None
 
-    def cells(self, table: Table) -> list[Any]:
-        """For each row, what `kind.load` turns into its input."""
+    def cells(self, table: Table) -> Cells:
+        """For each row, what `kind.load` turns into its input. Features are one matrix."""
         if self.encoding is not None:
-            return [row.tobytes() for row in self.encoding.encode(table)]
+            return self.encoding.encode(table)
         if self.kind is IMAGE:
             return image_cells(table, self.columns[0])
         texts = list(map(table.texts, self.columns))
@@ -176,7 +177,7 @@ class Examples:
         taken = {folded(name) for name in (self.spec.label, self.spec.split, *inputs) if name}
         return [name for name in self.table.matches["*"] if folded(name) not in taken]
 
-    def cells(self, is_train: np.ndarray | None = None) -> list[Any]:
+    def cells(self, is_train: np.ndarray | None = None) -> Cells:
         """Features that have no encoding yet get one from the rows that `is_train` marks."""
         if self.inputs and self.inputs.kind is FEATURES and not self.inputs.encoding and is_train is not None:
             encoding = FeatureEncoding.fit(self.uncut, self.inputs.columns, is_train)
@@ -190,14 +191,14 @@ class Examples:
             return self.inputs.kind.load(cell)
 
     @cached_property
-    def _cells(self) -> list[Any]:
+    def _cells(self) -> Cells:
         return self.inputs.cells(self.uncut) if self.inputs else []
 
     @cached_property
     def images(self) -> tuple[list[bytes], StoredImages | None]:
         """Each image's key, and their files if all are files. Every new one is read, so a bad one is named early."""
         are_files = all(isinstance(cell, str) for cell in self._cells)
-        files = StoredImages(self._cells, load_image, self.root_dir) if are_files else None
+        files = StoredImages(list(self._cells), load_image, self.root_dir) if are_files else None
         keys = []
         for row, cell in enumerate(self._cells):
             with self.table.naming(row):
@@ -218,10 +219,11 @@ class Examples:
         """Those that the column or the files' names state, if any do."""
         table = self.table
         if not self.spec.split:
-            splits = np.array([origin.split or "train" for origin in table.origins], "U7")
-            if "train" not in splits and len(np.unique(splits)) > 1:
+            if len(stated := {origin.split or "train" for origin in table.origins}) < 2:
+                return None
+            if "train" not in stated:
                 raise UserError("The data has files for validation and test, but none for training. Give one as path.")
-            return splits if len(np.unique(splits)) > 1 else None
+            return np.array([origin.split or "train" for origin in table.origins], "U7")
         marked = table.categories(self.spec.split)
         for code, value in enumerate(marked.values):
             if value.casefold() not in _SPLIT_SPELLINGS:
@@ -294,8 +296,12 @@ def _column_names(option: str | None, part: Part, reading: Reading) -> list[str]
     if not option or "," not in option:
         return split_names(option)
     pieces, names = option.split(","), []
-    runs = [",".join(pieces[start : start + n]) for start in range(len(pieces)) for n in range(1, _MOST_PIECES)]
-    header = set(map(folded, Records(part.content, [tuple(runs)], reading=reading).source.header))
+    if not isinstance(source := part.content, Source):  # a file's header is told by the names that it has
+        runs = [",".join(pieces[start : start + n]) for start in range(len(pieces)) for n in range(1, _MOST_PIECES)]
+        source = Records(source, [tuple(runs)], reading=reading).source
+    header = {folded(name) for name in source.header if "," in name}
+    if not header:
+        return split_names(option)
     while pieces:
         length = next((n for n in range(_MOST_PIECES, 1, -1) if folded(",".join(pieces[:n])) in header), 1)
         names.append(",".join(pieces[:length]).strip())

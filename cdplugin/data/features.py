@@ -3,8 +3,9 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,8 @@ _WAS_CUT_SHORT = "was cut short with ... when it was saved. Save the table as Pa
 _DOUBLE_NOISE, _SINGLE_NOISE, _MOST_VALUES_OF_NOISE = 2.0**-46, 2.0**-21, 8
 _SHORTEST_CODE = 4
 _SILENCING_SCALE = 1e30
+_CELLS_A_BLOCK = 2**16  # which stay in a processor's cache
+_Column = TypeVar("_Column")  # a name or a `Feature`
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +84,10 @@ class FeatureEncoding:
 
     @classmethod
     def fit(cls, table: Table, names: Sequence[str], is_train: np.ndarray) -> "FeatureEncoding":
-        columns = [_fitted(table, name, is_train) for name in names]
+        columns: list[Feature] = []
+        for block in _blocks(table, names, table.holds_plain_numbers):
+            told: Feature = {"kind": "number"} if len(block) > 1 else _kind_of_column(table, block[0])
+            columns += _fitted(table, [{"name": name, **told} for name in block], is_train)
         for kind in ("number", "time", "category", "vector"):
             if own := [column["name"] for column in columns if column["kind"] == kind]:
                 log.info("Features of the kind %s: %s.", kind, listing(own))
@@ -98,8 +104,17 @@ class FeatureEncoding:
         return [column["name"] for column in self.columns]
 
     def encode(self, table: Table) -> np.ndarray:
-        blocks = [self._one_hot(table, c) if c["kind"] == "category" else _scaled(table, c) for c in self.columns]
-        return np.hstack(blocks, dtype=np.float32)
+        """Rows × numbers in single precision, stored column by column."""
+
+        def is_plain(column: Feature) -> bool:
+            return column["kind"] == "number" and table.holds_plain_numbers(column["name"])
+
+        matrix, end = np.empty((len(table), sum(map(_width, self.columns))), np.float32, order="F"), 0
+        for block in _blocks(table, self.columns, is_plain):
+            values = self._one_hot(table, block[0]) if block[0]["kind"] == "category" else _scaled(table, block)
+            start, end = end, end + values.shape[1]
+            matrix[:, start:end] = values
+        return matrix
 
     def faults(self, table: Table) -> np.ndarray:
         """For each row, why it cannot be encoded or is not worth it, or ""."""
@@ -112,18 +127,41 @@ class FeatureEncoding:
 
     def _one_hot(self, table: Table, column: Feature) -> np.ndarray:
         name, categories = column["name"], column["categories"]
-        keys = _category_keys(table, name)
+        of_row, keys = _category_keys(table, name)
         codes = pd.Index(categories, dtype=object).get_indexer(keys)
         unseen = list(dict.fromkeys(keys[(codes < 0) & (keys != "")]))
         if unseen and name not in self._warned and len(categories) < MOST_CATEGORIES:
             self._warned.add(name)
             log.warning("No training row has the %s %s, so that counts as no category.", name, listing(unseen, 5))
-        return codes[:, None] == np.arange(len(categories))
+        return (np.arange(len(categories))[:, None] == codes[of_row]).T
+
+
+def _width(column: Feature) -> int:
+    return len(column["categories"]) if column["kind"] == "category" else len(column["mean"]) + column["marks_empty"]
+
+
+def _blocks(table: Table, columns: Sequence[_Column], is_plain: Callable[[_Column], bool]) -> Iterator[list[_Column]]:
+    """Neighbours that hold plain numbers go together, so that many short columns cost as little as one matrix."""
+    for are_plain, group in groupby(columns, is_plain):
+        own, size = list(group), max(1, are_plain * _CELLS_A_BLOCK // max(len(table), 1))
+        yield from (own[start : start + size] for start in range(0, len(own), size))
+
+
+def _values_of(table: Table, block: Sequence[Feature]) -> np.ndarray:
+    """`values_in` for each column of a block, side by side."""
+    if len(block) == 1:
+        return values_in(table, block[0])
+    values = np.array([table.numbers_or_nan(column["name"]) for column in block]).T
+    if (is_infinite := np.isinf(values).any(axis=0)).any():
+        values_in(table, block[is_infinite.argmax()])  # which names the cell
+    return values
 
 
 def holds_vectors(table: Table, name: str) -> bool:
     if not table.holds_texts(name):
         return table.holds_objects(name)
+    if table.spells_numbers(name):
+        return False
     spellings = _spellings(table, name)[:100]
     return len(spellings) > 0 and all(map(_looks_like_a_vector, spellings))
 
@@ -131,26 +169,28 @@ def holds_vectors(table: Table, name: str) -> bool:
 def _spellings(table: Table, name: str) -> pd.Series:
     """The distinct cells that are not missing."""
     codes, spellings = table.distinct(name)
-    return spellings.iloc[np.unique(codes[~table.is_missing(name)])]
+    return spellings[np.bincount(codes, ~table.is_missing(name)) > 0]
 
 
-def _fitted(table: Table, name: str, is_train: np.ndarray) -> Feature:
-    column: Feature = {"name": name, **_kind_of_column(table, name)}
-    if column["kind"] == "category":
-        table.check_spellings(name)
-        return category_column(table, name, is_train)
-    values = values_in(table, column)[is_train]
-    doubles = values.astype(float, copy=False)
+def _fitted(table: Table, block: Sequence[Feature], is_train: np.ndarray) -> list[Feature]:
+    if block[0]["kind"] == "category":
+        table.check_spellings(block[0]["name"])
+        return [category_column(table, block[0]["name"], is_train)]
+    values = _values_of(table, block)
+    values = values[is_train] if block[0]["kind"] == "vector" else values.T.compress(is_train, axis=1).T
+    doubles, is_empty = values.astype(float, copy=False), np.isnan(values)
+    functions = (np.nanmean, np.nanstd, np.nanmin, np.nanmax) if is_empty.any() else (np.mean, np.std, np.min, np.max)
     with warnings.catch_warnings(action="ignore"):  # NumPy remarks on a number that every training row lacks
-        figures = [one(doubles, axis=0) for one in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+        figures = [one(doubles, axis=0) for one in functions]
     mean, deviation, low, high = np.nan_to_num(figures)
     scale = scales_of(deviation, low, high, lambda i: pd.Series(values[:, i]).nunique())
     # Rounding hides how a machine happens to add up. The mean is rounded by the scale, since it may be far larger.
     fraction, exponent = np.frexp(scale)
     scale, step = np.ldexp(fraction.astype(np.float32).astype(float), exponent), np.ldexp(1.0, exponent - 24)
     mean = np.where(scale > _SILENCING_SCALE / 2, low, (mean / step).round() * step)
-    marks_empty = bool(np.isnan(values).all(axis=1).any())
-    return column | {"mean": mean.tolist(), "scale": scale.tolist(), "marks_empty": marks_empty}
+    marks = is_empty.reshape(len(values), len(block), -1).all(axis=2).any(axis=0).tolist()
+    means, scales = (figure.reshape(len(block), -1).tolist() for figure in (mean, scale))
+    return [one | {"mean": means[i], "scale": scales[i], "marks_empty": marks[i]} for i, one in enumerate(block)]
 
 
 def _kind_of_column(table: Table, name: str) -> Feature:
@@ -162,6 +202,8 @@ def _kind_of_column(table: Table, name: str) -> Feature:
         return {"kind": "category" if declared == "category" else "number"}
     if dtype.kind in _TIME_FORMATS:
         return {"kind": "time", "date_format": _TIME_FORMATS[dtype.kind]}
+    if declared != "text" and table.spells_numbers(name):
+        return {"kind": "number"}
     cells = _spellings(table, name)
     cells = cells[~cells.str.lower().isin(MISSING_AMONG_NUMBERS)]
     if declared == "text" and _are_codes(cells):
@@ -258,7 +300,7 @@ def _as_read(table: Table, column: Feature) -> tuple[np.ndarray, dict[int, str]]
     """Numbers or seconds, with NaN for an empty cell. Also what is wrong with each row whose cell is neither."""
     name, spelling = column["name"], column.get("date_format")
     cells, is_filled = table.columns[name], ~table.is_missing(name)
-    if spelling is None and table.holds_numbers(name):
+    if spelling is None and (table.holds_numbers(name) or table.spells_numbers(name)):
         numbers = table.numbers_or_nan(name)
     elif spelling and cells.dtype.kind == ("m" if spelling == DURATION else "M"):
         unit = pa.duration("us") if spelling == DURATION else pa.timestamp("us")
@@ -291,8 +333,10 @@ def _vectors_in(table: Table, name: str, width: int | None) -> np.ndarray:
     width = width or int(sizes[sizes.astype(bool).argmax()]) or 1
     if len(odd := np.flatnonzero((sizes > 0) & (sizes != width))):
         raise UserError(f"{table.where(odd[0])}: {name!r} has {sizes[odd[0]]} numbers, where {width} are expected.")
-    matrix = np.full((len(table), width), np.nan, np.result_type(np.float32, numbers))
-    matrix[sizes > 0] = numbers.reshape(-1, width)
+    matrix = numbers.reshape(-1, width).astype(np.result_type(np.float32, numbers), copy=False)
+    if not sizes.all():
+        matrix, given = np.full((len(table), width), np.nan, matrix.dtype), matrix
+        matrix[sizes > 0] = given
     if len(odd := np.flatnonzero(np.isinf(matrix).any(axis=1))):
         raise UserError(f"{table.where(odd[0])}: {name!r} holds an infinite number.")
     return matrix
@@ -311,21 +355,34 @@ def _looks_like_a_vector(cell: str) -> bool:
     return cell == "[]" or (cell.startswith("[") and cell.endswith("]") and are_vectors(pd.Series([plain])))
 
 
-def _scaled(table: Table, column: Feature) -> np.ndarray:
-    values, mean, scale = values_in(table, column), np.array(column["mean"]), np.array(column["scale"])
-    precision = column.get("dtype", float)  # the same numbers give the same features, however they were held
-    scaled = np.nan_to_num((values - mean.astype(precision)) / scale.astype(precision))
-    return np.column_stack([scaled, np.isnan(values).all(axis=1)]) if column["marks_empty"] else scaled
+def _scaled(table: Table, block: Sequence[Feature]) -> np.ndarray:
+    """A column that marks its empty cells is followed by that mark."""
+    precision = block[0].get("dtype", float)  # the same numbers give the same features, however they were held
+    values = _values_of(table, block)
+    scaled = values - np.array([column["mean"] for column in block], precision).ravel()
+    scaled /= np.array([column["scale"] for column in block], precision).ravel()
+    if not np.isfinite(scaled).all():
+        np.nan_to_num(scaled, copy=False)
+    if not len(marked := np.flatnonzero([column["marks_empty"] for column in block])):
+        return scaled
+    width = values.shape[1] // len(block)
+    is_empty = np.isnan(values).reshape(len(values), len(block), width).all(axis=2)
+    return np.insert(scaled.T, (marked + 1) * width, is_empty.T[marked], axis=0).T
 
 
-def _category_keys(table: Table, name: str) -> np.ndarray:
+def _category_keys(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each row, and the key of each code, in the order in which they first occur."""
     codes, spellings = table.distinct(name)
-    keys = np.array([table.key_of(spelling) for spelling in spellings.tolist()], object)[codes]
-    return np.where(table.is_missing(name), "", keys)
+    keys = np.array([table.key_of(spelling) for spelling in spellings.tolist()], object)
+    keys[codes[table.is_missing(name)]] = ""
+    return codes, keys
 
 
 def category_column(table: Table, name: str, is_train: np.ndarray) -> Feature:
-    keys, sizes = np.unique(_category_keys(table, name)[is_train], return_counts=True)
+    codes, spelt = _category_keys(table, name)
+    keys, key_of_code = np.unique(spelt, return_inverse=True)
+    sizes = np.bincount(key_of_code[codes[is_train]], minlength=len(keys))
+    keys, sizes = keys[sizes > 0], sizes[sizes > 0]
     if len(keys) > MOST_CATEGORIES:
         log.warning(
             "The feature %r has %d values in training, and all but the commonest %d count as no category. "

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def unit_scaled(features: np.ndarray, train: np.ndarray) -> np.ndarray:
 
 
 class InputKind(ABC):
-    """An input is what a model's preprocessing takes. A cell is what stands for it in a dataset, and is hashable."""
+    """An input is what a model's preprocessing takes. A cell is what stands for it in a dataset."""
 
     name: Modality
     option: str  # the option of `table` that names its columns
@@ -218,7 +218,7 @@ class ImageKind(InputKind):
 
 
 class FeaturesKind(InputKind):
-    """An input is an array of one dimension, and a cell is its bytes in single precision."""
+    """An input is an array of one dimension, and a cell is a row of a matrix in single precision, or its bytes."""
 
     name = "features"
     option = "features"
@@ -239,8 +239,19 @@ class FeaturesKind(InputKind):
     def coarse_features(self, inputs: Iterable[np.ndarray]) -> Any:
         return sparse.csr_matrix(np.array(list(inputs), float))
 
-    def load(self, cell: bytes) -> np.ndarray:
-        return np.frombuffer(cell, np.float32).copy()
+    def scaled_features(self, inputs: Iterable[np.ndarray], train: np.ndarray) -> Any:
+        return unit_scaled(np.array(list(inputs)), train)
+
+    def keys(self, matrix: np.ndarray) -> Iterator[bytes]:
+        """The `key` of each row."""
+        content, size = np.ascontiguousarray(matrix, np.float32).ravel().view(np.uint8).data, 4 * matrix.shape[1]
+        blank = hashlib.blake2b(digest_size=16)  # copying one is quicker than making one
+        for start in range(0, len(content), size):
+            (digest := blank.copy()).update(content[start : start + size])
+            yield digest.digest()
+
+    def load(self, cell: np.ndarray | bytes) -> np.ndarray:
+        return (np.frombuffer(cell, np.float32) if isinstance(cell, bytes) else cell).copy()
 
     def lookup_key(self, cell_or_input: bytes | np.ndarray) -> str:
         return self.key(self.load(cell_or_input) if isinstance(cell_or_input, bytes) else cell_or_input).hex()

@@ -174,7 +174,7 @@ def as_frame(data: Any) -> Any:
 def _frame_source(data: Any, title: str) -> Source:
     frame = as_frame(data)
     header, columns = list(map(str, frame.columns)), [cells for _, cells in frame.items()]
-    inferred = map(pd.api.types.infer_dtype, columns)
+    inferred = ("floating" if cells.dtype == float else pd.api.types.infer_dtype(cells) for cells in columns)
     types = {name: _FRAME_TYPES[kind] for name, kind in zip(header, inferred, strict=True) if kind in _FRAME_TYPES}
     batch = Batch(range(len(frame)), dict(enumerate(columns)))
     return Source(title, header, lambda _: [batch], "position", class_names=class_names_of(data), types=types)

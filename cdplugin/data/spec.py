@@ -156,10 +156,14 @@ def _columns_of(option: str, given: Any) -> pd.DataFrame | Mapping[str, np.ndarr
     matrix = as_array(given)
     are_numbers = matrix.dtype.kind in "fiub" or all(isinstance(cell, int | float) for cell in matrix.flat)
     if matrix.ndim == 2 and matrix.size and are_numbers and not pd.isna(matrix).any():  # only a column can mark a gap
-        numbers = np.ravel(matrix if matrix.dtype == np.float32 else matrix.astype(float))
-        vectors = pa.FixedSizeListArray.from_arrays(numbers, matrix.shape[1])
-        return {option: pd.Series(pd.arrays.ArrowExtensionArray(vectors))}  # the same as many columns, but quicker
+        return {option: vector_column(matrix)}  # the same as many columns, but quicker
     return named_columns(option, matrix)
+
+
+def vector_column(matrix: np.ndarray) -> pd.Series:
+    """The rows of a matrix of numbers as one column, without an object for each."""
+    numbers = np.ravel(matrix if matrix.dtype == np.float32 else matrix.astype(float, copy=False))
+    return pd.Series(pd.arrays.ArrowExtensionArray(pa.FixedSizeListArray.from_arrays(numbers, matrix.shape[1])))
 
 
 def as_array(given: Any) -> np.ndarray:

@@ -57,7 +57,7 @@ def value_key(name: str) -> str:
 
 def tidy(name: str) -> str:
     name = " ".join(unicodedata.normalize("NFC", name).strip("\ufeff\u200b").split())
-    return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name)
+    return re.sub(r"^([+-]?\d+)[.,]00?$|^([+-]?\d+)\.0+$", r"\1\2", name) if name.endswith("0") else name
 
 
 def cell_text(value: object) -> str:
@@ -206,7 +206,8 @@ def ambiguous_number(cells: pd.Series, separator: str) -> str | None:
     if separator == ",":
         has_comma = np.zeros_like(has_comma)  # here a comma never marks decimals, so such a cell is no number
     for marked, other, mark in ((has_comma, has_point, ","), (has_point, has_comma, ".")):
-        if not marked.any() or not cells[marked].str.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}").all():
+        shape, own = rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cells[marked]
+        if not marked.any() or not all(some.str.fullmatch(shape).all() for some in (own.iloc[:100], own)):
             continue
         # A program that writes 1.200 for 1.2 also writes 950.000 for 950.
         is_uneven = not marked.all() and cells[marked].str.endswith("0").any()

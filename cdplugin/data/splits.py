@@ -1,6 +1,6 @@
 """Seeded splits that keep repeated rows together, and planted shortcuts."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +29,14 @@ def stratified_splits(
         units = np.arange(len(strata))
     _, first, unit_of_row, sizes = np.unique(units, return_index=True, return_inverse=True, return_counts=True)
     order = np.lexsort((rng.permutation(len(first)), strata[first]))
-    splits = np.empty(len(first), "U7")
-    splits[order] = np.resize(pattern, len(first))
+    place = np.empty(len(first), np.int64)  # in the pattern
+    place[order] = np.arange(len(first)) % len(pattern)
     shares = {name: pattern.count(name) / len(pattern) for name in pattern}
-    error = max(abs(sizes[splits == name].sum() - share * len(strata)) for name, share in shares.items())
+    names, dealt = np.array(pattern, "U7"), np.bincount(place, sizes, len(pattern))
+    error = max(abs(dealt[names == name].sum() - share * len(strata)) for name, share in shares.items())
     if error > max(tolerance * len(strata), 2 * sizes.min()):
         return _dealt_by_rows(strata, unit_of_row, order, shares)
-    return splits[unit_of_row]
+    return names[place[unit_of_row]]
 
 
 def _dealt_by_rows(
@@ -59,8 +60,11 @@ def _dealt_by_rows(
     return np.array(list(shares), "U7")[chosen[unit_of_row]]
 
 
-def first_alike(keys: Sequence[Hashable]) -> np.ndarray:
+def first_alike(keys: Sequence[Hashable] | np.ndarray) -> np.ndarray:
     """For each row, the first row with the same key."""
+    if isinstance(keys, np.ndarray):
+        _, firsts, codes = np.unique(keys, return_index=True, return_inverse=True)
+        return firsts[codes]
     first: dict[Hashable, int] = {}
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)])
 
@@ -119,15 +123,29 @@ class _Feature(NamedTuple):
 
 def first_repeated(table: Table, columns: Sequence[str]) -> np.ndarray:
     """For each row the first that equals it, or the row itself if chance explains that."""
-    blocks = [_comparable(table, name) for name in columns]
-    first = first_alike([row.tobytes() for row in np.hstack([values for values, _ in blocks])])
-    doubtful = np.flatnonzero(first != np.arange(len(table)))
+    first = _first_equal(len(table), (values for name in columns for values in _comparable(table, name)[0].T))
+    if not len(doubtful := np.flatnonzero(first != np.arange(len(table)))):
+        return first
     by_chance = np.full(len(doubtful), float(len(table)))  # how many equal rows independent features would give
-    features = _independent(blocks)
+    features = _independent([_comparable(table, name) for name in columns])
     while len(doubtful) and (codes := next(features, None)) is not None:
         by_chance *= np.where(codes[doubtful], np.bincount(codes)[codes[doubtful]] / len(table), 1)
         doubtful, by_chance = doubtful[by_chance >= 1], by_chance[by_chance >= 1]
     first[doubtful] = doubtful
+    return first
+
+
+def _first_equal(n_rows: int, columns: Iterable[np.ndarray]) -> np.ndarray:
+    """For each row, the first with the same bits in all columns. A row drops out as soon as it stands alone."""
+    first, rows, codes = np.arange(n_rows), np.arange(n_rows), np.zeros(n_rows, np.int64)
+    for values in columns:
+        own = pd.factorize(values[rows].astype(float).view(np.int64))[0]
+        codes = pd.factorize(codes * n_rows + own)[0] if codes.any() else own
+        has_twin = np.bincount(codes)[codes] > 1
+        rows, codes = rows[has_twin], codes[has_twin]
+        if not len(rows):
+            return first
+    first[rows] = rows[first_alike(codes)]
     return first
 
 
@@ -138,13 +156,13 @@ def _comparable(table: Table, name: str) -> tuple[np.ndarray, bool]:
     is_missing, numbers = table.is_missing(name), table.numbers_or_nan(name)
     is_category = table.types.get(name) == "category" or not np.isfinite(numbers[~is_missing]).all()
     values = pd.factorize(table.columns[name])[0] if is_category else numbers
-    return np.where(is_missing, np.nan, values)[:, None], is_category
+    return (np.where(is_missing, np.nan, values) if is_missing.any() else values)[:, None], is_category
 
 
 def _independent(blocks: Sequence[tuple[np.ndarray, bool]]) -> Iterator[np.ndarray]:
     """The codes of each feature that does not follow from another, as a state does from a town. The finest is first."""
     columns = [(values, is_category) for block, is_category in blocks for values in block.T]
-    columns.sort(key=lambda column: (-len(pd.unique(column[0])), not column[1]))
+    columns.sort(key=lambda column: (-len(np.unique(column[0])), not column[1]))
     kept: list[_Feature] = []
     for values, is_category in columns:
         feature = _Feature(pd.factorize(values, sort=True)[0] + 1, is_category)

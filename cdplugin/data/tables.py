@@ -5,14 +5,16 @@ import os
 import re
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import MOST_JOINT_VALUES, Column
@@ -28,6 +30,8 @@ DATA_HAS_CHANGED = (
     "another --log_dir."
 )
 _TEXT = pd.StringDtype("pyarrow")
+_ASCII_SPACES = "".join(filter(str.isspace, map(chr, range(128))))
+_CELLS_A_GLANCE = 100
 _DECIMAL_WITH_UNIT = r"\D{0,3}\d+([., ]\d+)+\D{0,4}"  # such as $1,200.50 or 3.5 kg
 
 log = logging.getLogger(__name__)
@@ -86,7 +90,7 @@ class Table:
         types = {name: source.types[column] for name, column in own.items() if column in source.types}
         for batch, cells in records.batches():
             columns, n = {name: _column(one) for name, one in cells.items()}, len(batch.numbers)
-            places = np.full(n, origin), np.array(batch.numbers), np.arange(n)
+            places = np.full(n, origin), pd.Index(batch.numbers).to_numpy(), np.arange(n)
             yield batch, cls(columns, *places, records.matches, classes, types, source.separator)
 
     def __len__(self) -> int:
@@ -167,6 +171,10 @@ class Table:
     def holds_numbers(self, name: str) -> bool:
         return self.columns[name].dtype.kind in "iuf"
 
+    def holds_plain_numbers(self, name: str) -> bool:
+        """Numbers that stand for no categories."""
+        return self.holds_numbers(name) and self.types.get(name) != "category"
+
     def holds_objects(self, name: str) -> bool:
         """Such as vectors or images."""
         return self.columns[name].dtype.type in (np.object_, list)
@@ -192,7 +200,7 @@ class Table:
             return np.array([isinstance(cell, str) and cell.lower() in words for cell in cells.tolist()], bool)
         if not self.holds_texts(name):
             return pd.isna(cells.array)
-        if is_text:
+        if is_text or self.spells_numbers(name):
             return (cells == "").to_numpy(bool)
         codes, written = self.distinct(name)
         keys = written.str.lower()
@@ -204,17 +212,40 @@ class Table:
 
     def as_numbers(self, texts: pd.Series | Sequence[str]) -> np.ndarray:
         """NaN for a text that is no number."""
-        cells = pd.Series(texts, dtype=_TEXT)
-        cells = cells if self.separator == "," else cells.str.replace(",", ".", regex=False)
-        try:
-            return cells.replace("", None).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        except ValueError:  # Arrow is quicker and exact to the last digit, but takes nothing but numbers
+        cells = self._with_points(pd.Series(texts, dtype=_TEXT))
+        if (numbers := _parsed(cells)) is None:
             return pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+        return numbers
+
+    def _with_points(self, cells: pd.Series) -> pd.Series:
+        return cells if self.separator == "," else cells.str.replace(",", ".", regex=False)
+
+    def spells_numbers(self, name: str) -> bool:
+        """Whether it holds texts, of which each is a finite number or empty. Such a column is parsed only once."""
+        if name not in self._spelt and self.holds_texts(name):
+            cells, numbers = self.columns[name], None
+            if _parsed(self._with_points(cells.iloc[:_CELLS_A_GLANCE])) is not None:
+                numbers = _parsed(self._with_points(cells))
+            are_finite = numbers is not None and (np.isfinite(numbers) | (cells == "").to_numpy(bool)).all()
+            self._spelt[name] = numbers if are_finite else None
+        return self._spelt.get(name) is not None
+
+    @cached_property
+    def _spelt(self) -> dict[str, Any]:
+        return {}
 
     def numbers_or_nan(self, name: str) -> np.ndarray:
+        """It may be the source's own array, so it is only to be read."""
+        if isinstance(values := self.columns[name].values, np.ndarray) and values.dtype.kind in "iuf":
+            return values.astype(float, copy=False)
         if self.holds_numbers(name):
             return self.columns[name].to_numpy(float, na_value=np.nan)
-        return self.as_numbers(self.columns[name]) if self.holds_texts(name) else np.full(len(self), np.nan)
+        if self.spells_numbers(name):
+            return self._spelt[name]
+        if not self.holds_texts(name):
+            return np.full(len(self), np.nan)
+        codes, written = self.distinct(name)
+        return self.as_numbers(written)[codes]
 
     def numbers(self, name: str) -> np.ndarray:
         numbers = self.numbers_or_nan(name)
@@ -299,21 +330,36 @@ class Table:
         return column
 
 
+def _parsed(cells: pd.Series) -> np.ndarray | None:
+    """Arrow is quicker than pandas and exact to the last digit, but takes nothing but numbers and empty cells."""
+    try:
+        return cells.replace("", None).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    except ValueError:
+        return None
+
+
 def _column(cells: Cells) -> pd.Series:
-    """As a table holds it. Only texts and objects are looked at one by one."""
+    """As a table holds it. Only objects and texts beyond ASCII are looked at one by one."""
+    if isinstance(cells, pd.Series) and cells.dtype == np.float64:
+        return cells
     if isinstance(cells, pa.Array):
         if pa.types.is_dictionary(cells.type):
             used = cells.indices.dictionary_encode(null_encoding="encode")  # the dictionary may be a whole file's
             return _column(cells.dictionary.take(used.dictionary)).take(used.indices.to_numpy())
         if pa.types.is_floating(cells.type):
-            return pd.Series(cells.to_numpy(zero_copy_only=False), dtype=float)
+            return pd.Series(cells.to_numpy(zero_copy_only=False).astype(float, copy=False), copy=False)
         if pa.types.is_primitive(cells.type) or _are_vectors(cells.type):
             cells = pd.Series(pd.arrays.ArrowExtensionArray(cells))
     if isinstance(cells, pd.Series):
         if isinstance(cells.dtype, pd.CategoricalDtype):
             return _column([*cells.cat.categories, ""]).take(cells.cat.codes.to_numpy())
         if cells.dtype.kind in "fiubMm" or _are_vectors(getattr(cells.dtype, "pyarrow_dtype", pa.null())):
-            return pd.Series(cells.to_numpy(float, na_value=np.nan)) if cells.dtype.kind == "f" else cells
+            return pd.Series(cells.to_numpy(float, na_value=np.nan), copy=False) if cells.dtype.kind == "f" else cells
+    if not isinstance(cells, pa.Array) and pd.api.types.infer_dtype(cells, skipna=False) == "string":
+        with suppress(UnicodeError):  # half an emoji
+            texts = pa.array(cells, pa.large_string(), from_pandas=True).fill_null("")
+            if pc.all(pc.and_not(pc.string_is_ascii(texts), pc.match_substring(texts, "\r"))).as_py():
+                return pd.Series(pc.ascii_trim(texts, _ASCII_SPACES), dtype=_TEXT)
     held = [cell_text(cell) if isinstance(cell, str) else _text_or_object(cell) for cell in as_python(cells)]
     return pd.Series(held, dtype=_TEXT) if set(map(type, held)) <= {str} else pd.Series(np.fromiter(held, object))
 
@@ -338,6 +384,8 @@ def _text_or_object(cell: object) -> object:
 
 def _joined(tables: Sequence[Table]) -> Table:
     first = tables[0]
+    if len(tables) == 1:
+        return first
     for other in tables:
         if differing := sorted(set(first.names) ^ set(other.names)):
             raise UserError(f"Only one of {first.where(0)} and {other.where(0)} has the column {listing(differing)}.")

@@ -45,6 +45,7 @@ class AttributeDataset(WILDSDataset):
     defaults: ClassVar[Any] = {}  # run_expt.py flags, or a function of the dataset's options that returns them
     stored_images: StoredImages | None = None
     input_digest: bytes | None = None  # of all inputs, where the dataset has had to read them anyway
+    matrix: np.ndarray | None = None  # all inputs, where they are the rows of one array in single precision
     _version = "1.0"
 
     def __init__(
@@ -66,9 +67,10 @@ class AttributeDataset(WILDSDataset):
         label, names = columns({"y": labels})[0], np.asarray(splits)
         if not len(inputs) == len(label.codes) == len(names):
             raise UserError(f"There are {len(inputs)} inputs, {len(label.codes)} labels and {len(names)} splits.")
-        present = np.unique(names).tolist()
-        if odd := [name for name in present if name not in SPLIT_NAMES]:
-            raise unknown("split", odd[0], SPLIT_NAMES)
+        is_in = {name: names == name for name in SPLIT_NAMES}
+        present = [name for name, mask in is_in.items() if mask.any()]
+        if len(odd := np.unique(names[~np.logical_or.reduce(list(is_in.values()))])):
+            raise unknown("split", odd.tolist()[0], SPLIT_NAMES)
         if lacking := [name for name in ("train", "val", "test") if name not in present]:
             raise UserError(
                 f"No row is in the {lacking[0]} split: {len(names):,} rows are too few, or unevenly marked."
@@ -76,12 +78,12 @@ class AttributeDataset(WILDSDataset):
         self.inputs, self.context_model = inputs, context_model
         self.editor = None if editor is None else as_editor(editor)
         self.notes: dict[str, object] = {}
-        rows = Rows.build(label, columns(attributes), columns(strata or {}), pairs, min_group_size, names == "train")
-        if absent := sorted(set(rows.classes) - set(rows.label.names()[names == "train"])):
+        rows = Rows.build(label, columns(attributes), columns(strata or {}), pairs, min_group_size, is_in["train"])
+        if absent := sorted(set(rows.classes) - {rows.classes[y] for y in np.unique(rows.y[is_in["train"]])}):
             raise UserError(f"No training row has the label {listing(absent)}. Correct or remove those rows.")
         self._split_names = {name: title for name, title in SPLIT_NAMES.items() if name in present}
         self._split_dict = {name: i for i, name in enumerate(self._split_names)}
-        self._split_array = np.select([names == name for name in self._split_dict], list(self._split_dict.values()))
+        self._split_array = np.select([is_in[name] for name in self._split_dict], list(self._split_dict.values()))
         self._dataset_name, self._data_dir, self._split_scheme = type(self).__name__, ".", "official"
         self._adopt(rows, {})
         super().__init__(".", False, "official")
@@ -93,9 +95,16 @@ class AttributeDataset(WILDSDataset):
         if rows.is_known is not None:
             fields[KNOWN_FIELD] = Column(KNOWN_FIELD, ("no", "yes"), rows.is_known.astype(np.int64))
         self._metadata_fields = list(fields)
-        self._metadata_map = {field: list(column.values) for field, column in fields.items()}
+        self._metadata_map: dict[str, list[Any]] = {field: list(column.values) for field, column in fields.items()}
         self._metadata_array = torch.from_numpy(np.column_stack([column.codes for column in fields.values()]))
         self._y_array, self._y_size, self._n_classes = torch.from_numpy(rows.y), 1, len(rows.classes)
+
+    def _add_coarse_domain_metadata(self) -> None:
+        """As WILDS's own, which goes through the rows one by one."""
+        self._metadata_map["from_source_domain"] = [False, True]
+        self._metadata_fields.append("from_source_domain")
+        is_source = torch.from_numpy(np.isin(self.split_array, self.source_domain_splits))
+        self._metadata_array = torch.column_stack([self._metadata_array, is_source.long()])
 
     def _stand_in_for(self, other: WILDSDataset) -> None:
         """Takes over all that a wrapper shares with the dataset within it."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cdplugin.data.kinds import FEATURES
 from cdplugin.datasets.base import AttributeDataset
 from cdplugin.datasets.flipped import FlippedTest, unflipped
 from cdplugin.datasets.inferred import as_given
@@ -47,6 +48,8 @@ def _digests_of_inputs(dataset: Dataset) -> Iterable[bytes]:
     if isinstance(dataset, AttributeDataset):
         if dataset.input_digest is not None:
             return [dataset.input_digest]
+        if dataset.matrix is not None:
+            return FEATURES.keys(dataset.matrix)
     elif (kind := find_input_kind(dataset)) is None or kind.is_in_files:
         file_names = getattr(dataset, "_input_array", ())  # where most of WILDS's classes keep them
         return [ascii([str(name) for name in file_names]).encode()]

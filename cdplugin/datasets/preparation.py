@@ -8,6 +8,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.rows import Rows
@@ -91,11 +92,11 @@ class Preparation:
         asked = hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
         if self._fact("splits_asked", lambda: asked) != asked:
             raise UserError(DATA_HAS_CHANGED)
-        letters = self._fact("splits", lambda: "".join(_LETTERS[s] for s in self._dealt(examples, rows, pairs, given)))
+        letters = self._fact("splits", lambda: _as_letters(self._dealt(examples, rows, pairs, given)))
         if len(letters) != len(examples):
             raise UserError(DATA_HAS_CHANGED)
-        names = {letter: name for name, letter in _LETTERS.items()}
-        return np.array([names[letter] for letter in letters], "U7")
+        codes = np.frombuffer(letters.encode(), np.uint8)
+        return np.array(list(_LETTERS), "U7")[pd.Index(map(ord, _LETTERS.values())).get_indexer(codes)]
 
     def ids(self, table: Table, column: str) -> np.ndarray:
         """For each row, the first row that has its value."""
@@ -106,7 +107,7 @@ class Preparation:
 
     def order_of_strata(self, strata: np.ndarray) -> np.ndarray:
         """That in which they first occur, so that what the classes are called moves no row."""
-        return first_alike(strata.tolist())
+        return first_alike(strata)
 
     def new_encoding(self, table: Table, columns: Sequence[str], is_train: np.ndarray) -> FeatureEncoding:
         return FeatureEncoding.fit(table, columns, is_train)
@@ -154,6 +155,10 @@ class Preparation:
         if name not in self.facts:
             self.facts[name] = decide()
         return self.facts[name]
+
+
+def _as_letters(splits: np.ndarray) -> str:
+    return bytes(np.select([splits == name for name in _LETTERS], list(map(ord, _LETTERS.values()))).tolist()).decode()
 
 
 def _check_whole(table: Table, splits: np.ndarray, pairs: np.ndarray, firsts: Mapping[str, np.ndarray]) -> None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -55,8 +55,10 @@ class TableDataset(AttributeDataset):
             examples = replace(examples, inputs=inputs)
         cells, kept = examples.cells(), np.flatnonzero(splits != "")
         used, self._kind, self.preparation = rows.take(kept), inputs.kind, preparation
+        if isinstance(cells, np.ndarray):
+            self.matrix = np.ascontiguousarray(cells if len(kept) == len(cells) else cells[kept])
         super().__init__(
-            [cells[row] for row in kept],
+            [cells[row] for row in kept] if self.matrix is None else cast(Sequence[Any], self.matrix),
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],
@@ -77,7 +79,8 @@ class TableDataset(AttributeDataset):
             self.notes["dropped_by_label_map"] = examples.n_unmapped
 
         if spec.pair:
-            self.editor = pair_editor(cells, pairs, rows.z.codes, inputs.kind, preparation.largest_listed_set())
+            hashable = [row.tobytes() for row in cells] if isinstance(cells, np.ndarray) else cells
+            self.editor = pair_editor(hashable, pairs, rows.z.codes, inputs.kind, preparation.largest_listed_set())
         if spec.masks is not None:
             masks = masks_of_table(table.only(splits != ""), spec.masks, self.inputs)
             images = MaskedImages(self.stored_images or self.inputs, masks, root_dir)

@@ -1,6 +1,6 @@
 """What a host needs of a model: a network, and the preprocessing that feeds it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.kinds import IMAGE, TEXT
-from cdplugin.models.preprocessing import Preprocess, to_device
+from cdplugin.models.preprocessing import Preprocess, Vectors, to_device
 
-_IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
+_IMAGES_AT_ONCE, _VECTORS_AT_ONCE, _OTHERS_AT_ONCE = 32, 16_384, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -90,13 +90,23 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def logits_of(self, inputs: Iterable[Any]) -> np.ndarray:
         """For any number of inputs, of which nothing is kept. Without any, there are no columns either."""
-        stream, device, parts = iter(inputs), next(self.parameters()).device, []
-        for first in stream:
-            size = _IMAGES_AT_ONCE if IMAGE.holds(first) else _OTHERS_AT_ONCE
-            items = self.preprocess.once([first, *islice(stream, size - 1)])
-            budget = TEXT.length_a_batch if self.preprocess.varies_in_length else len(items) * len(items[0])
-            parts.append(self.preprocess.in_batches(items, budget, lambda x: self(to_device(x, device)).cpu().numpy()))
+        device = next(self.parameters()).device
+        parts = list(self._in_parts(inputs, lambda x: self(to_device(x, device)).cpu().numpy()))
         return np.concatenate(parts, dtype=float) if parts else np.empty((0, 0))
+
+    def _in_parts(self, inputs: Iterable[Any], compute: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
+        are_vectors = isinstance(self.preprocess, Vectors)
+        if are_vectors and isinstance(inputs, np.ndarray):
+            yield from map(compute, torch.from_numpy(inputs).float().split(_VECTORS_AT_ONCE))
+            return
+        for first in (stream := iter(inputs)):
+            some = [first, *islice(stream, (_IMAGES_AT_ONCE if IMAGE.holds(first) else _OTHERS_AT_ONCE) - 1)]
+            if are_vectors:
+                yield compute(torch.from_numpy(np.array(some, np.float32)))
+                continue
+            items = self.preprocess.once(some)
+            budget = TEXT.length_a_batch if self.preprocess.varies_in_length else len(items) * len(items[0])
+            yield self.preprocess.in_batches(items, budget, compute)
 
     def find_head(self) -> str | None:
         return self._head_name or next(reversed(self._linear_layers()), None)

@@ -50,6 +50,15 @@ class Preprocess:
         return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
 
+class Vectors(Preprocess):
+    """The dataset has scaled them already, so rows of its matrix are a batch as they are."""
+
+    n_gpu_workers = 0
+
+    def __call__(self, x: np.ndarray) -> Tensor:
+        return torch.tensor(x, dtype=torch.float32)
+
+
 class Tokens(NamedTuple):
     """A batch of texts."""
 

@@ -4,9 +4,7 @@ import zlib
 from collections import OrderedDict
 from typing import Any
 
-import numpy as np
 import regex
-import torch
 from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError
@@ -14,7 +12,7 @@ from cdplugin.core.options import Count, Probability
 from cdplugin.data.words import BAG_PATTERN
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.pixels import ImagePreprocess
-from cdplugin.models.preprocessing import PAD, Preprocess, TextPreprocess, Tokens
+from cdplugin.models.preprocessing import PAD, TextPreprocess, Tokens, Vectors
 from cdplugin.models.spec import ModelSpec
 
 _RECIPE = {"optimizer": "Adam", "weight_decay": 0.0, "scheduler": "linear_schedule_with_warmup", "batch_size": 64}
@@ -79,15 +77,6 @@ def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:
     pool = nn.Identity() if preprocess.resolution == (8, 8) else nn.AdaptiveAvgPool2d(4)
     body = nn.Sequential(*convolutions, pool, nn.Flatten(), nn.Linear(32 * width, 4 * width), nn.ReLU())
     return Classifier(nn.Sequential(OrderedDict(body=body, head=nn.Linear(4 * width, spec.n_classes))), preprocess)
-
-
-class Vectors(Preprocess):
-    """The dataset has scaled them already."""
-
-    n_gpu_workers = 0
-
-    def __call__(self, x: np.ndarray) -> Tensor:
-        return torch.tensor(x, dtype=torch.float32)
 
 
 def linear(spec: ModelSpec) -> Classifier:

@@ -24,7 +24,7 @@ from cdplugin.data.images import load_image, upright_rgb
 from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR, InputKind
 from cdplugin.data.layouts import as_frame, is_table, parts_of
 from cdplugin.data.records import Records
-from cdplugin.data.spec import as_array, one_column, order_conflict
+from cdplugin.data.spec import as_array, one_column, order_conflict, vector_column
 from cdplugin.data.spellings import cell_text, code_of
 from cdplugin.data.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, SETTINGS, read_versioned_json
 from cdplugin.data.tables import Table
@@ -132,7 +132,8 @@ class Run(Predictor):
 
     def predict(self, inputs: Any, *, z: Any = None, prior: PriorKind = DEFAULT_PRIOR) -> list[Any]:
         """One of `classes` for each text, pair of texts, image or image path, or each row of a DataFrame or matrix."""
-        return [self.classes[k] for k in self.predict_proba(inputs, z=z, prior=prior).argmax(axis=1)]
+        best = np.asarray(self.predict_proba(inputs, z=z, prior=prior)).argmax(axis=1)
+        return np.array(self.classes, object)[best].tolist()
 
     def predict_proba(
         self, inputs: Any, *, calibrated: bool = True, z: Any = None, prior: PriorKind = DEFAULT_PRIOR
@@ -146,7 +147,8 @@ class Run(Predictor):
         logits = self.logits_of(prepared(inputs, self.inputs))
         if z is not None:
             logits = logits - self._offsets(one_column("z", z), prior, len(logits))
-        return Probabilities.of(softmax(logits / (self.temperature if calibrated else 1), axis=1), self.class_names)
+        scaled = np.asfortranarray(logits) / (self.temperature if calibrated else 1)  # short rows are slow to add up
+        return Probabilities.of(np.ascontiguousarray(softmax(scaled, axis=1)), self.class_names)
 
     def _offsets(self, z: np.ndarray, prior: PriorKind, n_rows: int) -> np.ndarray:
         checked_options(self.predict_proba, {"prior": prior}, "predict")
@@ -235,7 +237,13 @@ def _feature_table(matrix: np.ndarray, encoding: FeatureEncoding) -> pd.DataFram
             f"The inputs have the shape {matrix.shape}."
         )
     blocks = zip(encoding.columns, np.split(matrix, np.cumsum(widths)[:-1], axis=1), strict=True)
-    return pd.DataFrame({c["name"]: list(block if c["kind"] == "vector" else block[:, 0]) for c, block in blocks})
+    return pd.DataFrame({column["name"]: _as_column(block, column["kind"] == "vector") for column, block in blocks})
+
+
+def _as_column(block: np.ndarray, is_vector: bool) -> Any:
+    if block.dtype.kind not in "fiub":  # pandas finds the type of such cells
+        return list(block if is_vector else block[:, 0])
+    return vector_column(block) if is_vector else block[:, 0]
 
 
 def _cells_in(frame: pd.DataFrame, inputs: Inputs) -> Iterable[Any]:

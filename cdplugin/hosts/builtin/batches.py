@@ -16,7 +16,7 @@ from cdplugin.datasets.flipped import EditedGroups
 from cdplugin.datasets.interface import Dataset
 from cdplugin.editors.base import Example
 from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.preprocessing import Preprocess, batches_by_length
+from cdplugin.models.preprocessing import Preprocess, Vectors, batches_by_length
 from cdplugin.runs.config import RunConfig
 from cdplugin.training.run import TrainingRun
 
@@ -49,6 +49,7 @@ class Inputs:
     def __init__(self, dataset: Dataset, preprocess: Preprocess) -> None:
         self.dataset, self.preprocess = dataset, preprocess
         self._known: dict[int, Tensor] = {}
+        self._vectors = getattr(dataset, "matrix", None) if isinstance(preprocess, Vectors) else None
 
     def __getitem__(self, row: int) -> Tensor:
         if (item := self._known.get(row)) is None:
@@ -58,6 +59,8 @@ class Inputs:
         return item
 
     def batch(self, rows: np.ndarray) -> Any:
+        if self._vectors is not None:
+            return torch.from_numpy(self._vectors.take(rows, axis=0))
         return self.preprocess.collate([self[row] for row in rows.tolist()])
 
     def __getstate__(self) -> dict[str, Any]:
