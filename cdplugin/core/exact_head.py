@@ -16,7 +16,7 @@ Head = tuple[np.ndarray, np.ndarray]  # classes × features, and a bias for each
 L2_PATH = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 _LARGEST_GRADIENT = 1e-6
 _MOST_ITERATIONS = 2000
-_MOST_DECORRELATED = 512  # features. For more, finding their axes takes longer than the steps that it saves
+_MOST_DECORRELATED = 512  # features. For more, or with few rows, their axes cost more than the steps that they save
 _ROWS_A_COPY = 1024
 _ROUNDING = 1e-6  # more than single precision puts a loss of 1 off by
 
@@ -78,7 +78,7 @@ class _Search:
         self._mean, self._variances, self._curvature = np.zeros(width), np.ones(width), 1 / n_classes
         if not isinstance(features, Tensor):
             self._columns = features.T
-        elif width > min(n_rows, _MOST_DECORRELATED):
+        elif width > min(n_rows // 4, _MOST_DECORRELATED):
             self._columns = features.to(self._device).double().T
         else:  # products with short rows take up to four times as long as those with long columns
             self._columns = torch.empty((width, n_rows), dtype=torch.float64, device=self._device)
