@@ -111,9 +111,11 @@ class FeatureEncoding:
 
         matrix, end = np.empty((len(table), sum(map(_width, self.columns))), np.float32, order="F"), 0
         for block in _blocks(table, self.columns, is_plain):
-            values = self._one_hot(table, block[0]) if block[0]["kind"] == "category" else _scaled(table, block)
-            start, end = end, end + values.shape[1]
-            matrix[:, start:end] = values
+            start, end = end, end + sum(map(_width, block))
+            if block[0]["kind"] == "category":
+                matrix[:, start:end] = self._one_hot(table, block[0])
+            else:
+                _scale(_values_of(table, block), block, matrix[:, start:end])
         return matrix
 
     def faults(self, table: Table) -> np.ndarray:
@@ -149,9 +151,10 @@ def _blocks(table: Table, columns: Sequence[_Column], is_plain: Callable[[_Colum
 
 def _values_of(table: Table, block: Sequence[Feature]) -> np.ndarray:
     """`values_in` for each column of a block, side by side."""
-    if len(block) == 1:
+    if block[0]["kind"] != "number" or not table.holds_plain_numbers(block[0]["name"]):
         return values_in(table, block[0])
-    values = np.array([table.numbers_or_nan(column["name"]) for column in block]).T
+    columns = [table.numbers_or_nan(column["name"]) for column in block]
+    values = np.array(columns).T if len(block) > 1 else columns[0][:, None]
     if (is_infinite := np.isinf(values).any(axis=0)).any():
         values_in(table, block[is_infinite.argmax()])  # which names the cell
     return values
@@ -355,19 +358,22 @@ def _looks_like_a_vector(cell: str) -> bool:
     return cell == "[]" or (cell.startswith("[") and cell.endswith("]") and are_vectors(pd.Series([plain])))
 
 
-def _scaled(table: Table, block: Sequence[Feature]) -> np.ndarray:
-    """A column that marks its empty cells is followed by that mark."""
+def _scale(values: np.ndarray, block: Sequence[Feature], out: np.ndarray) -> None:
+    """Fills `out`, where a column that marks its empty cells is followed by that mark."""
     precision = block[0].get("dtype", float)  # the same numbers give the same features, however they were held
-    values = _values_of(table, block)
-    scaled = values - np.array([column["mean"] for column in block], precision).ravel()
-    scaled /= np.array([column["scale"] for column in block], precision).ravel()
-    if not np.isfinite(scaled).all():
-        np.nan_to_num(scaled, copy=False)
-    if not len(marked := np.flatnonzero([column["marks_empty"] for column in block])):
-        return scaled
-    width = values.shape[1] // len(block)
-    is_empty = np.isnan(values).reshape(len(values), len(block), width).all(axis=2)
-    return np.insert(scaled.T, (marked + 1) * width, is_empty.T[marked], axis=0).T
+    mean = np.array([column["mean"] for column in block], precision).ravel()
+    scale = np.array([column["scale"] for column in block], precision).ravel()
+    marked, width = np.flatnonzero([column["marks_empty"] for column in block]), len(mean) // len(block)
+    step = max(_CELLS_A_BLOCK // len(mean), 1)
+    for start in range(0, len(values), step):
+        rows = values[start : start + step]
+        scaled = (rows - mean) / scale
+        if not np.isfinite(scaled).all():
+            np.nan_to_num(scaled, copy=False)
+        if len(marked):
+            is_empty = np.isnan(rows).reshape(len(rows), len(block), width).all(axis=2)
+            scaled = np.insert(scaled.T, (marked + 1) * width, is_empty.T[marked], axis=0).T
+        out[start : start + step] = scaled
 
 
 def _category_keys(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
