@@ -1,5 +1,6 @@
-"""How each contender of speed.py trains and evaluates. Each calls `pause` after every step."""
+"""How each contender of steps.py trains and evaluates. Each calls `pause` after every step."""
 
+import runpy
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -16,6 +17,7 @@ class Case(NamedTuple):
     """What every contender is told, beside the flags."""
 
     wilds_dir: str | None
+    earlier: str | None
     n_steps: int
 
 
@@ -72,10 +74,16 @@ def ours(flags: list[str], options: Case, pause: Pause, algorithm: str = "ERM") 
         pause("eval", len(test))
 
 
+def earlier(flags: list[str], options: Case, pause: Pause) -> None:
+    """Another checkout of cdplugin, through its own copy of this file."""
+    assert "cdplugin" not in sys.modules
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(options.earlier))
+    runpy.run_path(f"{options.earlier}/benchmarks/contenders.py")["ours"](flags, options, pause)
+
+
 def wilds(flags: list[str], options: Case, pause: Pause) -> None:
     """The checkout's own script builds everything; only its choice of batches is replaced."""
-    import runpy
-
     import cdplugin
 
     sys.dont_write_bytecode = True
@@ -102,11 +110,12 @@ def wilds(flags: list[str], options: Case, pause: Pause) -> None:
 
 
 def trainer(flags: list[str], options: Case, pause: Pause, grouped: bool = False) -> None:
-    """Padding per batch and fused AdamW, on texts that were tokenised beforehand."""
+    """Padding per batch, fused AdamW and bf16 where there is any, on texts that were tokenised beforehand."""
     import torch
     import transformers
 
     from cdplugin.cli.run_expt import parse_flags
+    from cdplugin.core.devices import best_device, has_bf16
     from cdplugin.datasets.interface import splits_of
     from cdplugin.hosts.builtin.runner import dataset_of
     from cdplugin.models.hub import model_folder
@@ -145,6 +154,8 @@ def trainer(flags: list[str], options: Case, pause: Pause, grouped: bool = False
         weight_decay=config.weight_decay,
         num_train_epochs=1,
         optim="adamw_torch_fused",
+        bf16=has_bf16(best_device()),
+        use_cpu=best_device().type == "cpu",
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -164,7 +175,9 @@ CONTENDERS: dict[str, Callable[[list[str], Case, Pause], None]] = {
     "WILDS": wilds,
     "Trainer": trainer,
     "Trainer, grouped by length": partial(trainer, grouped=True),
+    "earlier": earlier,
     "ours": ours,
+    "ours, fp32": lambda flags, options, pause: ours([*flags, "--precision=fp32"], options, pause),
     "ours, PriorCorrectedERM": partial(ours, algorithm="PriorCorrectedERM"),
     "ours, FullCDA": partial(ours, algorithm="FullCDA"),
 }

@@ -1,7 +1,5 @@
 """Frozen features a second: ours, ONNX Runtime's, and those of plain timm or transformers, on the same inputs.
 
-    python benchmarks/extraction.py --root_dir data --reviews FILE
-
 All start from files or texts, decode on every core, and sort texts by length. Ours also hashes each input and writes
 its cache. Loading and exporting the model are not timed. The contenders take turns, on a CPU.
 """
@@ -20,7 +18,7 @@ import numpy as np
 import torch
 from ratios import ratio_as_text
 
-from cdplugin.core.devices import keep_freed_memory
+from cdplugin.core.devices import best_precision, has_onednn
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.writing import aligned
 from cdplugin.hosts.builtin.runner import dataset_of
@@ -30,6 +28,7 @@ from cdplugin.models.hub import model_folder
 from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import model_spec
 
+CPU = torch.device("cpu")
 IMAGE_BATCHES, TEXT_BATCHES = [16], [8, 32, 64]  # the others count at their quickest size
 Contender = Callable[[list[int]], np.ndarray]
 
@@ -74,10 +73,11 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
     config = resolve({"algorithm": "ERM", "freeze_featurizer": True, **flags})
     dataset = dataset_of(config)
     spec = model_spec(dataset, config)
-    frozen, preprocess = FrozenFeatures(spec, {}, torch.device("cpu"), scratch), build_model(spec, {}).preprocess
+    preprocess = build_model(spec, {}).preprocess
 
-    def ours(rows: list[int]) -> np.ndarray:
-        return frozen.of_rows(np.array(rows), dataset.get_input, dataset.stored_images).numpy()
+    def ours(precision: str) -> Contender:
+        frozen = FrozenFeatures(spec, {}, CPU, scratch, precision)
+        return lambda rows: frozen.of_rows(np.array(rows), dataset.get_input, dataset.stored_images).numpy()
 
     def batches(rows: list[int], size: int) -> tuple[list[tuple[torch.Tensor, ...]], np.ndarray]:
         if dataset.stored_images:
@@ -100,7 +100,9 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
 
     plain = Plain(config.model)
     exported = in_onnx_runtime(plain, batches([0, 1, 2], 3)[0][0])
-    named = {("ours", 0): ours}
+    named = {("ours", 0): ours(best_precision(CPU))}
+    if has_onednn(CPU) and not plain.is_timm:
+        named["int8", 0] = ours("int8")
     for size in IMAGE_BATCHES if dataset.stored_images else TEXT_BATCHES:
         named |= {("ONNX Runtime", size): through(exported, size), ("plain", size): through(plain, size)}
     return named
@@ -111,8 +113,8 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
         named = contenders(flags, Path(scratch))
         seconds: dict[tuple[str, int], list[float]] = {key: [] for key in named}
         difference = 0.0
-        for (name, size), contender in named.items():
-            contender(list(range(n_rows if name == "ours" else size)))  # ours loads and exports its model only now
+        for (_, size), contender in named.items():
+            contender(list(range(size or n_rows)))  # ours loads and exports its model only now
         for turn in range(1, n_turns + 1):
             features = {}
             for (name, size), contender in named.items():
@@ -120,33 +122,22 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
                 features[name] = contender(list(range(turn * n_rows, (turn + 1) * n_rows)))
                 seconds[name, size].append(time.perf_counter() - started)
             difference = max(difference, np.abs(features["ours"] - features["plain"]).max())
-    ours, *others = (min((seconds[key] for key in seconds if key[0] == name), key=sum) for name in features)
-    rates = [n_rows * n_turns / sum(times) for times in (ours, *others)]
-    ratio = ratio_as_text(min(others, key=sum), ours)
-    return [flags["model"], *(f"{rate:.1f}" for rate in rates), ratio, f"{difference:.0e}"]
+    best = {name: min((seconds[key] for key in seconds if key[0] == name), key=sum) for name in features}
+    rates = [f"{n_rows * n_turns / sum(best[name]):.1f}" for name in ("ours", "ONNX Runtime", "plain")]
+    ratios = [ratio_as_text(best["ONNX Runtime"], best[name]) if name in best else "-" for name in ("ours", "int8")]
+    return [flags["model"], *rates, *ratios, f"{difference:.0e}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root_dir", default="data", help="where Waterbirds is")
-    parser.add_argument("--reviews", required=True, help="an Amazon review file, for suffix_amazon")
-    parser.add_argument("--image_models", nargs="*", default=["timm/resnet50.a1_in1k", "facebook/dinov2-small"])
-    parser.add_argument("--text_model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--images", type=int, default=160, help="in a turn; there are four times as many texts")
-    parser.add_argument("--turns", type=int, default=5)
-    options = parser.parse_args()
-    keep_freed_memory()
-    torch.set_grad_enabled(False)
-    warnings.simplefilter("ignore")
-    rows = [["rows a second", "ours", "ONNX Runtime", "plain", "ours ÷ the faster", "largest difference"]]
-    for model in options.image_models:
-        flags = {"dataset": "waterbirds", "root_dir": options.root_dir, "model": model}
-        rows.append(measure(flags, options.images, options.turns))
-    reviews = {"path": options.reviews, "n_per_class": 2 * options.images * (options.turns + 1)}
-    flags = {"dataset": "suffix_amazon", "dataset_kwargs": reviews, "model": options.text_model}
-    rows.append(measure(flags, 4 * options.images, options.turns))
-    print(aligned(rows))
-
-
-if __name__ == "__main__":
-    main()
+@torch.no_grad()
+def report(options: argparse.Namespace) -> str:
+    rows = [["rows a second", "ours", "ONNX Runtime", "plain", "ours ÷ ONNX Runtime", "in int8", "largest difference"]]
+    n_images, n_texts = round(128 * options.size), round(1024 * options.size)  # in a turn
+    with warnings.catch_warnings(action="ignore"):
+        for model in options.image_models if any(Path(options.root_dir).glob("waterbirds_v*")) else []:
+            flags = {"dataset": "waterbirds", "root_dir": options.root_dir, "model": model}
+            rows.append(measure(flags, max(n_images, 16), options.turns))
+        if options.short_reviews:
+            data = {"path": options.short_reviews, "n_per_class": 512 * (options.turns + 1)}
+            flags = {"dataset": "suffix_amazon", "dataset_kwargs": data, "model": options.text_model}
+            rows.append(measure(flags, max(n_texts, 64), options.turns))
+    return f"Features on the CPU. Ours computes in {best_precision(CPU)}.\n{aligned(rows)}"

@@ -57,7 +57,8 @@ def main() -> int:
         outcomes.append(passes("CUDA tests", ["-m", "pytest", "-q", "-m", "cuda"], SECONDS_FOR_TESTS, ROOT))
     with tempfile.TemporaryDirectory() as scratch:
         write_model_and_reviews(Path(scratch), is_tiny)
-        speed = [str(ROOT / "benchmarks/speed.py"), "--no-images", "--model=model", "--short_reviews=reviews.jsonl"]
+        speed = [str(ROOT / "benchmarks/speed.py"), "--parts=steps", "--no-images", "--model=model"]
+        speed += ["--short_reviews=reviews.jsonl"]
         speed += ["--long_reviews=reviews.jsonl", "--steps=200", "--long_steps=50"] if has_gpu else ["--steps=4"]
         outcomes.append(passes("Speed", speed, SECONDS_FOR_SPEED, Path(scratch)))
     print(f"Device: {torch.cuda.get_device_name(0)}" if has_gpu else "There is no CUDA GPU here, so no CUDA code ran.")

@@ -27,7 +27,6 @@ from cdplugin.hosts.builtin.runner import run
 from cdplugin.runs.record import RunRecord
 from cdplugin.runs.settings import resolve
 
-MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "convolution")]
 Flags = dict[str, Any]
 
@@ -41,7 +40,7 @@ class EmulatedQuickly(TorchDispatchMode):
 
 def cases(options: argparse.Namespace) -> dict[str, tuple[Flags, list[str], int]]:
     """Each one's flags, precisions and number of seeds. An exact head has no use for a seed."""
-    text = {"dataset": "suffix_amazon", "model": MINI_LM}
+    text = {"dataset": "suffix_amazon", "model": options.text_model}
     few, many = ({"dataset_kwargs": {"path": options.reviews, "n_per_class": n}} for n in (3000, 6000))
     birds = {"dataset": "waterbirds", "freeze_featurizer": True}
     return {
@@ -76,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--root_dir", default="data", help="where Waterbirds is")
     parser.add_argument("--reviews", required=True, help="an Amazon review file, for suffix_amazon")
+    parser.add_argument("--text_model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--cases", nargs="+", help="by default, all")
     options = parser.parse_args()

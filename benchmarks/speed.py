@@ -1,136 +1,64 @@
-"""Throughput and memory of a WILDS checkout, transformers.Trainer and the built-in runner, on the same batches.
+"""Each ratio of ours to a peer, beside the rate at which this processor multiplies matrices.
 
-    python benchmarks/speed.py --wilds_dir PATH --short_reviews FILE --long_reviews FILE
+    python benchmarks/speed.py --wilds_dir PATH --earlier PATH --short_reviews FILE --root_dir data
 
-Each contender lives in a process of its own, and they take turns step by step, so that a machine whose
-speed drifts treats all alike. A GPU is used if there is one.
+A part whose data is not given is left out. Other flags go to every training run, such as --model FOLDER.
 """
 
 import argparse
-import logging
-import multiprocessing
-import resource
-import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from contextlib import chdir
 
-import numpy as np
-from contenders import CONTENDERS, Case, synchronise
-from ratios import ratio_as_text
-
-from cdplugin.data.writing import aligned
-
-ON_TEXT = ["WILDS", "Trainer", "Trainer, grouped by length", "ours"]
+PARTS = ["steps", "tables", "rows", "features"]
 
 
-def serve(name: str, flags: list[str], options: Case, pipe: Any) -> None:
-    import torch
-
-    def pause(kind: str, n_rows: int, flops: float = 0) -> None:
-        """Reports the work since the last pause, and waits for the next turn."""
-        nonlocal started
-        synchronise()
-        on_gpu = torch.cuda.is_available()
-        peak = (
-            torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        )
-        pipe.send((kind, n_rows, time.perf_counter() - started, flops, peak))
-        pipe.recv()
-        started = time.perf_counter()
-
-    logging.disable(logging.WARNING)
-    started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch) / "output", "w") as sys.stdout:
-        CONTENDERS[name]([*flags, f"--log_dir={scratch}/logs"], options, pause)
-    pipe.send(None)
+def parsed() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--short_reviews", help="an Amazon review file, for suffix_amazon")
+    parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
+    parser.add_argument("--root_dir", default="data", help="where Waterbirds is")
+    parser.add_argument("--wilds_dir", help="a WILDS checkout to compare with")
+    parser.add_argument("--earlier", help="a checkout of an earlier cdplugin to compare with")
+    parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True, help="train a ResNet-18 too")
+    parser.add_argument("--steps", type=int, default=50, help="timed steps on short reviews and on images")
+    parser.add_argument("--long_steps", type=int, default=15, help="on long reviews, where one takes a CPU over 10 s")
+    parser.add_argument("--image_models", nargs="*", default=["timm/resnet50.a1_in1k", "facebook/dinov2-small"])
+    parser.add_argument("--text_model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--turns", type=int, default=8, help="of each encoder, on 128 images or 1,024 texts")
+    parser.add_argument("--size", type=float, default=1.0, help="a share of the rows, in every part but steps")
+    return parser.parse_known_args()
 
 
-def take_turns(names: list[str], flags: list[str], options: Case) -> dict[str, list[Any]]:
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in names:
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(name, flags, options, theirs)).start()
-        theirs.close()
-    for pipe in pipes.values():
-        pipe.recv()  # the first step, which warms up and is not counted
-    reports: dict[str, list[Any]] = {name: [] for name in names}
-    while pipes:
-        for name, pipe in list(pipes.items()):
-            pipe.send("go")
-            if (report := pipe.recv()) is None:
-                del pipes[name]
-            else:
-                reports[name].append(report)
-        reports.setdefault("matmul", []).append(matmul_rate())
-    return reports
+def growth(size: float) -> str:
+    """What ten times the rows cost in training."""
+    from scale import rows
 
-
-def matmul_rate() -> float:
-    import torch
-
-    side = 8192 if torch.cuda.is_available() else 1536
-    matrix = torch.ones(side, side, device="cuda" if torch.cuda.is_available() else "cpu")
-    product = matrix @ matrix
-    synchronise()
-    started = time.perf_counter()
-    torch.mm(matrix, matrix, out=product)
-    synchronise()
-    return 2 * side**3 / (time.perf_counter() - started)
-
-
-def table(reports: dict[str, list[Any]]) -> str:
-    peak_rate = float(np.median(reports.pop("matmul")))
-
-    def rate(own: list[Any], kind: str, column: int = 1) -> float:
-        chosen = [report for report in own if report[0] == kind]
-        return sum(r[column] for r in chosen) / sum(r[2] for r in chosen) if chosen else np.nan
-
-    def step_times(own: list[Any]) -> list[float]:
-        return [report[2] for report in own if report[0] == "train"]
-
-    ours = step_times(reports["ours"])
-    rows = [["", "training rows/s", "ours ÷ this", "evaluation rows/s", "peak GB", "share of matmul rate"]]
-    for name, own in reports.items():
-        train, evaluation, flops = rate(own, "train"), rate(own, "eval"), rate(own, "train", 3)
-        ratio, peak = ratio_as_text(step_times(own), ours), max(report[4] for report in own) / 1e9
-        figures = [f"{train:.2f}", ratio, f"{evaluation:.1f}".replace("nan", "-"), f"{peak:.2f}"]
-        rows.append([name, *figures, f"{flops / peak_rate:.0%}" if flops else "-"])
-    slowest = max(np.mean(step_times(own)) for own in reports.values())
-    steps = f"{len(ours)} timed steps, of {slowest:.1f} s for the slowest."
-    return f"{aligned(rows)}\n{steps} Matrix multiplication: {peak_rate / 1e9:.0f} GFLOP/s in fp32\n"
-
-
-def cases(options: argparse.Namespace, flags: list[str]) -> Iterator[tuple[str, list[str], list[str], int]]:
-    """Each case's title, contenders, flags and number of timed steps."""
-    common = ["--algorithm=ERM", "--batch_size=16", *flags]
-    if options.short_reviews:
-        data = ["-d", "suffix_amazon", "--dataset_kwargs", f"path={options.short_reviews}", "n_per_class=1500"]
-        names = [*ON_TEXT, "ours, PriorCorrectedERM", "ours, FullCDA"]
-        yield "20-word reviews, length limit 64", names, [*data, "--max_token_length=64", *common], options.steps
-    if options.long_reviews:
-        data = ["-d", "amazon_books", "--dataset_kwargs", f"path={options.long_reviews}", "n_per_class=1000"]
-        yield "Long reviews, length limit 300", ON_TEXT, [*data, *common], options.long_steps
-    if options.images:
-        data = ["--model=resnet18", "--model_kwargs", "pretrained=false", "--target_resolution", "224", "224"]
-        yield "ResNet-18, 224 pixels", ["WILDS", "ours"], ["-d", "colored_digits", *data, *common], options.steps
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        return rows(size)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--wilds_dir", help="without a checkout, WILDS is left out")
-    parser.add_argument("--short_reviews", help="an Amazon review file, for suffix_amazon")
-    parser.add_argument("--long_reviews", help="a review file with categories, for amazon_books")
-    parser.add_argument("--images", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--steps", type=int, default=50, help="timed steps on short reviews and on images")
-    parser.add_argument("--long_steps", type=int, default=15, help="on long reviews, where one takes a CPU over 10 s")
-    options, more_flags = parser.parse_known_args()  # other flags go to every run, such as --model FOLDER
-    for title, names, flags, n_steps in cases(options, more_flags):
-        case = Case(wilds_dir=options.wilds_dir, n_steps=n_steps + 1)  # the first warms up
-        present = [name for name in names if name != "WILDS" or options.wilds_dir]
-        print(title, table(take_turns(present, flags, case)), sep="\n", flush=True)
+    # Not at the top, since each contender's process imports this file, and may need another wilds or cdplugin.
+    import extraction
+    import rates
+    import steps
+    import tables
+
+    from cdplugin.core.devices import keep_freed_memory
+
+    options, flags = parsed()
+    print(rates.report(), flush=True)
+    if "steps" in options.parts:
+        for text in steps.reports(options, flags):
+            print(f"\n{text}", flush=True)
+    if "tables" in options.parts:
+        print(f"\n{tables.report(options.size)}", flush=True)
+    if "rows" in options.parts:
+        print(f"\n{growth(options.size)}", flush=True)
+    if "features" in options.parts:
+        keep_freed_memory()  # as a command does. It comes last, since `fit` does not.
+        print(f"\n{extraction.report(options)}")
 
 
 if __name__ == "__main__":

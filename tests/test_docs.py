@@ -172,7 +172,7 @@ def marks_of(command):
     if "--wilds_dir" in command:
         return [pytest.mark.checkout]
     if re.search(
-        r"benchmarks/(\w+.toml|scale|no_attribute|extraction|backgrounds|rewrites)|sst-2|waterbirds --model", command
+        r"benchmarks/(\w+.toml|scale|no_attribute|precision|backgrounds|rewrites)|sst-2|waterbirds --model", command
     ):
         return [pytest.mark.long]
     return []
@@ -211,19 +211,21 @@ def results_data(command, real_data, tiny_bert, tiny_resnet):
 )
 def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tiny_resnet):
     if "speed.py" in command:
-        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).removeprefix("python")
-        smaller = f"--steps 2 --long_steps 2 --no-images --model {tiny_bert}"
-        printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")], text=True)
-        assert printed.count("\nWILDS ") == printed.count("\nours  ") == 2
+        script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"]).replace("../6363c04", str(ROOT))
+        smaller = f"--steps 2 --long_steps 2 --no-images --model {tiny_bert} --size 0.01 --turns 1"
+        smaller += f" --image_models {tiny_resnet} --text_model {tiny_bert}"
+        printed = subprocess.check_output([sys.executable, *shlex.split(f"{script} {smaller}")[1:]], text=True)
+        assert printed.count("\nWILDS ") == printed.count("\nearlier ") == 2 and "scikit-learn" in printed
+        differences = [float(line.split()[-1]) for line in printed.partition("difference\n")[2].splitlines()]
+        assert len(differences) == 2 and max(differences) < 1e-4
+    elif "precision.py" in command:
+        script = [sys.executable, *command.split()[1:], "--cases=frozen-MiniLM", f"--text_model={tiny_bert}"]
+        agreements = [float(line.split()[-1]) for line in subprocess.check_output(script, text=True).splitlines()[1:]]
+        assert len(agreements) == 3 and agreements[0] == 1 and 0.9 < min(agreements) < 1
     elif "scale.py" in command:
         assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 13
     elif "intervals.py" in command:
         assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
-    elif "extraction.py" in command:
-        smaller = f"--images 16 --turns 1 --image_models {tiny_resnet} --text_model {tiny_bert}"
-        printed = subprocess.check_output([sys.executable, *command.split()[1:], *smaller.split()], text=True)
-        differences = [float(line.split()[-1]) for line in printed.splitlines()[1:]]
-        assert len(differences) == 2 and max(differences) < 1e-4
     elif "commands.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"])
         printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={tiny_bert}"])
