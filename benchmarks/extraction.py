@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from ratios import ratio_as_text
+from sklearn.preprocessing import normalize
 
 from cdplugin.core.devices import best_precision, has_onednn
 from cdplugin.core.patches import import_onnxruntime
@@ -29,7 +30,7 @@ from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import model_spec
 
 CPU = torch.device("cpu")
-IMAGE_BATCHES, TEXT_BATCHES = [16], [8, 32, 64]  # the others count at their quickest size
+IMAGE_BATCHES, TEXT_BATCHES = [16], [32, 8, 64]  # ONNX Runtime counts at its quickest size
 Contender = Callable[[list[int]], np.ndarray]
 
 
@@ -103,9 +104,9 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
     named = {("ours", 0): ours(best_precision(CPU))}
     if has_onednn(CPU) and not plain.is_timm:
         named["int8", 0] = ours("int8")
-    for size in IMAGE_BATCHES if dataset.stored_images else TEXT_BATCHES:
-        named |= {("ONNX Runtime", size): through(exported, size), ("plain", size): through(plain, size)}
-    return named
+    sizes = IMAGE_BATCHES if dataset.stored_images else TEXT_BATCHES
+    named |= {("ONNX Runtime", size): through(exported, size) for size in sizes}
+    return named | {("plain", sizes[0]): through(plain, sizes[0])}
 
 
 def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
@@ -121,7 +122,8 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
                 started = time.perf_counter()
                 features[name] = contender(list(range(turn * n_rows, (turn + 1) * n_rows)))
                 seconds[name, size].append(time.perf_counter() - started)
-            difference = max(difference, np.abs(features["ours"] - features["plain"]).max())
+            ours, plain = (normalize(features[name]) for name in ("ours", "plain"))  # as a sentence model's are
+            difference = max(difference, np.linalg.norm(ours - plain, axis=1).max())
     best = {name: min((seconds[key] for key in seconds if key[0] == name), key=sum) for name in features}
     rates = [f"{n_rows * n_turns / sum(best[name]):.1f}" for name in ("ours", "ONNX Runtime", "plain")]
     ratios = [ratio_as_text(best["ONNX Runtime"], best[name]) if name in best else "-" for name in ("ours", "int8")]
@@ -131,13 +133,13 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
 @torch.no_grad()
 def report(options: argparse.Namespace) -> str:
     rows = [["rows a second", "ours", "ONNX Runtime", "plain", "ours ÷ ONNX Runtime", "in int8", "largest difference"]]
-    n_images, n_texts = round(128 * options.size), round(1024 * options.size)  # in a turn
+    n_images, n_texts = round(128 * options.size), round(640 * options.size)  # in a turn
     with warnings.catch_warnings(action="ignore"):
         for model in options.image_models if any(Path(options.root_dir).glob("waterbirds_v*")) else []:
             flags = {"dataset": "waterbirds", "root_dir": options.root_dir, "model": model}
             rows.append(measure(flags, max(n_images, 16), options.turns))
         if options.short_reviews:
-            data = {"path": options.short_reviews, "n_per_class": 512 * (options.turns + 1)}
+            data = {"path": options.short_reviews, "n_per_class": 320 * (options.turns + 1)}
             flags = {"dataset": "suffix_amazon", "dataset_kwargs": data, "model": options.text_model}
             rows.append(measure(flags, max(n_texts, 64), options.turns))
     return f"Features on the CPU. Ours computes in {best_precision(CPU)}.\n{aligned(rows)}"

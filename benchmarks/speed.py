@@ -25,7 +25,7 @@ def parsed() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--long_steps", type=int, default=15, help="on long reviews, where one takes a CPU over 10 s")
     parser.add_argument("--image_models", nargs="*", default=["timm/resnet50.a1_in1k", "facebook/dinov2-small"])
     parser.add_argument("--text_model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--turns", type=int, default=8, help="of each encoder, on 128 images or 1,024 texts")
+    parser.add_argument("--turns", type=int, default=6, help="of each encoder, on 128 images or 640 texts")
     parser.add_argument("--size", type=float, default=1.0, help="a share of the rows, in every part but steps")
     return parser.parse_known_args()
 

@@ -29,7 +29,7 @@ from cdplugin.models.preprocessing import to_device
 from cdplugin.models.spec import ModelSpec
 
 _ROWS_WORTH_AN_EXPORT = 128  # exporting ResNet-50 takes about as long as these save
-_IMAGES_AT_ONCE = 64  # go through the network while later ones are decoded
+_IMAGES_AT_ONCE = 64  # go through a GPU while later ones are decoded
 _CACHE_FORMAT = 2
 _WITHOUT_EFFECT = ("n_classes", "classes", "n_features", "revision", "folder", "setup_identity")
 _N_LOCKS = 64
@@ -45,7 +45,9 @@ class Encoder:
     def __init__(self, model: Classifier, kind: InputKind, device: torch.device, precision: str) -> None:
         if precision == "int8" and _is_convolutional(model):
             raise UserError("--precision int8 is for transformers, and this encoder is convolutional. Drop it.")
-        self._preprocess, self._kind = model.preprocess, kind
+        self._preprocess = model.preprocess
+        # Texts are sorted by length first. On a CPU, decoding and computing each fill every core, and take turns.
+        self._n_at_once = _IMAGES_AT_ONCE if kind.is_in_files and device.type != "cpu" else None
         self._network, self._device = _Features(model).to(device).eval(), device
         self._arithmetic = Arithmetic(model, precision, device)
         self._budget = kind.length_a_batch if device.type == "cpu" else 16 * kind.length_a_batch
@@ -53,14 +55,14 @@ class Encoder:
         self._exported: Callable[[Tensor], np.ndarray] | None = None
 
     @torch.no_grad()
-    def __call__(self, items: Iterable[Tensor], n_expected: int) -> list[np.ndarray]:
-        """The features of each preprocessed input. Texts are sorted by length, so all of them are read first."""
-        stream, size, rows = iter(items), _IMAGES_AT_ONCE if self._kind.is_in_files else None, list[np.ndarray]()
-        while part := list(islice(stream, size)):
-            if self._may_export and n_expected >= _ROWS_WORTH_AN_EXPORT and len(part) > 2:
+    def __call__(self, items: Iterable[Tensor]) -> list[np.ndarray]:
+        """The features of each preprocessed input."""
+        stream, rows = iter(items), list[np.ndarray]()
+        while part := list(islice(stream, self._n_at_once)):
+            if self._may_export and len(part) >= _ROWS_WORTH_AN_EXPORT:
                 self._may_export, self._exported = False, _exported(self._network, self._preprocess.collate(part[:3]))
             # Edits that are made during training come alone. In torch they round alike in a cold run and a warm one.
-            encode = self._exported if self._exported and n_expected > 1 else self._in_torch
+            encode = self._exported if self._exported and len(part) > 1 else self._in_torch
             rows.extend(self._preprocess.in_batches(part, self._budget, encode))
         return rows
 

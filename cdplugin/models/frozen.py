@@ -70,7 +70,7 @@ class FrozenFeatures(Preprocess):
         self._keys_of_inputs(inputs)
 
     def once(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return list(map(torch.from_numpy, self._encoder(self.pretrained.preprocess.once(inputs), len(inputs))))
+        return list(map(torch.from_numpy, self._encoder(self.pretrained.preprocess.once(inputs))))
 
     def of_rows(self, rows: np.ndarray, get_input: Callable[[int], Any], images: StoredImages | None) -> Tensor:
         """The features of a dataset's rows, as a matrix. `images` are the files of its first rows."""
@@ -142,11 +142,11 @@ class FrozenFeatures(Preprocess):
                 return []
             if missing := [i for i, key in enumerate(keys) if key not in known]:
                 with preprocessed([part[i] for i in missing]) as ready:
-                    for i, key in zip(missing, self._add(ready, len(missing)), strict=True):
+                    for i, key in zip(missing, self._add(ready), strict=True):
                         keys[i] = key
         return keys
 
-    def _add(self, ready: _Ready, n_rows: int) -> list[bytes]:
+    def _add(self, ready: _Ready) -> list[bytes]:
         """Their keys. A file's key comes with its pixels, so only now does a copy of another show."""
         keys, new = list[bytes](), dict[bytes, None]()
 
@@ -157,7 +157,7 @@ class FrozenFeatures(Preprocess):
                     new[key] = None
                     yield item
 
-        if features := self._encoder(distinct(), n_rows):
+        if features := self._encoder(distinct()):
             self._cache.add(list(new), np.stack(features))
         return keys
 

@@ -163,7 +163,7 @@ def test_onnx_runtime_gives_the_features_of_the_plain_network(can_export, tiny_r
     model = build_model(ModelSpec(tiny_resnet, 2, "image", target_resolution=(32, 32)), {})
     encoder = Encoder(model, IMAGE, torch.device("cpu"), "fp32")
     expected = timm.create_model(f"local-dir:{tiny_resnet}", pretrained=True, num_classes=0).eval()(images)
-    np.testing.assert_allclose(encoder(images, len(images)), expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(encoder(images), expected.detach(), atol=1e-5)
     assert (encoder._exported is not None) == can_export and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
