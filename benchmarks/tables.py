@@ -1,6 +1,5 @@
 """`fit` and `predict` on tables, beside scikit-learn. The contenders take turns within one run."""
 
-import argparse
 import contextlib
 import io
 import json
@@ -161,9 +160,3 @@ def report(size: float = 1.0) -> str:
         folder = Path(scratch)
         lines = [*long_frame(False, folder, size), *long_frame(True, folder, size), *wide_frame(folder, size)]
     return aligned([header, *lines], left=2)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=float, default=1.0, help="a share of the full size, from 0.01")
-    print(report(parser.parse_args().size))

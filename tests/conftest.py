@@ -42,6 +42,12 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def in_single_precision_unless_it_is_about_the_gpu(request, monkeypatch):
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("CDPLUGIN_TEST_DATA"):

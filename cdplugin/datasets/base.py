@@ -45,7 +45,7 @@ class AttributeDataset(WILDSDataset):
     defaults: ClassVar[Any] = {}  # run_expt.py flags, or a function of the dataset's options that returns them
     stored_images: StoredImages | None = None
     input_digest: bytes | None = None  # of all inputs, where the dataset has had to read them anyway
-    matrix: np.ndarray | None = None  # all inputs, where they are the rows of one array in single precision
+    input_matrix: np.ndarray | None = None  # all inputs, where they are the rows of one array in single precision
     _version = "1.0"
 
     def __init__(

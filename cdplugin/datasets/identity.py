@@ -48,8 +48,8 @@ def _digests_of_inputs(dataset: Dataset) -> Iterable[bytes]:
     if isinstance(dataset, AttributeDataset):
         if dataset.input_digest is not None:
             return [dataset.input_digest]
-        if dataset.matrix is not None:
-            return FEATURES.keys(dataset.matrix)
+        if dataset.input_matrix is not None:
+            return FEATURES.keys(dataset.input_matrix)
     elif (kind := find_input_kind(dataset)) is None or kind.is_in_files:
         file_names = getattr(dataset, "_input_array", ())  # where most of WILDS's classes keep them
         return [ascii([str(name) for name in file_names]).encode()]

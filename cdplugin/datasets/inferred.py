@@ -24,7 +24,7 @@ class InferredDataset(AttributeDataset):
     ) -> None:
         self.given, self.record, self._splits = given, record, splits
         self._stand_in_for(given)
-        self.matrix = getattr(given, "matrix", None)
+        self.input_matrix = getattr(given, "input_matrix", None)
         self._split_array = np.asarray(given.split_array, np.int64)
         is_train = np.isin(np.arange(len(given)), splits["train"])
         least: int | None = given.rows.min_group_size

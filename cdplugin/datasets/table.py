@@ -56,9 +56,9 @@ class TableDataset(AttributeDataset):
         cells, kept = examples.cells(), np.flatnonzero(splits != "")
         used, self._kind, self.preparation = rows.take(kept), inputs.kind, preparation
         if isinstance(cells, np.ndarray):
-            self.matrix = np.ascontiguousarray(cells if len(kept) == len(cells) else cells[kept])
+            self.input_matrix = np.ascontiguousarray(cells if len(kept) == len(cells) else cells[kept])
         super().__init__(
-            [cells[row] for row in kept] if self.matrix is None else cast(Sequence[Any], self.matrix),
+            [cells[row] for row in kept] if self.input_matrix is None else cast(Sequence[Any], self.input_matrix),
             used.label,
             {column.name: column for column in used.attributes},
             splits[kept],

@@ -232,5 +232,5 @@ class Inline(Algorithm):
 @pytest.mark.cuda
 def test_a_gpu_finds_the_head_that_a_cpu_does(frozen):
     for device in ("0", "cpu"):
-        train(f"{frozen} --solver exact --algorithm PriorCorrectedERM --weight_decay 0.1 --device {device}", device)
+        train(f"{frozen} --precision fp32 --algorithm PriorCorrectedERM --weight_decay 0.1 --device {device}", device)
     torch.testing.assert_close(support.weights("0"), support.weights("cpu"), atol=1e-4, rtol=0, check_device=False)

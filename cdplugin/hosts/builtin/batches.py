@@ -49,7 +49,7 @@ class Inputs:
     def __init__(self, dataset: Dataset, preprocess: Preprocess) -> None:
         self.dataset, self.preprocess = dataset, preprocess
         self._known: dict[int, Tensor] = {}
-        self._vectors = getattr(dataset, "matrix", None) if isinstance(preprocess, Vectors) else None
+        self._vectors = getattr(dataset, "input_matrix", None) if isinstance(preprocess, Vectors) else None
 
     def __getitem__(self, row: int) -> Tensor:
         if (item := self._known.get(row)) is None:
