@@ -27,6 +27,7 @@ from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.run_log import recorded_warnings
+from cdplugin.runs.settings import precision_on
 from cdplugin.runs.weights import load_tensors, save_tensors
 from cdplugin.training.requirements import model_spec
 
@@ -276,8 +277,8 @@ class _Inference:
             found["words"] = normalize(kind.coarse_features(inputs)).astype(np.float32)
         is_pretrained = config.model not in registry.models and config.model_kwargs.get("pretrained") is not False
         if config.freeze_featurizer or (kind is IMAGE and is_pretrained):
-            spec = model_spec(dataset, config)
-            encoder = FrozenFeatures(spec, config.model_kwargs, self.device, Path(config.root_dir) / FEATURE_CACHE)
+            spec, cache = model_spec(dataset, config), Path(config.root_dir) / FEATURE_CACHE
+            encoder = FrozenFeatures(spec, config.model_kwargs, self.device, cache, precision_on(self.device, config))
             matrix = encoder.of_rows(self.rows, dataset.get_input, dataset.stored_images)
             found[f"frozen {config.model}"] = unit_scaled(matrix.numpy(), train)
         return found or {kind.coarse_name: kind.scaled_features(inputs, train)}

@@ -28,6 +28,7 @@ from tests.support import (
     weights,
     write_csv,
     write_distinct_waterbirds,
+    write_images,
 )
 
 
@@ -122,6 +123,18 @@ def test_a_convolutional_encoder_takes_bf16_but_not_int8(tiny_resnet, machine, r
         means.append(weights(str(has_bf16))["model.standardise.mean"])
     assert 0 < (means[0] - means[1]).norm() < 0.02 * means[0].norm()
     refused(f"run_expt.py {flags} --precision int8", "--precision int8")
+
+
+@pytest.mark.slow
+def test_a_scan_and_an_inferred_attribute_share_the_features_of_the_run(tiny_resnet, machine):
+    machine(True)
+    write_images(200)
+    assert shell(f"cdplugin scan images.csv --image file --label shape --encoder {tiny_resnet}") == 0
+    (cache,) = Path("data/feature_cache").glob("*-bf16-*")
+    shards = set(cache.glob("*.npz"))
+    data = "-d table --dataset_kwargs path=images.csv image=file label=shape"
+    train(f"{data} --algorithm PriorCorrectedERM --model {tiny_resnet} --freeze_featurizer --infer_attribute")
+    assert set(Path("data/feature_cache").glob("*/*.npz")) == shards
 
 
 @pytest.mark.slow
