@@ -75,23 +75,57 @@ class _Layout:
                     edges.append(i)
         buckets = np.split(np.arange(len(lengths)), edges[1:])
         is_token = [np.arange(lengths[rows[0]]) < lengths[rows, None] for rows in buckets]
-        slots = [
+        sources = [
             (starts[rows, None] + np.arange(real.shape[1])) * real for rows, real in zip(buckets, is_token, strict=True)
         ]
 
         def on_device(array: np.ndarray) -> Tensor:
             return sent(torch.from_numpy(array), device)
 
+        def slots(n_parts: int) -> _Slots:
+            """Each token is cut into parts, which then lie by text, part and position, as attention wants them."""
+            parts = np.arange(n_parts)[:, None]
+            source = np.concatenate([(tokens[:, None] * n_parts + parts).ravel() for tokens in sources])
+            filled = np.flatnonzero(np.concatenate([real.repeat(n_parts, axis=0).ravel() for real in is_token]))
+            place = np.empty_like(filled)
+            place[source[filled]] = filled
+            return _Slots(on_device(source), on_device(place))
+
         self.shapes = [real.shape for real in is_token]
         self.masks = [None if real.all() else on_device(real)[:, None, None] for real in is_token]
-        self.to_buckets = on_device(np.concatenate([slot.ravel() for slot in slots]))
-        self.from_buckets = on_device(np.flatnonzero(np.concatenate([real.ravel() for real in is_token])))
+        self._slots = {n_parts: slots(n_parts) for n_parts in (1, n_heads)}
         self.from_batch = on_device(np.repeat(order, lengths) * tokens.ids.shape[1] + positions)
         self.positions, self.starts, self.unsort = on_device(positions), on_device(starts), on_device(np.argsort(order))
 
-    def bucketed(self, packed: Tensor, n_heads: int) -> list[Tensor]:
-        parts = packed.index_select(0, self.to_buckets).split([rows * length for rows, length in self.shapes])
-        return [p.view(*shape, n_heads, -1).transpose(1, 2) for p, shape in zip(parts, self.shapes, strict=True)]
+    def bucketed(self, packed: Tensor, n_parts: int) -> list[Tensor]:
+        """Texts × parts × positions × a part's width, for each bucket."""
+        rows = _IntoSlots.apply(packed.view(len(packed) * n_parts, -1), *self._slots[n_parts])
+        sizes = [n_texts * n_parts * length for n_texts, length in self.shapes]
+        buckets = rows.split(sizes) if len(sizes) > 1 else [rows]  # the gradient of a split is a copy
+        return [one.view(n, n_parts, length, -1) for one, (n, length) in zip(buckets, self.shapes, strict=True)]
+
+    def packed(self, buckets: list[Tensor]) -> Tensor:
+        parts = [one.flatten(0, 2) for one in buckets]
+        rows = (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, self._slots[self.n_heads].place)
+        return rows.view(len(self.positions), -1)
+
+
+class _Slots(NamedTuple):
+    source: Tensor  # the packed row that each slot holds, or any for padding
+    place: Tensor  # the slot of each packed row
+
+
+class _IntoSlots(torch.autograd.Function):
+    """Padding gets no gradient, so the gradient is fetched from each row's slot, and nothing need be added up."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, source: Tensor, place: Tensor) -> Tensor:
+        context.save_for_backward(place)
+        return rows.index_select(0, source)
+
+    @staticmethod
+    def backward(context: Any, by_slot: Tensor) -> tuple[Tensor, None, None]:
+        return by_slot.index_select(0, *context.saved_tensors), None, None
 
 
 def _embed(network: Any, tokens: Tokens, layout: _Layout) -> Tensor:
@@ -120,11 +154,8 @@ def _apply(layer: _Layer, hidden: Tensor, layout: _Layout, first_only: bool) -> 
 
 def _attention(layer: _Layer, hidden: Tensor, layout: _Layout) -> Tensor:
     queries, keys, values = (layout.bucketed(part(hidden), layout.n_heads) for part in layer[:3])
-    parts = [
-        _attend(query, key, value, mask, layer.weights_dropout).transpose(1, 2).reshape(-1, hidden.shape[1])
-        for query, key, value, mask in zip(queries, keys, values, layout.masks, strict=True)
-    ]
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, layout.from_buckets)
+    buckets = zip(queries, keys, values, layout.masks, strict=True)
+    return layout.packed([_attend(*bucket, layer.weights_dropout) for bucket in buckets])
 
 
 def _attention_of_first(layer: _Layer, hidden: Tensor, layout: _Layout) -> Tensor:
