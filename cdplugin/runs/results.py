@@ -58,6 +58,7 @@ class Results:
         earlier = RunRecord.read(folder) if (folder / RESULTS).exists() else None
         if earlier:
             may_write = set(logits) >= set(earlier.splits) and earlier.data["rows"]["val"] == len(logits["val"])
+            may_write &= scorer.config.precision in (earlier.config.precision, "fp32")  # in which a loaded run predicts
         else:
             may_write = not (folder / SETTINGS).exists()  # WILDS alone trained it
         if scorer.config.eval_epoch is not None or not may_write:

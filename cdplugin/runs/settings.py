@@ -242,6 +242,8 @@ def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Ite
         yield "device", "it chooses a GPU, and torch finds none"
     if config.precision != "fp32" and config.model == "linear" and registry.models.is_ours("linear"):
         yield "precision", "a last layer stays in single precision, and this model has no other"
+    elif config.precision != "fp32" and config.freeze_featurizer and config.model in registry.models:
+        yield "precision", "a plugin's frozen encoder stays in fp32, since a run knows it only by its numbers"
     if config.scheduler != "ReduceLROnPlateau" and not config.wilds_dir:
         yield "scheduler_metric_split", "it is for --scheduler ReduceLROnPlateau"
 

@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 import torch
 
-from cdplugin import load_run
-from cdplugin.core import devices
+from cdplugin import Classifier, load_run
+from cdplugin.core import devices, registry
 from cdplugin.hosts.builtin import runner
 from cdplugin.models import arithmetic
 from cdplugin.runs import settings
@@ -112,6 +112,12 @@ def test_a_cache_never_serves_one_precision_for_another(frozen, machine, monkeyp
     assert all(0 < (means[name] - means["fp32"]).abs().max() < 0.05 for name in ("bf16", "int8"))
 
 
+def test_an_evaluation_in_a_coarser_precision_leaves_the_results_as_they_are(tuned, machine):
+    machine(False)
+    first = train(tuned)
+    assert train(f"{tuned} --eval_only --precision bf16") == first
+
+
 def test_a_convolutional_encoder_takes_bf16_but_not_int8(tiny_resnet, machine, refused):
     write_distinct_waterbirds()
     flags = f"-d waterbirds --algorithm ERM --model {tiny_resnet} --target_resolution 32 32 --device cpu"
@@ -157,6 +163,21 @@ def test_a_precision_that_cannot_serve_is_refused_and_an_emulated_one_is_named(t
     refused(f"run_expt.py {tuned} --precision fp16", "needs a GPU")
     assert not Path("logs/run.json").exists()
     assert "emulated" in str(train(f"{tuned} --precision bf16")["warnings"])
+
+
+def test_a_plugins_frozen_encoder_stays_in_fp32(frozen, machine, refused, monkeypatch):
+    """Its run tells by its stored confidences whether it has changed, and coarse features would fail that."""
+    machine(True)
+    monkeypatch.setitem(registry.models.targets, "ours", f"{__name__}:plugin_model")
+    flags = f"{frozen} --model ours"
+    refused(f"run_expt.py {flags} --precision bf16", "plugin's frozen encoder")
+    assert precision_of(train(flags)) == "fp32" and gap_to_the_loaded_run("logs") < 1e-4
+
+
+def plugin_model(spec):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Linear(8, spec.n_classes))
+    return Classifier(network, lambda text: torch.tensor([len(text), text.count("e")], dtype=torch.float32))
 
 
 @pytest.mark.slow

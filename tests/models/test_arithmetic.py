@@ -113,15 +113,22 @@ def test_the_first_tokens_attention_needs_no_keys_and_values_even_under_dropout(
 
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize(
-    ("optimizer", "options"), [("AdamW", {"eps": 1e-6}), ("Adam", {"fused": False}), ("SGD", {"momentum": 0.9})]
+    ("optimizer", "options"),
+    [
+        ("AdamW", {"eps": 1e-6}),
+        ("Adam", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "fused": False, "foreach": True}),  # it writes into gradients
+    ],
 )
 def test_sparse_gradients_of_a_vocabulary_give_the_steps_of_dense_ones(optimizer, options, is_tied):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Embedding(2**14, 64, padding_idx=0), nn.Linear(64, 2))
     plain = copy.deepcopy(ours)
-    settings = {"lr": 0.01, "weight_decay": 0.1, "max_grad_norm": 1.0, "scheduler": "none", "precision": "fp32"}
+    decay = 0 if "foreach" in options else 0.1  # which would make it copy them first
+    settings = {"lr": 0.01, "weight_decay": decay, "max_grad_norm": 1.0, "scheduler": "none", "precision": "fp32"}
     optimization = Optimization(ours, RunConfig(optimizer=optimizer, optimizer_kwargs=options, **settings), 4)
-    reference = getattr(torch.optim, optimizer)(plain.parameters(), lr=0.01, weight_decay=0.1, **options)
+    reference = getattr(torch.optim, optimizer)(plain.parameters(), lr=0.01, weight_decay=decay, **options)
 
     def loss(model, ids):
         return model(ids).square().sum() + (model[0].weight[:99].square().mean() if is_tied else 0)
@@ -130,7 +137,7 @@ def test_sparse_gradients_of_a_vocabulary_give_the_steps_of_dense_ones(optimizer
         for ids in torch.randint(10 * step, 10 * step + 15, (2, 20)):
             optimization.backward(loss(ours, ids))
             loss(plain, ids).backward()
-        assert ours[0].weight.grad.is_sparse != is_tied
+        assert ours[0].weight.grad.is_sparse == (not is_tied and "foreach" not in options)
         optimization.step()
         nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         reference.step(), reference.zero_grad()

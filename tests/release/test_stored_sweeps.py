@@ -81,6 +81,20 @@ def test_what_is_typed_outranks_the_kept_defaults_and_a_new_folder_has_todays(ca
     assert len(left) == 2 and all("--solver=exact" in line and "prior=paper" not in line for line in left)
 
 
+def test_a_sweep_keeps_the_steps_that_a_precision_once_asked_for(capsys):
+    """The manifest is as 6363c04 writes it for this command."""
+    pd.DataFrame({"x": range(200), "y": [0, 1] * 100, "z": [0, 0, 1, 1] * 50}).to_csv("numbers.csv", index=False)
+    Path("s.toml").write_text('datasets = ["table"]\nalgorithms = ["ERM"]\nseeds = [0]')
+    typed = {"dataset_kwargs": {"path": "numbers.csv", "features": "x", "label": "y", "attribute": "z"}}
+    typed["precision"] = "fp32"
+    flags = {"dataset": "table", "algorithm": "ERM", "seed": 0, **typed, "solver": "sgd"}
+    manifest = {"format": 1, "title": "s", "changes": typed, "published": None, "runs": {"table_ERM_seed0_0": flags}}
+    Path("s").mkdir()
+    Path("s/sweep.json").write_text(json.dumps(manifest))
+    more = "--dataset_kwargs path=numbers.csv features=x label=y attribute=z --precision fp32"
+    assert "--solver=sgd" in plan(capsys, "s", more)[1][0] and "sgd" not in plan(capsys, "s", more, out="new")[1][0]
+
+
 def test_an_old_folder_reports_and_its_old_report_is_kept():
     before = Path("frozen/leaderboard.md").read_text()
     for _ in range(2):

@@ -217,7 +217,8 @@ def _model_and_inputs(run: TrainingRun, spec: ModelSpec) -> tuple[Classifier, In
         counterfactuals = train.editor.every_outcome(originals, len(train.rows.z.values))
     if config.freeze_featurizer:
         cache = Path(config.root_dir) / FEATURE_CACHE
-        features = FrozenFeatures(spec, config.model_kwargs, run.processes.device, cache, run.precision)
+        precision = run.precision if spec.identity else "fp32"  # without a digest, it is known by its numbers
+        features = FrozenFeatures(spec, config.model_kwargs, run.processes.device, cache, precision)
         inputs = FeatureInputs(dataset, features, rows)
         features.prime(counterfactuals)
         return linear_head(features, inputs.batch(train.id), spec.n_classes), inputs

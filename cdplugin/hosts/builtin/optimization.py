@@ -43,7 +43,8 @@ class Optimization:
         except (TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"--optimizer_kwargs or --scheduler_kwargs do not fit: {error}.") from None
         is_alone_on_a_cpu = device == "cpu" and not is_launched()  # sparse gradients make a GPU wait
-        self._zeros = _with_sparse_gradients(model) if is_alone_on_a_cpu else {}
+        keeps_zeros = options["fused"]  # others may use a gradient's memory as scratch
+        self._zeros = _with_sparse_gradients(model) if is_alone_on_a_cpu and keeps_zeros else {}
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()

@@ -10,6 +10,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
 from cdplugin.runs.comparing import flattened
 from cdplugin.runs.config import RunConfig
+from cdplugin.runs.flags import SGD_FLAGS
 from cdplugin.runs.upgrade import resolved_settings, upgrade
 
 _OPTIONS = ("dataset_kwargs", "algorithm_kwargs", "model_kwargs")
@@ -59,6 +60,11 @@ def upgrade_manifest(manifest: Mapping[str, Any] | None, folder: Path) -> Manife
             earlier[name] = {key: getattr(config, key) for key in _NAMING_THE_RUN}
             earlier[name] |= {flag: config.given_options(flag) for flag in _OPTIONS}
             defaults.append(_defaults(earlier[name], config, []))
+    for one in list(defaults):
+        given = dict(one["flags"])
+        if given.pop("solver", None) == "sgd" and given.keys() & {"precision", *SGD_FLAGS} == {"precision"}:
+            # The sweep added that solver because of --precision, which asks for no steps today.
+            defaults.append(one | {"flags": given, "settings": {**one["settings"], "solver": "sgd"}})
     of_jtt = [one for one in defaults if one["flags"]["algorithm"] == "JTT"]
     if any(_FIRST_EPOCHS.keys() <= flattened(one["flags"]).keys() for one in of_jtt):  # a search drew it
         for one in of_jtt:
