@@ -206,8 +206,9 @@ def ambiguous_number(cells: pd.Series, separator: str) -> str | None:
     if separator == ",":
         has_comma = np.zeros_like(has_comma)  # here a comma never marks decimals, so such a cell is no number
     for marked, other, mark in ((has_comma, has_point, ","), (has_point, has_comma, ".")):
-        shape, own = rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cells[marked]
-        if not marked.any() or not all(some.str.fullmatch(shape).all() for some in (own.iloc[:100], own)):
+        shape = rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}"
+        # The first rows settle most columns.
+        if not marked.any() or not all(cells.iloc[:n][marked[:n]].str.fullmatch(shape).all() for n in (100, None)):
             continue
         # A program that writes 1.200 for 1.2 also writes 950.000 for 950.
         is_uneven = not marked.all() and cells[marked].str.endswith("0").any()
