@@ -19,7 +19,7 @@ import torch
 from ratios import ratio_as_text
 from sklearn.preprocessing import normalize
 
-from cdplugin.core.devices import best_precision, has_onednn
+from cdplugin.core.devices import has_bf16, has_onednn
 from cdplugin.core.patches import import_onnxruntime
 from cdplugin.data.writing import aligned
 from cdplugin.hosts.builtin.runner import dataset_of
@@ -30,6 +30,7 @@ from cdplugin.runs.settings import resolve
 from cdplugin.training.requirements import model_spec
 
 CPU = torch.device("cpu")
+PRECISIONS = ["fp32", "bf16", "int8"]
 IMAGE_BATCHES, TEXT_BATCHES = [16], [32, 8, 64]  # ONNX Runtime counts at its quickest size
 Contender = Callable[[list[int]], np.ndarray]
 
@@ -101,7 +102,9 @@ def contenders(flags: dict[str, Any], scratch: Path) -> dict[tuple[str, int], Co
 
     plain = Plain(config.model)
     exported = in_onnx_runtime(plain, batches([0, 1, 2], 3)[0][0])
-    named = {("ours", 0): ours(best_precision(CPU))}
+    named = {("fp32", 0): ours("fp32")}
+    if has_bf16(CPU):
+        named["bf16", 0] = ours("bf16")
     if has_onednn(CPU) and not plain.is_timm:
         named["int8", 0] = ours("int8")
     sizes = IMAGE_BATCHES if dataset.stored_images else TEXT_BATCHES
@@ -122,17 +125,17 @@ def measure(flags: dict[str, Any], n_rows: int, n_turns: int) -> list[str]:
                 started = time.perf_counter()
                 features[name] = contender(list(range(turn * n_rows, (turn + 1) * n_rows)))
                 seconds[name, size].append(time.perf_counter() - started)
-            ours, plain = (normalize(features[name]) for name in ("ours", "plain"))  # as a sentence model's are
+            ours, plain = (normalize(features[name]) for name in ("fp32", "plain"))  # as a sentence model's are
             difference = max(difference, np.linalg.norm(ours - plain, axis=1).max())
     best = {name: min((seconds[key] for key in seconds if key[0] == name), key=sum) for name in features}
-    rates = [f"{n_rows * n_turns / sum(best[name]):.1f}" for name in ("ours", "ONNX Runtime", "plain")]
-    ratios = [ratio_as_text(best["ONNX Runtime"], best[name]) if name in best else "-" for name in ("ours", "int8")]
+    rates = [f"{n_rows * n_turns / sum(best[name]):.1f}" for name in ("fp32", "ONNX Runtime", "plain")]
+    ratios = [ratio_as_text(best["ONNX Runtime"], best[name]) if name in best else "-" for name in PRECISIONS]
     return [flags["model"], *rates, *ratios, f"{difference:.0e}"]
 
 
 @torch.no_grad()
 def report(options: argparse.Namespace) -> str:
-    rows = [["rows a second", "ours", "ONNX Runtime", "plain", "ours ÷ ONNX Runtime", "in int8", "largest difference"]]
+    rows = [["", "ours in fp32", "ONNX Runtime", "plain", *PRECISIONS, "largest difference"]]
     n_images, n_texts = round(128 * options.size), round(640 * options.size)  # in a turn
     with warnings.catch_warnings(action="ignore"):
         for model in options.image_models if any(Path(options.root_dir).glob("waterbirds_v*")) else []:
@@ -142,4 +145,4 @@ def report(options: argparse.Namespace) -> str:
             data = {"path": options.short_reviews, "n_per_class": 320 * (options.turns + 1)}
             flags = {"dataset": "suffix_amazon", "dataset_kwargs": data, "model": options.text_model}
             rows.append(measure(flags, max(n_texts, 64), options.turns))
-    return f"Features on the CPU. Ours computes in {best_precision(CPU)}.\n{aligned(rows)}"
+    return f"Features on the CPU: rows a second, and then ours ÷ ONNX Runtime in each precision.\n{aligned(rows)}"

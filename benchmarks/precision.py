@@ -43,10 +43,12 @@ def cases(options: argparse.Namespace) -> dict[str, tuple[Flags, list[str], int]
     text = {"dataset": "suffix_amazon", "model": options.text_model}
     few, many = ({"dataset_kwargs": {"path": options.reviews, "n_per_class": n}} for n in (3000, 6000))
     birds = {"dataset": "waterbirds", "freeze_featurizer": True}
+    dino = birds | {"model": "facebook/dinov2-small"}
     return {
         "fine-tuned-MiniLM": (text | few | {"n_epochs": 2, "lr": 5e-5}, ["bf16"], 3),
         "frozen-MiniLM": (text | many | {"freeze_featurizer": True}, ["bf16", "int8"], 1),
-        "frozen-DINOv2": (birds | {"model": "facebook/dinov2-small"}, ["bf16"], 1),
+        "frozen-DINOv2": (dino, ["bf16"], 1),
+        "frozen-DINOv2-at-0.03": (dino | {"weight_decay": 0.03}, ["bf16"], 1),  # validation's choice in fp32
         "frozen-ResNet-50": (birds | {"model": "timm/resnet50.a1_in1k", "frac": 0.2}, ["bf16"], 1),
     }
 

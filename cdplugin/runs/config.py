@@ -95,7 +95,7 @@ class RunConfig:
     group_dro_step_size: NonNegative | None = _optimisation("WILDS's spelling of groupDRO's step_size")
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = _optimisation(
         "of all layers but the last; auto is bf16 for a Hugging Face, timm or torchvision model on a processor that "
-        "has it, and otherwise fp32; int8 is for a frozen transformer",
+        "has it, except a frozen image encoder, and otherwise fp32; int8 is for a frozen transformer",
         default="auto",
     )
     device: tuple[Literal["cpu"] | Index, ...] | None = _optimisation(

@@ -12,7 +12,7 @@ from cdplugin.core.devices import has_bf16, has_onednn, is_launched
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import checked_options, literal, with_defaults
-from cdplugin.data.kinds import KINDS, InputKind, kind_for_transform
+from cdplugin.data.kinds import IMAGE, KINDS, InputKind, kind_for_transform
 from cdplugin.datasets.loading import DatasetEntry, checked_dataset_options
 from cdplugin.evaluation.metrics import marks_of
 from cdplugin.models.building import checked_model_options
@@ -86,8 +86,10 @@ def with_every_option(config: RunConfig, has_our_algorithm: bool = True) -> RunC
     defaulted, resolved = [], dict[str, Any]()
     if config.precision == "auto":
         config = replace(config, typed={name: value for name, value in config.typed.items() if name != "precision"})
-        # Our small models gain nothing from bf16, and a user's may not bear it. Any other waits for its device.
-        if config.wilds_dir or config.model in registry.models:
+        # Our small models gain nothing from bf16, a user's may not bear it, and a head on images moved too far in it
+        # (docs/results.md). Any other waits for its device.
+        is_a_head_on_images = config.freeze_featurizer and kind_for_transform(config.transform) is IMAGE
+        if config.wilds_dir or config.model in registry.models or is_a_head_on_images:
             resolved["precision"] = "fp32"
     for owner, known in owners.items():
         name, flag = getattr(config, owner), f"{owner}_kwargs"

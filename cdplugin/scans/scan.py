@@ -12,8 +12,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from cdplugin.causal.crossfit import dealt, out_of_sample
-from cdplugin.core import registry
-from cdplugin.core.devices import best_device, best_precision
+from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import Missing, Share
@@ -136,9 +135,7 @@ def _features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Matrix:
     if kind is not IMAGE:
         return kind.scaled_features(map(kind.load, rows.cells), rows.suggesting)
     spec = pinned(ModelSpec(encoder, len(rows.classes), IMAGE.name, transform=str(IMAGE.defaults["transform"])), {})
-    device = best_device()
-    precision = "fp32" if encoder in registry.models else best_precision(device)
-    frozen = FrozenFeatures(spec, {}, device, Path(root_dir) / FEATURE_CACHE, precision)
+    frozen = FrozenFeatures(spec, {}, best_device(), Path(root_dir) / FEATURE_CACHE)
     matrix = frozen.of_rows(np.arange(len(rows)), rows.examples.input_at, rows.examples.images[1])
     return unit_scaled(matrix.numpy(), rows.suggesting)
 

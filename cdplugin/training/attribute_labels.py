@@ -278,7 +278,8 @@ class _Inference:
         is_pretrained = config.model not in registry.models and config.model_kwargs.get("pretrained") is not False
         if config.freeze_featurizer or (kind is IMAGE and is_pretrained):
             spec, cache = model_spec(dataset, config), Path(config.root_dir) / FEATURE_CACHE
-            encoder = FrozenFeatures(spec, config.model_kwargs, self.device, cache, precision_on(self.device, config))
+            precision = precision_on(self.device, config) if config.freeze_featurizer else "fp32"
+            encoder = FrozenFeatures(spec, config.model_kwargs, self.device, cache, precision)
             matrix = encoder.of_rows(self.rows, dataset.get_input, dataset.stored_images)
             found[f"frozen {config.model}"] = unit_scaled(matrix.numpy(), train)
         return found or {kind.coarse_name: kind.scaled_features(inputs, train)}

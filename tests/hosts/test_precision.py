@@ -28,7 +28,6 @@ from tests.support import (
     weights,
     write_csv,
     write_distinct_waterbirds,
-    write_images,
 )
 
 
@@ -118,29 +117,24 @@ def test_an_evaluation_in_a_coarser_precision_leaves_the_results_as_they_are(tun
     assert train(f"{tuned} --eval_only --precision bf16") == first
 
 
-def test_a_convolutional_encoder_takes_bf16_but_not_int8(tiny_resnet, machine, refused):
+def test_a_frozen_image_encoder_takes_bf16_only_when_asked_and_never_int8(tiny_resnet, machine, refused):
+    machine(True)
     write_distinct_waterbirds()
     flags = f"-d waterbirds --algorithm ERM --model {tiny_resnet} --target_resolution 32 32 --device cpu"
+    assert precision_of(train(f"{flags} --n_epochs 1", "tuned")) == "bf16"
     flags += " --freeze_featurizer"
-    means = []
-    for has_bf16 in (False, True):
-        machine(has_bf16)
-        train(flags, str(has_bf16))
-        means.append(weights(str(has_bf16))["model.standardise.mean"])
-    assert 0 < (means[0] - means[1]).norm() < 0.02 * means[0].norm()
+    assert precision_of(train(flags, "auto")) == "fp32"
+    train(f"{flags} --precision bf16", "asked")
+    single, half = (weights(folder)["model.standardise.mean"] for folder in ("auto", "asked"))
+    assert 0 < (single - half).norm() < 0.02 * single.norm()
     refused(f"run_expt.py {flags} --precision int8", "--precision int8")
 
 
-@pytest.mark.slow
-def test_a_scan_and_an_inferred_attribute_share_the_features_of_the_run(tiny_resnet, machine):
+def test_an_inferred_attribute_shares_the_features_of_its_run(frozen, machine):
     machine(True)
-    write_images(200)
-    assert shell(f"cdplugin scan images.csv --image file --label shape --encoder {tiny_resnet}") == 0
-    (cache,) = Path("data/feature_cache").glob("*-bf16-*")
-    shards = set(cache.glob("*.npz"))
-    data = "-d table --dataset_kwargs path=images.csv image=file label=shape"
-    train(f"{data} --algorithm PriorCorrectedERM --model {tiny_resnet} --freeze_featurizer --infer_attribute")
-    assert set(Path("data/feature_cache").glob("*/*.npz")) == shards
+    train(f"{frozen.replace(' attribute=topic', '')} --infer_attribute")
+    (cache,) = Path("data/feature_cache").iterdir()
+    assert "-bf16-" in cache.name
 
 
 @pytest.mark.slow
