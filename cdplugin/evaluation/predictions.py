@@ -65,10 +65,14 @@ class Predictions:
     example: np.ndarray | None = None  # with an editor: what a row and its edits share, or -1 where nothing changed
     copies: Copies | None = None  # where an audit knows the texts
 
+    def __post_init__(self) -> None:
+        """Logits lie by column, since NumPy is slow to add up short rows. All do, so that their sums round alike."""
+        if self.logits is not None:
+            object.__setattr__(self, "logits", np.asfortranarray(self.logits))
+
     @classmethod
     def of(cls, rows: Rows, logits: np.ndarray, **optional: Any) -> "Predictions":
-        by_column = logits.astype(np.float64, order="F")  # NumPy is slow to add up short rows
-        return cls(rows, by_column, logits.argmax(axis=1), **optional)
+        return cls(rows, logits.astype(np.float64, order="F"), logits.argmax(axis=1), **optional)
 
     @property
     def id(self) -> np.ndarray:
