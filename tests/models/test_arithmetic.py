@@ -117,6 +117,8 @@ def test_the_first_tokens_attention_needs_no_keys_and_values_even_under_dropout(
     [
         ("AdamW", {"eps": 1e-6}),
         ("Adam", {}),
+        ("Adam", {"fused": False}),
+        ("SGD", {"momentum": 0.9}),
         ("SGD", {"momentum": 0.9, "nesterov": True}),
         ("SGD", {"momentum": 0.9, "nesterov": True, "fused": False, "foreach": True}),  # it writes into gradients
     ],
@@ -137,7 +139,7 @@ def test_sparse_gradients_of_a_vocabulary_give_the_steps_of_dense_ones(optimizer
         for ids in torch.randint(10 * step, 10 * step + 15, (2, 20)):
             optimization.backward(loss(ours, ids))
             loss(plain, ids).backward()
-        assert ours[0].weight.grad.is_sparse == (not is_tied and "foreach" not in options)
+        assert ours[0].weight.grad.is_sparse == (not is_tied and options.get("fused", True))
         optimization.step()
         nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         reference.step(), reference.zero_grad()
