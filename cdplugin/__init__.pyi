@@ -24,7 +24,7 @@ from .hosts.trainer import PriorCorrectedTrainer as PriorCorrectedTrainer
 from .hosts.wilds.launch import register as register
 from .models.classifier import Classifier as Classifier
 from .models.spec import ModelSpec as ModelSpec
-from .predictors.run import load_run as load_run
+from .predictors.kinds import load_run as load_run
 from .scans.scan import scan as scan
 
 __version__: str

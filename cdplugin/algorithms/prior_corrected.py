@@ -22,7 +22,9 @@ from cdplugin.core.options import DEFAULT_PRIOR, NonNegative, PriorKind, checked
 from cdplugin.core.rows import Column, Rows
 
 
-def corrected_loss(logits: Tensor, y: Tensor, log_prior: Tensor, tau: float, reduction: str = "mean") -> Tensor:
+def corrected_loss(
+    logits: Tensor, y: Tensor, log_prior: Tensor, tau: Tensor | float, reduction: str = "mean"
+) -> Tensor:
     return cross_entropy(logits + tau * log_prior, y, reduction=reduction)
 
 
@@ -30,7 +32,6 @@ class PriorCorrectedERM(Algorithm):
     """Cross-entropy of the logits plus the log prior of the attribute."""
 
     requires = frozenset({"train_attribute"})
-    # Once a network has memorised the few minority rows, a fixed offset stops pushing. A linear head cannot.
     search_space = {"tau": {"uniform": [1, 2], "only": "fine-tuning"}}
     has_convex_loss = True
     log_prior: Tensor
@@ -40,12 +41,13 @@ class PriorCorrectedERM(Algorithm):
         train: TrainingSummary,
         *,
         prior: PriorKind = DEFAULT_PRIOR,
-        tau: NonNegative = 1.0,
+        tau: Literal["auto"] | NonNegative = "auto",
         smoothing: NonNegative | None = None,
         estimator: Estimator = "auto",
     ) -> None:
         super().__init__(train)
-        self.tau = tau
+        self.is_tau_auto = tau == "auto"  # a host that validates then raises it, as the network memorises
+        self.tau: Tensor | float = 1.0 if tau == "auto" else tau
         self.prior = fit_prior(train.rows, train.weight, prior, estimator, smoothing)
         self.register_buffer("log_prior", torch.from_numpy(train.by_id(self.prior.train_offsets)), persistent=False)
 
@@ -53,7 +55,7 @@ class PriorCorrectedERM(Algorithm):
         return corrected_loss(logits, batch.y, self.log_prior[batch.id], self.tau)
 
     def offsets(self, rows: Rows) -> np.ndarray:
-        return self.tau * self.prior.offsets(rows)
+        return float(self.tau) * self.prior.offsets(rows)
 
 
 class PriorCorrectedLoss(nn.Module):

@@ -151,6 +151,7 @@ def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Ma
     # Without labels, a row that no editor can change need not be predicted.
     inputs = chain(map(examples.input_at, range(len(labels.codes))), *(test.inputs() for test in tests.values()))
     progress = tqdm(inputs, "Predicting", unit=" inputs", disable=None, delay=1)
+    predictor = predictor.for_rows(lambda: examples.uncut)
     matched = matched_answers(predictor, progress, labels, spec.label_map, _named(positive, examples), spec.threshold)
     if spec.threshold is not None and len(matched.pred) and not matched.is_cut and not examples.cut:
         raise UserError("threshold does nothing here: it cuts shares, or else the score that makes the predictions.")
@@ -241,7 +242,7 @@ def audit_run_files(
             )
     paths, folder = sorted(paths, key=lambda path: "flipped" in path.name), paths[0].parent
     results = folder.resolve().parent / RESULTS
-    offsets = post_hoc_offsets(folder, RunRecord.read(results.parent).config.algorithm, correct) if correct else None
+    offsets = post_hoc_offsets(folder, RunRecord.read(results.parent).config.predicts_as, correct) if correct else None
 
     def read(path: Path) -> Predictions:
         predictions = read_predictions(path)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
@@ -31,7 +31,8 @@ class Limit(NamedTuple):
     bound: float
 
     @classmethod
-    def of(cls, side: Literal["min", "max"], text: str) -> "Limit":
+    def of(cls, side: Literal["min", "max"], text: str, known: Collection[str] = ()) -> "Limit":
+        """`known` are the metrics, if they are not an audit's."""
         name, _, number = text.rpartition("=")
         metric, _, part = name.strip().partition(":")
         try:
@@ -40,11 +41,11 @@ class Limit(NamedTuple):
             bound = math.nan
         if not metric or not math.isfinite(bound):
             raise UserError(f"--{side} takes METRIC=NUMBER, such as acc_wg=0.8, not {text!r}.")
-        known = dict.fromkeys([*registry.metrics.targets, *_OF_AN_EDITOR, *_FURTHER])
+        known = known or dict.fromkeys([*registry.metrics.targets, *_OF_AN_EDITOR, *_FURTHER])
         if metric not in known:
             raise unknown("metric", metric, known)
         is_ours = metric not in registry.metrics or registry.metrics.is_ours(metric)
-        is_a_share = is_ours and metric.startswith(("acc_", "corr_", "ece", *_OF_AN_EDITOR))
+        is_a_share = is_ours and metric.startswith(("acc_", "corr_", "ece", "mix", *_OF_AN_EDITOR))
         if is_a_share and not 0 <= bound <= 1:  # --max flip_rate=5 would pass anything
             raise UserError(f"{metric} lies from 0 to 1, so the limit {number} means nothing. Write 5% as 0.05.")
         return cls(side, metric, part or None, bound)
@@ -56,6 +57,7 @@ class Check(NamedTuple):
     name: str
     limit: Limit
     value: float
+    remedy: str = ""  # for that case
 
     @property
     def passes(self) -> bool:
@@ -70,7 +72,7 @@ class Check(NamedTuple):
     @property
     def verdict(self) -> str:
         if math.isnan(self.value):
-            return f"{self.name} cannot be computed here, and must be {self.demand}.{_what_it_needs(self.limit.metric)}"
+            return f"{self.name} cannot be computed here, and must be {self.demand}.{self.remedy}"
         digits = 4
         while not self.passes and float(f"{self.value:.{digits}g}") == self.limit.bound:
             digits += 1
@@ -138,7 +140,7 @@ def _checks_of(limits: list[Limit], splits: Mapping[str, Audit]) -> list[Check]:
             for name, value in _values(limit, summary)
         ]
         checks += found or [Check(f"{limit.metric}:{limit.part}" if limit.part else limit.metric, limit, math.nan)]
-    return checks
+    return [check._replace(remedy=_what_it_needs(check.limit.metric)) for check in checks]
 
 
 def _what_it_needs(metric: str) -> str:

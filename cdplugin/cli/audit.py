@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, get_args
 
-from cdplugin.cli.command import add_command, add_reading_flags
+from cdplugin.cli.command import add_command, add_limit_flags, add_reading_flags, gate_status
 from cdplugin.core.errors import UserError, printable
 from cdplugin.core.options import Count, Missing, PriorKind, Share
 from cdplugin.runs.flags import Parser, typed_as
@@ -50,16 +50,9 @@ def add_to(commands: Any) -> None:
     add("--calibrate", action="store_true", default=None, help="a run's files: also score with its temperature")
     add("--correct", choices=get_args(PriorKind), help="an ERM run's files: prior correction after training; needs z")
 
-    add = parser.add_argument_group("limits and output").add_argument
-    add(
-        "--min",
-        **several,
-        dest="least",
-        default=[],
-        metavar="METRIC=N",
-        help="exit with status 1 below this, as in acc_wg=0.8",
-    )
-    add("--max", **several, dest="most", default=[], metavar="METRIC=N", help="the same above it, as in flip_rate=0.02")
+    output = parser.add_argument_group("limits and output")
+    add_limit_flags(output, "flip_rate=0.02")
+    add = output.add_argument
     add("--junit", type=Path, metavar="FILE", help="write the limits as test results for CI")
     add("--html", type=Path, metavar="FILE", help="write a page")
     add("--json", action="store_true", help="print a split's entry of results.json")
@@ -70,7 +63,7 @@ def print_audit(json: bool, junit: Path | None, html: Path | None, **options: An
 
     FILE is one table or folder of yours, or one or more files from a run's predictions folder.
     """
-    from cdplugin.audits.gate import gate_line, gated_audit
+    from cdplugin.audits.gate import gated_audit
     from cdplugin.audits.report import for_a_terminal
     from cdplugin.data.writing import strict_json
 
@@ -82,10 +75,7 @@ def print_audit(json: bool, junit: Path | None, html: Path | None, **options: An
     print(strict_json(list(splits.values())[-1], ensure_ascii=True) if json else for_a_terminal(splits), flush=True)
     if html:
         print(printable(f"The page is {html}."), file=sys.stderr)
-    failed = [printable(f"Failed: {check.verdict}") for check in checks if not check.passes]
-    if checks:
-        print(*failed, gate_line(checks), sep="\n", file=sys.stderr)
-    return 1 if failed else 0
+    return gate_status(checks)
 
 
 def record_refusal(arguments: Sequence[str], error: UserError) -> None:

@@ -1,9 +1,15 @@
 """How a subcommand joins the cdplugin command."""
 
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from cdplugin.core.errors import printable
 from cdplugin.runs.flags import Parser, typed_as
+
+if TYPE_CHECKING:
+    from cdplugin.audits.gate import Check
 
 
 def add_command(commands: Any, name: str, function: Callable[..., int | None]) -> Parser:
@@ -26,3 +32,29 @@ def add_reading_flags(parser: Parser) -> None:
     parser.add_argument(
         "--header", type=typed_as(bool), metavar="BOOL", help="false for a file without one: its columns are 1, 2, ..."
     )
+
+
+def add_predicting_flags(parser: Parser) -> None:
+    """The file that a run is given, and how to read it."""
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a table, or a folder of shards or images")
+    add("--text", metavar="COLUMN", help="if it is not the column that the run was trained on; for pairs: a,b")
+    add("--image", metavar="COLUMN", help="the same for images")
+    add("--base", metavar="MODEL", help="the model that the run repairs, if it is your own code or has moved")
+    add_reading_flags(parser)
+
+
+def add_limit_flags(parser: Any, example_of_most: str) -> None:
+    shared = {"nargs": "+", "action": "extend", "default": [], "metavar": "METRIC=N"}
+    parser.add_argument("--min", **shared, dest="least", help="exit with status 1 below this, as in acc_wg=0.8")
+    parser.add_argument("--max", **shared, dest="most", help=f"the same above it, as in {example_of_most}")
+
+
+def gate_status(checks: Sequence["Check"]) -> int:
+    """Says which limits failed."""
+    from cdplugin.audits.gate import gate_line
+
+    failed = [printable(f"Failed: {check.verdict}") for check in checks if not check.passes]
+    if checks:
+        print(*failed, gate_line(checks), sep="\n", file=sys.stderr)
+    return 1 if failed else 0

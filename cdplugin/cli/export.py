@@ -17,7 +17,7 @@ def add_to(commands: Any) -> None:
 
 def export(run: Path, to: ExportFormat, out: Path) -> None:
     """Write a run's model as a folder that needs no cdplugin."""
-    from cdplugin.predictors.run import load_run
+    from cdplugin.predictors.kinds import load_run
 
     load_run(run, "cpu").export(out, to=to)
     print(printable(f"{out} holds the model. {out / 'README.md'} shows how to load it."))

@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import cdplugin
-from cdplugin.cli import audit, export, harness, listing, predict, report, scan, sweep, wilds_evaluate, worksheet
+from cdplugin.cli import (
+    audit,
+    export,
+    harness,
+    listing,
+    monitor,
+    predict,
+    report,
+    scan,
+    sweep,
+    wilds_evaluate,
+    worksheet,
+)
 from cdplugin.core.errors import UserError, exit_status, for_terminal
 from cdplugin.runs.flags import Parser
 
@@ -57,6 +69,6 @@ def _parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=cdplugin.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listing, scan, sweep, report, harness, wilds_evaluate, audit, worksheet, predict, export):
+    for module in (listing, scan, sweep, report, harness, wilds_evaluate, audit, worksheet, predict, export, monitor):
         module.add_to(commands)
     return parser

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from cdplugin.cli.command import add_command, add_reading_flags
+from cdplugin.cli.command import add_command, add_predicting_flags
 from cdplugin.core.errors import printable
 
 
@@ -11,15 +11,13 @@ def add_to(commands: Any) -> None:
     parser = add_command(commands, "predict", predict)
     add = parser.add_argument
     add("run", metavar="RUN", help="the folder of a finished run, or any other model that an audit takes")
-    add("file", type=Path, metavar="FILE", help="a table, or a folder of shards or images")
+    add_predicting_flags(parser)
     add("--out", type=Path, required=True, help="a .csv, .tsv, .jsonl or .parquet file")
-    add("--text", metavar="COLUMN", help="if it is not the column that the run was trained on; for pairs: a,b")
-    add("--image", metavar="COLUMN", help="the same for images")
+    add("--adapt", action="store_true", help="estimate the file's mix of groups, and predict for that")
     add("--overwrite", action="store_true")
-    add_reading_flags(parser)
 
 
-def predict(run: str, file: Path, out: Path, overwrite: bool, **options: object) -> None:
+def predict(run: str, file: Path, out: Path, overwrite: bool, **options: Any) -> None:
     """Add a run's predictions to every row of a file.
 
     The new columns are pred, and p_CLASS for the probability of each class.

@@ -30,9 +30,10 @@ def _run(arguments: list[str], owns_process: bool) -> None:
     if owns_process and (typed.get("device") == ["cpu"] or best_device().type == "cpu"):
         keep_freed_memory()
     from cdplugin.hosts.builtin.runner import run
+    from cdplugin.predictors.base_scores import scorer_of
     from cdplugin.runs.settings import resolve
 
-    run(resolve(typed))
+    run(config := resolve(typed), base=scorer_of(config))
 
 
 def _parser() -> Parser:

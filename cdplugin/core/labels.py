@@ -40,10 +40,10 @@ def words_by_key(label: Column, columns: Sequence[Column]) -> dict[str, str]:
     """Reads the columns' names and values, and none of their rows."""
     cells = [[(column.name, value) for value in column.values] for column in columns]
     contexts = [(cell,) for own in cells for cell in own] if are_many(columns) else list(product(*cells))
-    return {group_key(y, context): _in_words(label.name, y, context) for y in label.values for context in contexts}
+    return {group_key(y, context): group_in_words(label.name, y, context) for y in label.values for context in contexts}
 
 
-def _in_words(label_name: str, y: str, context: Sequence[tuple[str, str]]) -> str:
+def group_in_words(label_name: str, y: str, context: Sequence[tuple[str, str]]) -> str:
     if list(context) in ([("background", "land")], [("background", "water")]) and not y.isdecimal():
         return f"{y} on {context[0][1]}"
     parts = [("label" if label_name in _UNNAMED else label_name, y), *context]

@@ -46,6 +46,8 @@ class Inputs:
     kind: InputKind
     columns: Sequence[str]
     encoding: FeatureEncoding | None = None
+    beside: Sequence[str] = ()  # further columns, which the base of a repair needs
+    scores: Sequence[str] = ()  # those of them that hold its scores
 
     def cells(self, table: Table) -> Cells:
         """For each row, what `kind.load` turns into its input. Features are one matrix."""
@@ -73,7 +75,7 @@ class Examples:
     as_read: Table  # every row, untouched
     uncut: Table  # the rows that are kept. A feature is read from here, so that it keeps its shares
     table: Table  # the same, with their final labels and attributes
-    columns: Mapping[str, list[str]]  # those of `attribute`, `continuous`, `contexts` and `keep_together`
+    columns: Mapping[str, list[str]]  # those of each option that takes several, such as `attribute`
     cut: Sequence[str]  # the columns whose shares the threshold made 0 or 1
     n_unmapped: int  # rows that label_map dropped
     root_dir: str
@@ -88,18 +90,20 @@ class Examples:
         prepare: Callable[[Table], Table] = Table.with_class_names,
     ) -> Self:
         """`inputs` are a run's own, which serve unless the spec names a text or an image."""
-        parts = _parts(spec)
+        parts = parts_in(spec)
         inputs = _inputs(spec, parts[0], inputs)
         if inputs and not inputs.columns:
             raise UserError(_NAME_THE_INPUT)
         lists = {"attribute": spec.attribute, "contexts": spec.contexts, "keep_together": spec.keep_together}
+        lists["base_score"] = spec.base_score
         if spec.attribute_path:
             lists["attribute"] = None
         patterns = {option: _column_names(names, parts[0], spec.reading) for option, names in lists.items()}
         filled = [name for name in (spec.label, spec.score, spec.pred, spec.split) if name]
         others = [*filled, *filter(None, [spec.pair]), *(name for names in patterns.values() for name in names)]
         optional = [*filter(None, [spec.masks]), *["*"] * every_column]  # masks may be a folder instead
-        as_read = Table.of_parts(parts, [*(inputs.columns if inputs else ()), *others], optional, spec.reading)
+        needed = [*inputs.columns, *inputs.beside] if inputs else []
+        as_read = Table.of_parts(parts, [*needed, *others], optional, spec.reading)
         columns = {option: as_read.expand(names) for option, names in patterns.items()}
         if spec.attribute_path:
             as_read, columns["attribute"] = _with_attributes_of(spec.attribute_path, spec, as_read)
@@ -112,6 +116,7 @@ class Examples:
         elif inputs and not (spec.score or spec.pred):  # beside given predictions, a text only tells copies
             texts = list(inputs.columns)
             _check_texts(inputs, table, [*label, *attributes])
+        filled += columns["base_score"]
         required = [] if spec.missing_attribute == "keep" else attributes
         if spec.missing == "drop":
             table = table.complete([*filled, *required], texts, None)
@@ -258,8 +263,8 @@ def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
         wanted: Sequence[Wanted] = inputs.columns
         if not isinstance(part.content, Path) and len(wanted) == 1:  # a folder of files names its own column
             wanted = [(inputs.columns[0], option)]
-        hint = "" if inputs.kind is FEATURES else f"Name the input with --{option}."
-        records = Records(part.content, wanted, (), reading, hint)
+        hint = "" if inputs.kind is FEATURES or inputs.beside else f"Name the input with --{option}."
+        records = Records(part.content, [*wanted, *inputs.beside], (), reading, hint)
         for batch, table in Table.in_batches(records, part):
             yield Chunk(inputs, table.with_class_names(), records.source, batch)
 
@@ -277,7 +282,7 @@ def no_attribute(n_rows: int) -> Column:
     return Column(name, (value,), np.zeros(n_rows, np.int64), known=np.zeros(n_rows, bool))
 
 
-def _parts(spec: TableSpec) -> list[Part]:
+def parts_in(spec: TableSpec) -> list[Part]:
     parts = parts_of(spec.path)
     for split, data in (("val", spec.val_path), ("test", spec.test_path)):
         if data is None:
@@ -310,16 +315,16 @@ def _column_names(option: str | None, part: Part, reading: Reading) -> list[str]
 
 
 def _inputs(spec: TableSpec, first: Part, own: Inputs | None) -> Inputs | None:
-    features = None if own else spec.features
+    features, further = None if own else spec.features, (own.beside, own.scores) if own else ((), ())
     if sum(map(bool, (spec.text, spec.image, features))) > 1:
         raise UserError(_ONE_KIND)
     if spec.image:
-        return Inputs(IMAGE, [spec.image])
+        return Inputs(IMAGE, [spec.image], None, *further)
     if not (names := _column_names(spec.text or features, first, spec.reading)):
         return own
     if spec.text and len(names) > 2:
         raise UserError(f"text={spec.text} names {len(names)} columns. A model reads one text, or a pair.")
-    return Inputs(FEATURES if features else TEXT if len(names) == 1 else TEXT_PAIR, names)
+    return Inputs(FEATURES if features else TEXT if len(names) == 1 else TEXT_PAIR, names, None, *further)
 
 
 def _features(inputs: Inputs, table: Table, label: Sequence[str], others: Sequence[str]) -> Inputs:

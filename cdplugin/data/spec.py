@@ -19,7 +19,10 @@ from cdplugin.data.spellings import cell_text
 
 IN_MEMORY = "<DataFrame>"  # what a run stores as the path of such data
 _INPUTS = ("text", "image", "features")
-_COLUMNS = (*_INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts", "score", "pred")
+_COLUMNS = (
+    *(*_INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts"),
+    *("base_score", "score", "pred"),
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +48,7 @@ class TableSpec:
     pair: str | None = None
     contexts: str | None = None
     masks: str | None = None
+    base_score: str | None = None
     holdout: str | None = None
     correlation: Probability | None = None
     missing: Missing = "error"
@@ -149,6 +153,8 @@ def _option_for(inputs: Any) -> str:
 def _columns_of(option: str, given: Any) -> pd.DataFrame | Mapping[str, np.ndarray | pd.Series]:
     if option == "image":
         return {option: np.fromiter(given, object)}
+    if option == "base_score":
+        return score_columns(given)
     if option != "features":
         return named_columns(option, given) if option in ("text", "attribute") else {option: one_column(option, given)}
     if isinstance(given, pd.Series | pd.DataFrame):  # whose types are kept
@@ -158,6 +164,17 @@ def _columns_of(option: str, given: Any) -> pd.DataFrame | Mapping[str, np.ndarr
     if matrix.ndim == 2 and matrix.size and are_numbers and not pd.isna(matrix).any():  # only a column can mark a gap
         return {option: vector_column(matrix)}  # the same as many columns, but quicker
     return named_columns(option, matrix)
+
+
+def score_columns(given: Any) -> dict[str, np.ndarray]:
+    """A base model's probabilities, by names that tell their classes where those are known."""
+    if isinstance(given, pd.Series) and isinstance(given.name, str):
+        return {given.name: one_column(given.name, given)}
+    names = given.columns if isinstance(given, pd.DataFrame) else getattr(given, "class_names", None)
+    if names is None:
+        return named_columns("base_score", given)
+    columns = as_array(given).T.reshape(len(names), -1)
+    return {f"base_score_{name}": column for name, column in zip(names, columns, strict=True)}
 
 
 def vector_column(matrix: np.ndarray) -> pd.Series:

@@ -44,6 +44,7 @@ class Preparation:
     tries_every_edit = True  # in a flipped split, where an editor lists several for one context
     drops_repeats = True  # from splits that the data gives
     tolerance = TOLERATED_SHARE
+    pattern: Sequence[str] = SEVENTY_TEN_TWENTY  # in which rows are dealt, where the data gives no splits
 
     def __init__(self, stored: Mapping[str, object] | None = None) -> None:
         self.facts: dict[str, Any] = dict(stored or {})
@@ -124,7 +125,7 @@ class Preparation:
             return stratified_splits(strata[among], rng, units[among], pattern, self.tolerance)
 
         if splits is None:
-            splits = deal(np.arange(len(table)), SEVENTY_TEN_TWENTY)
+            splits = deal(np.arange(len(table)), self.pattern)
             if n_repeats := (copies != np.arange(len(table))).sum():
                 log.info("%d rows repeat an earlier input, and stay in its split (see allow_repeats).", n_repeats)
             if firsts and len(np.unique(splits)) < len(_TITLES):

@@ -13,7 +13,7 @@ import numpy as np
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column, Rows
-from cdplugin.data.examples import Examples, no_attribute
+from cdplugin.data.examples import Examples, no_attribute, parts_in
 from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR
 from cdplugin.data.spec import TABLE_OPTIONS, TableSpec
 from cdplugin.data.spellings import folded
@@ -55,6 +55,8 @@ class TableDataset(AttributeDataset):
             examples = replace(examples, inputs=inputs)
         cells, kept = examples.cells(), np.flatnonzero(splits != "")
         used, self._kind, self.preparation = rows.take(kept), inputs.kind, preparation
+        self.spec_inputs, self.score_columns = inputs, examples.columns["base_score"]
+        self._spec, self._positions = spec, table.positions[kept]
         if isinstance(cells, np.ndarray):
             self.input_matrix = np.ascontiguousarray(cells if len(kept) == len(cells) else cells[kept])
         super().__init__(
@@ -93,6 +95,15 @@ class TableDataset(AttributeDataset):
 
     def get_input(self, idx: int) -> Any:
         return self._kind.load(self.inputs[idx])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spec": None}  # it may hold a DataFrame, which a loader's worker does not need
+
+    def as_written(self, rows: np.ndarray, further_columns: Sequence[str]) -> Table:
+        """The cells of some rows, which must be in order. They are read again, since only a repair needs them."""
+        wanted = [*self.spec_inputs.columns, *self.score_columns, *further_columns]
+        table = Table.of_parts(parts_in(self._spec), wanted, (), self._spec.reading).with_class_names()
+        return table.only(np.isin(table.positions, self._positions[rows]))
 
 
 def _signature() -> inspect.Signature:

@@ -32,15 +32,7 @@ class Intervals(TypedDict, total=False):
 def intervals(
     predictions: Predictions, pairs: Predictions | None = None, correlations: Correlations | None = None
 ) -> Intervals:
-    groups, accuracies, is_right = predictions.rows.groups, predictions.group_accuracies, predictions.is_right
-    members = np.split(groups.row[np.argsort(groups.group, kind="stable")], groups.sizes().cumsum())
-
-    def size_of(rows: np.ndarray) -> float:
-        return _effective_size(rows, is_right[rows], predictions.id, predictions.copies)
-
-    by_group = {groups.names[g]: (accuracies[g], size_of(members[g])) for g in np.flatnonzero(~np.isnan(accuracies))}
-    found = of_accuracies(is_right.mean(), size_of(np.arange(len(is_right))), by_group)
-    correlations = correlations or Correlations(predictions)
+    found, correlations = accuracy_intervals(predictions), correlations or Correlations(predictions)
     found["corr_within_y"] = correlations.intervals(TAIL)
     found["corr_within_y_largest"] = correlations.interval_of_largest(TAIL)
     if pairs is not None:
@@ -48,6 +40,22 @@ def intervals(
     if correlations.are_biased:
         found["corr_within_y_debiased"] = found["corr_within_y"]
     return found
+
+
+def accuracy_intervals(predictions: Predictions) -> Intervals:
+    groups, accuracies, is_right = predictions.rows.groups, predictions.group_accuracies, predictions.is_right
+    members = np.split(groups.row[np.argsort(groups.group, kind="stable")], groups.sizes().cumsum())
+
+    def size_of(rows: np.ndarray) -> float:
+        return _effective_size(rows, is_right[rows], predictions.id, predictions.copies)
+
+    by_group = {groups.names[g]: (accuracies[g], size_of(members[g])) for g in np.flatnonzero(~np.isnan(accuracies))}
+    return of_accuracies(is_right.mean(), size_of(np.arange(len(is_right))), by_group)
+
+
+def weighted_interval(share: float, weight: np.ndarray) -> Interval:
+    """For a weighted mean of right answers, whose rows are worth as many as Kish's rule says."""
+    return list(map(float, exact_bounds(min(share, 1.0), weight.sum() ** 2 / (weight @ weight))))
 
 
 def of_accuracies(average: float, n: float, by_group: dict[str, tuple[float, float]]) -> Intervals:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from cdplugin.core.errors import UserError, first_line, listing, unknown
 from cdplugin.core.options import ExportFormat
-from cdplugin.data.stored import PREDICTIONS, SCHEMA, read_versioned_json
+from cdplugin.data.stored import GROUPS, PREDICTIONS, SCHEMA, read_versioned_json
 from cdplugin.data.writing import write_text
 from cdplugin.evaluation.readable import figure_rows, notes_on
 from cdplugin.exports.plain import PlainModel
@@ -21,6 +21,7 @@ from cdplugin.models.classifier import Classifier
 from cdplugin.models.huggingface import quietly
 from cdplugin.models.spec import ModelSpec
 from cdplugin.pages.tables import markdown_text
+from cdplugin.runs.groups import GroupModel
 from cdplugin.runs.record import RunRecord
 
 
@@ -36,7 +37,8 @@ def export_model(model: Classifier, record: RunRecord, run_folder: Path, out: Pa
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch, torch.random.fork_rng([]):
-            folder, plain = Path(scratch, "model"), PlainModel(model, record)
+            groups = GroupModel.load(run_folder / GROUPS) if record.dial else None
+            folder, plain = Path(scratch, "model"), PlainModel(model, record, groups)
             folder.mkdir()
             usage = write(plain, folder)
             write_text(folder / "README.md", _card(record, plain.spec, run_folder, usage, to))
@@ -59,11 +61,17 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
         algorithm += f" ({options})"
     attributes = [column["name"] for column in read_versioned_json(run_folder / PREDICTIONS / SCHEMA)["attributes"]]
     what = f"a linear head on the frozen encoder {model}" if config.freeze_featurizer else f"the model {model}"
+    made = f"{what}, trained with {algorithm}"
+    if record.repair:
+        made = "a repair of another model, whose scores it needs beside the input. It was fitted"
     summary = (
-        f"This is {what}, trained with {algorithm} on {record.data['rows']['train']:,} rows by cdplugin "
+        f"This is {made} on {record.data['rows']['train']:,} rows by cdplugin "
         f"{record.versions['cdplugin']}. Its classes are {listing(record.classes)}. It is scored on groups, "
         f"each of which is a class with a value of {listing(attributes)}."
     )
+    if record.dial:
+        limit = "" if config.max_cost is None else f", which validation chose for max_cost={config.max_cost:g}"
+        summary += f" Its dial is at {record.dial['t']:g}{limit}. {' '.join(record.dial_in_words())}"
     if words := config.dataset_kwargs.get("attribute_words"):
         summary += f" has_words says whether a text holds one of these (attribute_words): {words}."
     header, *rows = ([markdown_text(cell.strip()) for cell in row] for row in figure_rows(record.splits))
@@ -74,7 +82,7 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
         "the training data."
     )
     blocks = [
-        f"# {markdown_text(model)} with {markdown_text(Path(config.algorithm).name)}",
+        f"# {markdown_text(model)} with {markdown_text('a repair' if record.repair else Path(config.algorithm).name)}",
         markdown_text(summary),
         "## Figures",
         "\n".join(table),

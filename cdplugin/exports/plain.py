@@ -4,9 +4,11 @@ import copy
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
+from cdplugin.causal.group_model import class_logits, dialled_mix
 from cdplugin.core.errors import UserError
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import FrozenFeatures
@@ -14,6 +16,7 @@ from cdplugin.models.huggingface import ImageClassifier, encoder_class
 from cdplugin.models.huggingface_text import TextClassifier, Tokenize
 from cdplugin.models.pooled import PooledClassifier
 from cdplugin.models.spec import ModelSpec
+from cdplugin.runs.groups import GroupModel
 from cdplugin.runs.record import RunRecord
 
 # For the code in a model card.
@@ -32,7 +35,7 @@ class PlainModel:
     `classifier` preprocesses the run's own inputs. Of a Hugging Face text model, `network` takes a tokenizer's tensors.
     """
 
-    def __init__(self, model: Classifier, record: RunRecord) -> None:
+    def __init__(self, model: Classifier, record: RunRecord, groups: GroupModel | None) -> None:
         assert record.model is not None
         self.record, self.spec = record, record.model
         self.classifier = model.preprocess.pretrained if isinstance(model.preprocess, FrozenFeatures) else model
@@ -40,8 +43,36 @@ class PlainModel:
         if isinstance(self.classifier, ImageClassifier) and self.classifier.is_naflex:
             raise UserError(f"{self.spec.name} is a NaFlex model, which neither format can hold. Use cdplugin predict.")
         self.trials = _trials(self.spec)
-        self._expected = model.logits_of(self.trials) / record.temperature
+        # With a dial, the network gives a logit for each group. A repair's base adds its scores' logs @ `on_base`.
+        self.offsets: Tensor | None = None
+        self.on_base: Tensor | None = None
+        self.trial_scores = np.random.default_rng(0).dirichlet(np.ones(len(record.classes)), 3).astype(np.float32)
+        logits = self._dialled(model, groups) if groups else model.logits_of(self.trials)
+        self._expected = logits / record.temperature
         self.network: Any = _with_head(self.classifier, model) if self.spec.is_frozen else model.network
+
+    def _dialled(self, model: Classifier, groups: GroupModel) -> np.ndarray:
+        """The run's logits for the trials. Both heads and their calibration then become the model's last layer."""
+        record, parts, (n_classes, n_contexts) = self.record, list(model.read(self.trials)), groups.train_mix.shape
+        assert record.dial is not None
+        if not parts[0][1].shape[1]:
+            raise UserError(
+                f"{self.spec.name} does not end in one linear layer, to hold the dial. Use cdplugin predict."
+            )
+        readings, mix = groups.read(parts), dialled_mix(groups.train_mix, record.dial["t"])
+        on_logits, on_contexts = np.split(groups.calibration.weight.reshape(-1, mix.size), [n_classes])
+        probe, weight = groups.probe, groups.probe.weight[:, :n_contexts].astype(float)
+        offsets = (
+            groups.calibration.bias
+            + np.log(mix)
+            + ((probe.bias - probe.centre @ weight) @ on_contexts).reshape(mix.shape)
+        )
+        self.offsets = torch.from_numpy(offsets).float()
+        if record.repair:
+            readings[:, :n_classes] = np.log(self.trial_scores.clip(record.repair["floor"]))
+            self.on_base, on_logits = torch.from_numpy(on_logits).float(), 0 * on_logits
+        model.widen(torch.from_numpy(on_logits), torch.from_numpy(weight @ on_contexts))
+        return class_logits(groups.flat_logits(readings), mix)
 
     def check(self, logits: np.ndarray) -> None:
         """They must be the run's for the trials, divided by its temperature."""

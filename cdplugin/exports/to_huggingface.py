@@ -13,6 +13,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.writing import write_json, write_text
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
 from cdplugin.models.building import library_settings
+from cdplugin.models.dialled import DialledClassifier, DialledConfig
 from cdplugin.models.huggingface import ImageClassifier
 from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
@@ -44,10 +45,17 @@ print(classify([opened(x) for x in inputs]))
 ```
 
 """
-_OWN_MODEL = """\
+_OWN_MODELS: dict[type, str] = {
+    PooledClassifier: """\
 The model is a linear layer on an encoder's embedding. transformers has no class for that, so `trust_remote_code`
 lets it run `pooled.py` from this folder.
-"""
+""",
+    DialledClassifier: """\
+The model adds up the probabilities of groups. transformers has no class for that, so `trust_remote_code` lets it run
+`dialled.py` and `pooled.py` from this folder.
+""",
+}
+_NEEDS_TIMM = "It also needs the package `timm`.\n"
 _WITHOUT_CODE = "Where no such code may run, pass `truncation=True` in its place.\n"
 # torchvision, which transformers prefers, resizes a little differently from PIL.
 _WITH_PIL = 'processor = AutoImageProcessor.from_pretrained("THIS_FOLDER", backend="pil")\n'
@@ -59,15 +67,20 @@ def write_huggingface(plain: PlainModel, folder: Path) -> str:
     """Returns how to use the folder, in Markdown."""
     if plain.spec.name in registry.models:
         _refuse(plain, "transformers has no such architecture")
-    _fold_temperature(plain)
+    if plain.record.repair:
+        _refuse(plain, "a pipeline cannot be given the scores of the model that it repairs")
+    if plain.offsets is None:
+        _fold_temperature(plain)
     steps = plain.classifier.preprocess
     if isinstance(steps, Tokenize):
         return _write_text_model(plain, steps, folder)
     assert isinstance(steps, ImagePreprocess)
     if [name for name, _ in steps.steps] not in (["resize"], ["resize", "center_crop"]):
         _refuse(plain, "the run crops images before it resizes them, which no image processor does")
-    write = _write_image_model if isinstance(plain.classifier, ImageClassifier) else _write_timm_model
-    return write(plain, steps, folder)
+    if isinstance(plain.classifier, ImageClassifier):
+        return _write_image_model(plain, steps, folder)
+    plain.network = _in_timm(plain)
+    return (_write_timm_model if plain.offsets is None else _write_image_model)(plain, steps, folder)
 
 
 def _fold_temperature(plain: PlainModel) -> None:
@@ -87,19 +100,34 @@ def _refuse(plain: PlainModel, reason: str) -> NoReturn:
 
 
 def _save(plain: PlainModel, folder: Path, auto_class: str) -> None:
+    if plain.offsets is not None:
+        plain.network = _with_dial(plain, plain.offsets)
     config, classes = plain.network.config, plain.record.classes
     config.id2label, config.label2id = dict(enumerate(classes)), {name: i for i, name in enumerate(classes)}
     config.problem_type = "single_label_classification"
-    if isinstance(plain.network, PooledClassifier):
+    if type(plain.network) in _OWN_MODELS:
         config.register_for_auto_class()
         plain.network.register_for_auto_class(auto_class)
     plain.network.save_pretrained(folder)
 
 
+def _with_dial(plain: PlainModel, offsets: torch.Tensor) -> DialledClassifier:
+    network, n_groups = plain.network, offsets.numel()
+    if isinstance(network, transformers.PreTrainedModel):
+        network.config.num_labels, kind = n_groups, type(network).__name__
+        settings = {key: value for key, value in network.config.to_dict().items() if not key.startswith("_")}
+    else:
+        kind, settings = "timm", library_settings(plain.spec.name, plain.record.config.model_kwargs)
+        settings |= {"model_name": network.pretrained_cfg["architecture"], "num_classes": n_groups}
+    dial = {"offsets": offsets.tolist(), "calibration": plain.record.temperature}
+    config = DialledConfig(inner_class=kind, inner_settings=settings, pad_token_id=settings.get("pad_token_id"), **dial)
+    return DialledClassifier(config, network).eval()
+
+
 def _write_text_model(plain: PlainModel, steps: Tokenize, folder: Path) -> str:
     """No setting makes a pipeline cut its texts, so the folder has a class of tokenizer that does."""
-    _save(plain, folder, "AutoModelForSequenceClassification")
     tokenizer, code = plain.tokenizer(steps), _TOKENIZER_FILE.read_text("utf-8")
+    _save(plain, folder, "AutoModelForSequenceClassification")
     tokenizer.save_pretrained(folder)
     if not hasattr(tokenizer, "backend_tokenizer"):
         code = code.replace("PreTrainedTokenizerFast", type(tokenizer).__name__)
@@ -114,7 +142,7 @@ def _write_text_model(plain: PlainModel, steps: Tokenize, folder: Path) -> str:
     plain.check(type(plain.network).from_pretrained(folder)(**tokens).logits.numpy())
     is_pair = plain.spec.modality == "text_pair"
     example = '{"text": "The first text.", "text_pair": "The second text."}' if is_pair else '"A text."'
-    note = _OWN_MODEL if isinstance(plain.network, PooledClassifier) else _WITHOUT_CODE
+    note = _OWN_MODELS.get(type(plain.network), _WITHOUT_CODE)
     return _TEXT_USAGE.format(example=example, length=steps.max_length) + note
 
 
@@ -130,10 +158,27 @@ def _write_image_model(plain: PlainModel, steps: ImagePreprocess, folder: Path) 
         image_std=list(steps.std),
     ).save_pretrained(folder)
     _check_image_model(plain, steps, folder, type(plain.network), backend="pil")
-    options, note = ", image_processor=processor", ""
-    if isinstance(plain.network, PooledClassifier):
-        options, note = f"{options}, trust_remote_code=True", _OWN_MODEL
+    options, note = ", image_processor=processor", _OWN_MODELS.get(type(plain.network), "")
+    if note:
+        options += ", trust_remote_code=True"
+    if not isinstance(plain.classifier, ImageClassifier):
+        note += _NEEDS_TIMM
     return _IMAGE_USAGE.format(opening=OPENING_IMAGES, processor=_WITH_PIL, options=options) + note
+
+
+def _in_timm(plain: PlainModel) -> Any:
+    """torchvision's ResNets and their kin have the same layers there."""
+    import timm
+
+    if hasattr(plain.network, "pretrained_cfg"):
+        return plain.network
+    try:
+        n_outputs = len(plain.record.classes) if plain.offsets is None else plain.offsets.numel()
+        network = timm.create_model(torchvision_name(plain.spec.name), num_classes=n_outputs)
+        network.load_state_dict(plain.network.state_dict())
+    except RuntimeError:
+        _refuse(plain, "neither transformers nor timm has this torchvision architecture")
+    return network
 
 
 def _write_timm_model(plain: PlainModel, steps: ImagePreprocess, folder: Path) -> str:
@@ -141,12 +186,6 @@ def _write_timm_model(plain: PlainModel, steps: ImagePreprocess, folder: Path) -
     import timm
 
     network, name, classes = plain.network, plain.spec.name, list(plain.record.classes)
-    if not hasattr(network, "pretrained_cfg"):
-        try:  # torchvision's ResNets and their kin have the same layers in timm
-            network = timm.create_model(torchvision_name(name), num_classes=len(classes))
-            network.load_state_dict(plain.network.state_dict())
-        except RuntimeError:
-            _refuse(plain, "neither transformers nor timm has this torchvision architecture")
     (height, _), final_size = steps.steps[0][1], steps.steps[-1][1]
     share = final_size[0] / (height + 1e-6) if len(steps.steps) > 1 else 1.0  # timm rounds the size down
     stated = {"input_size": [3, *final_size], "crop_pct": share, "crop_mode": "squash", "interpolation": "bilinear"}
@@ -158,7 +197,7 @@ def _write_timm_model(plain: PlainModel, steps: ImagePreprocess, folder: Path) -
     config.get("model_args", {}).pop("num_classes", None)  # transformers passes it too
     write_json(folder / "config.json", config)
     _check_image_model(plain, steps, folder, transformers.AutoModelForImageClassification)
-    return _IMAGE_USAGE.format(opening=OPENING_IMAGES, processor="", options="") + "It also needs the package `timm`.\n"
+    return _IMAGE_USAGE.format(opening=OPENING_IMAGES, processor="", options="") + _NEEDS_TIMM
 
 
 def _check_image_model(plain: PlainModel, steps: ImagePreprocess, folder: Path, kind: Any, **options: str) -> None:

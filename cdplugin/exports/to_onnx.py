@@ -16,6 +16,7 @@ from cdplugin.data.spellings import ALWAYS_MISSING, MISSING_AMONG_NUMBERS, NUMBE
 from cdplugin.data.stored import FORMAT
 from cdplugin.data.writing import write_json
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
+from cdplugin.models.dialled import summed_over_contexts
 from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
 from cdplugin.models.preprocessing import Tokens
@@ -131,6 +132,11 @@ for x in inputs:
     rows.append(row)
 feed = {"features": np.array(rows, np.float32)}"""
 
+_BASE_SCORES = "base_scores"
+_ADDING_SCORES = f"""
+scores = np.full((len(inputs), len(steps["classes"])), 1 / len(steps["classes"]))  # put your model's here
+feed["{_BASE_SCORES}"] = np.array(scores, np.float32)  # its probability of each of steps["classes"], for each input"""
+
 
 class _Graph(NamedTuple):
     """What to export for one kind of input. The first dimension of each tensor varies, and of tokens the second too."""
@@ -147,16 +153,31 @@ class _Calibrated(nn.Module):
     def __init__(self, plain: PlainModel, graph: _Graph, names: list[str]) -> None:
         super().__init__()
         self.network, self.temperature = plain.network, plain.record.temperature  # the first holds the weights
-        self.logits, self.names = graph.logits, names
+        self.logits, self.names, self.offsets, self.on_base = graph.logits, names, plain.offsets, plain.on_base
+        self.floor = plain.record.repair and plain.record.repair["floor"]
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        return self.logits(**dict(zip(self.names, tensors, strict=True))) / self.temperature
+        feed = dict(zip(self.names, tensors, strict=True))
+        scores = feed.pop(_BASE_SCORES, None)
+        logits = self.logits(**feed)
+        if scores is not None and self.on_base is not None:
+            logits = logits + scores.clamp(min=self.floor).log() @ self.on_base
+        if self.offsets is None:
+            return logits / self.temperature
+        return summed_over_contexts(logits, self.offsets, self.temperature)
 
 
 def write_onnx(plain: PlainModel, folder: Path) -> str:
     """Returns how to use the folder, in Markdown."""
     graph, file = _graph(plain, folder), str(folder / "model.onnx")
     feed, traced = graph.feed(plain.trials), graph.feed(plain.trials[:2])  # of another size, which must not be fixed
+    own_inputs, code = list(feed), graph.code
+    if plain.on_base is not None:
+        feed[_BASE_SCORES], traced[_BASE_SCORES] = (
+            torch.tensor(plain.trial_scores),
+            torch.tensor(plain.trial_scores[:2]),
+        )
+        code += _ADDING_SCORES
     axes = {name: {0: "batch"} if x.is_floating_point() else {0: "batch", 1: "length"} for name, x in feed.items()}
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
@@ -180,9 +201,9 @@ def write_onnx(plain: PlainModel, folder: Path) -> str:
         raise UserError(f"ONNX cannot express {plain.spec.name} ({first_line(error)}). Use cdplugin predict.") from None
     plain.check(logits)
     classes = typed_classes(plain.record.classes, plain.record.class_type)
-    described = {"format": FORMAT, "classes": classes, "kind": plain.spec.modality, "inputs": list(feed)}
+    described = {"format": FORMAT, "classes": classes, "kind": plain.spec.modality, "inputs": own_inputs}
     write_json(folder / "preprocessing.json", described | graph.steps)
-    imports, _, preparing = graph.code.partition("\n\n")
+    imports, _, preparing = code.partition("\n\n")
     return _USAGE.format(imports=imports, example=_EXAMPLES[plain.spec.modality], preparing=preparing)
 
 

@@ -17,6 +17,8 @@ from cdplugin.data.spec import IN_MEMORY, TABLE_OPTIONS, TableSpec
 from cdplugin.data.stored import CHECKPOINT, SETTINGS
 from cdplugin.datasets.loading import with_counterfactuals
 from cdplugin.hosts.builtin.runner import run
+from cdplugin.predictors.base_scores import scorer_of
+from cdplugin.predictors.kinds import load_run
 from cdplugin.predictors.run import Run
 from cdplugin.runs.comparing import PATH_OPTIONS
 from cdplugin.runs.flags import FLAGS
@@ -37,6 +39,7 @@ def fit(
     label: Any,
     attribute: Any = None,
     algorithm: str | type = "PriorCorrectedERM",
+    base: Any = None,
     log_dir: str | os.PathLike[str] | None = None,
     **flags: Any,
 ) -> Run:
@@ -48,6 +51,7 @@ def fit(
         label: The column of classes. Like any other column, it may also be given as an array.
         attribute: The column, or columns, that predictions should ignore. Without one, only the classes are balanced.
         algorithm: A name or a subclass of `Algorithm`.
+        base: A model of yours to repair from its scores, in place of training one. It is any that `audit` takes.
         log_dir: The run's folder. By default it is a new one in cdplugin_runs, under the working directory.
         flags: Flags of run_expt.py, options of the dataset `table`, and options of the algorithm, all by name.
 
@@ -58,6 +62,9 @@ def fit(
         raise UserError("fit needs a label.")
     name = algorithm if isinstance(algorithm, str) else f"{algorithm.__module__}:{algorithm.__qualname__}"
     settings = _settings(name, {"text": text, "label": label, "attribute": attribute, **flags})
+    if base is not None:  # a run cannot store an object
+        given = base.log_dir if isinstance(base, Run) else base
+        settings["base"] = os.fspath(given) if isinstance(given, str | os.PathLike) else _name_for(given)
     for flag in ("resume", "eval_only"):
         if settings.get(flag) and log_dir is None:
             raise UserError(f"{flag} needs the log_dir of an earlier run.")
@@ -70,7 +77,7 @@ def fit(
     folder = _new_folder() if log_dir is None else Path(log_dir)
     try:
         config = resolve({**settings, "log_dir": folder})
-        run(config, in_memory=in_memory)
+        run(config, in_memory=in_memory, base=scorer_of(config, base))
     except RunStopped as error:
         error.add_note(f"The run is in {folder}. To continue it, pass that as log_dir, with resume=True.")
         raise
@@ -84,8 +91,8 @@ def fit(
             with suppress(OSError):  # it holds other runs
                 folder.parent.rmdir()
     if log_dir is None:
-        (folder / CHECKPOINT).unlink()
-    return Run(folder, "cpu" if config.device == ("cpu",) else None)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    return load_run(folder, "cpu" if config.device == ("cpu",) else None, base=base)
 
 
 def _new_folder() -> Path:
@@ -116,7 +123,11 @@ def _replaced_by_names(options: dict[str, object]) -> dict[str, object]:
     """Takes out the frames and the function, which a run cannot store, and leaves a name for each."""
     names = {name: IN_MEMORY for name in PATH_OPTIONS if not isinstance(options.get(name, ""), str | os.PathLike)}
     if callable(editor := options.get("editor")):
-        names["editor"] = f"<{getattr(editor, '__name__', type(editor).__name__)}>"
+        names["editor"] = _name_for(editor)
     in_memory = {name: options[name] for name in names}
     options |= names
     return in_memory
+
+
+def _name_for(code: object) -> str:
+    return f"<{getattr(code, '__name__', type(code).__name__)}>"

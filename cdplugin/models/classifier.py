@@ -94,6 +94,37 @@ class Classifier(nn.Module):
         parts = list(self._in_parts(inputs, lambda x: self(to_device(x, device)).cpu().numpy()))
         return np.concatenate(parts, dtype=float) if parts else np.empty((0, 0))
 
+    def read(self, inputs: Iterable[Any]) -> Iterator[tuple[np.ndarray, Any]]:
+        """The logits of some inputs at a time, with the features that a head for the attribute reads."""
+        n_logits = 0
+
+        def side_by_side(batch: Any) -> np.ndarray:
+            nonlocal n_logits
+            logits, features = self.read_batch(batch)
+            n_logits = logits.shape[1]
+            return np.hstack([logits, features])
+
+        return ((both[:, :n_logits], both[:, n_logits:]) for both in self._in_parts(inputs, side_by_side))
+
+    @torch.no_grad()
+    def read_batch(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A model that does not end in a linear layer has no features."""
+        batch = to_device(batch, next(self.parameters()).device)
+        try:
+            logits, features = self.with_features(lambda: self(batch))
+        except UserError:
+            logits = self(batch)
+            features = logits[:, :0]
+        return logits.float().cpu().numpy(), features.float().cpu().numpy()
+
+    def widen(self, on_logits: Tensor, on_features: Tensor) -> None:
+        """From now on it gives logits @ on_logits + features @ on_features, for the features of `read`."""
+        head = self.last_layer()
+        weight = on_logits.T @ head.weight.double() + on_features.T
+        if head.bias is not None:
+            head.bias = nn.Parameter((head.bias.double() @ on_logits).float())
+        head.weight, (head.out_features, head.in_features) = nn.Parameter(weight.float()), weight.shape
+
     def _in_parts(self, inputs: Iterable[Any], compute: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
         are_vectors = isinstance(self.preprocess, Vectors)
         if are_vectors and isinstance(inputs, np.ndarray):

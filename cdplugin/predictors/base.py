@@ -1,8 +1,8 @@
 """What a predictor is, and what it answers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.examples import Examples, Inputs
 from cdplugin.data.kinds import FEATURES, InputKind, kind_of
 from cdplugin.data.spellings import class_name
+from cdplugin.data.tables import Table
 
 ROUNDING = 0.02  # by which a row of probabilities may miss a sum of 1
 
@@ -61,6 +62,14 @@ class Predictor:
             raise UserError("For features, the model must be a finished run, which knows how it scaled them.")
         if self.inputs is not None and self.inputs.kind is not kind:
             raise UserError(f"{self.name} reads {self.inputs.kind.name}, but the file's inputs are {kind.name}.")
+
+    def identity(self) -> str | None:
+        """What tells a model that lies in files from any other. One that is code has none."""
+        return None
+
+    def for_rows(self, table: Callable[[], Table | None]) -> Self:
+        """One that is about to be asked about the rows of this table, which is known once their inputs are read."""
+        return self
 
     def answers(self, inputs: Iterable[Any]) -> Answers:
         """One for each input. The model is asked once about each, however often it comes."""

@@ -18,7 +18,7 @@ from cdplugin.predictors.base import Predictor, are_distributions
 NO_LABELS = Column.without_rows("y", ())
 _SMALLEST_SCORE = 1e-15
 _SCORE_WORDS = """
-p pr prob probs proba probability probabilities score scores pred predicted prediction predict conf confidence
+base p pr prob probs proba probability probabilities score scores pred predicted prediction predict conf confidence
 likelihood class label model y is of
 """
 _OF_ANY_SCORE = frozenset(_SCORE_WORDS.split())
@@ -72,7 +72,7 @@ def matched_answers(
         if word_for:  # the model names its classes, and the score is that of the last
             labels = replace(labels, values=tuple(dict.fromkeys([*labels.values, *word_for.values()])))
             positive = positive or word_for[predictor.class_names[-1]]
-        labels, both, positive = _of_lone_score(scores, labels, positive)
+        labels, both, positive = of_lone_score(scores, labels, positive)
         scores = None
     own = [*(() if pred is None else pred.categories), *(() if scores is None else scores)]
     if not word_for.keys() >= set(own):  # some classes show only in the answers
@@ -167,7 +167,7 @@ def _mismatch(source: str, names: Sequence[str], labels: Sequence[str]) -> UserE
     )
 
 
-def _of_lone_score(scores: pd.Series, labels: Column, positive: str | None) -> tuple[Column, pd.DataFrame, str]:
+def of_lone_score(scores: pd.Series, labels: Column, positive: str | None) -> tuple[Column, pd.DataFrame, str]:
     """The labels with both classes, the probability of each, and the class that the score is about."""
     name, values = str(scores.name), scores.to_numpy()
     labels = _with_both_classes(labels, class_named(name, labels.values) if positive is None else positive)

@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +30,9 @@ from cdplugin.data.spellings import cell_text, folded
 from cdplugin.data.writing import atomic, claim_outputs, is_formula
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import matched_answers
-from cdplugin.predictors.kinds import predictor_for
+from cdplugin.predictors.kinds import load_run, predictor_for
+from cdplugin.predictors.mixes import Sample
+from cdplugin.predictors.run import Run
 
 Write = Callable[[Sequence[Cells]], None]  # takes some rows, as columns
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz", ".parquet")
@@ -41,7 +44,9 @@ log = logging.getLogger(__name__)
 
 
 @restored_import_path()
-def predict_file(model: object, data: Path, out: Path, overwrite: bool, **options: object) -> int:
+def predict_file(
+    model: object, data: Path, out: Path, overwrite: bool, adapt: bool = False, base: object = None, **options: object
+) -> int:
     """Writes every row and column of `data` to `out`, with the predictions, and returns the number of rows.
 
     `options` are text, image, encoding and header.
@@ -49,14 +54,12 @@ def predict_file(model: object, data: Path, out: Path, overwrite: bool, **option
     if not out.name.lower().endswith(_SUFFIXES):
         raise UserError(f"The name {out.name} must end in one of {', '.join(_SUFFIXES)}.")
     claim_outputs([out], inputs=[data], overwrite=overwrite)
-    predictor = predictor_for(model)
-    options.setdefault("header", predictor.has_header or "text" in options or "image" in options)
-    spec = TableSpec.of(data, **options)
-    stream = chunks(spec, predictor.inputs)
-    first = next(stream, None)
-    if first is None:
-        raise UserError(f"{data} has no row to predict.")
-    predictor.expect(first.inputs.kind)
+    if (adapt or base) and not Run.takes(model):
+        raise UserError(f"--adapt and --base are for a finished run, and {model} is none. A repair makes one of it.")
+    predictor = load_run(str(model), base=base) if base else predictor_for(model)
+    if adapt and isinstance(predictor, Run):
+        predictor = predictor.adapted_to(sample_of(predictor, data, **options))
+    spec, first, stream = _opened(predictor, data, options)
 
     out_format = out.name.lower().removesuffix(".gz").rpartition(".")[2]
     # From Arrow to Parquet no cell passes through Python, which would lose the order of categories and more.
@@ -81,9 +84,35 @@ def predict_file(model: object, data: Path, out: Path, overwrite: bool, **option
     return n_rows
 
 
+def sample_of(run: Run, data: Path, **options: object) -> Sample:
+    """Of the rows that `predict_file` would predict."""
+    sample, (spec, first, stream) = Sample(run.groups), _opened(run, data, options)
+    for chunk in chain([first], stream):
+        faults = _faults(chunk, [] if chunk.source.schema else chunk.batch.rows(), spec.header)
+        sample.add(faults == "", partial(_readings, run, chunk))
+    return sample
+
+
+def _readings(run: Run, chunk: Chunk, is_drawn: np.ndarray) -> np.ndarray:
+    faults = np.where(is_drawn, "", "it is not drawn.").astype(object)
+    return run.for_rows(lambda: chunk.table.only(faults == "")).readings_of(_inputs(chunk, faults))
+
+
+def _opened(predictor: Predictor, data: Path, options: dict[str, object]) -> tuple[TableSpec, Chunk, Iterator[Chunk]]:
+    """With the first chunk, and the others."""
+    spec = TableSpec.of(data, **{"header": predictor.has_header or "text" in options or "image" in options} | options)
+    stream = chunks(spec, predictor.inputs)
+    if (first := next(stream, None)) is None:
+        raise UserError(f"{data} has no row to predict.")
+    predictor.expect(first.inputs.kind)
+    return spec, first, stream
+
+
 def _faults(chunk: Chunk, rows: Sequence[Sequence[object]], has_header: bool) -> np.ndarray:
     """For each row, why it gets no prediction, or ""."""
     faults = chunk.inputs.faults(chunk.table)
+    for name in chunk.inputs.scores:
+        faults[~np.isfinite(chunk.table.numbers_or_nan(name))] = f"{name!r} holds no score."
     for row, (first, *others) in enumerate(rows):
         if isinstance(first, str) and _FOOTER.fullmatch(first) and not all(map(cell_text, others)):
             faults[row] = "it is a total or a footer."
@@ -92,19 +121,22 @@ def _faults(chunk: Chunk, rows: Sequence[Sequence[object]], has_header: bool) ->
     return faults
 
 
+def _inputs(chunk: Chunk, faults: np.ndarray) -> Iterator[Any]:
+    """Of the rows without a fault. An image that cannot be read is added to `faults`."""
+    usable, kind = chunk.table.only(faults == ""), chunk.inputs.kind
+    if not len(usable):
+        return
+    cells = usable.values(chunk.inputs.columns[0]) if kind is IMAGE else chunk.inputs.cells(usable)
+    for row, cell in zip(usable.positions, cells, strict=True):
+        try:
+            yield kind.load(IMAGE.cell_of(cell, usable.origins[0].folder) if kind is IMAGE else cell)
+        except UserError as error:
+            faults[row] = str(error)
+
+
 def _predicted(predictor: Predictor, classes: Sequence[object], chunk: Chunk, faults: np.ndarray) -> list[pa.Array]:
-    """The label and the probability of each class. An image that cannot be read is added to `faults`."""
-
-    def inputs() -> Iterator[Any]:
-        usable, kind = chunk.table.only(faults == ""), chunk.inputs.kind
-        cells = usable.values(chunk.inputs.columns[0]) if kind is IMAGE else chunk.inputs.cells(usable)
-        for row, cell in zip(usable.positions, cells, strict=True):
-            try:
-                yield kind.load(IMAGE.cell_of(cell, usable.origins[0].folder) if kind is IMAGE else cell)
-            except UserError as error:
-                faults[row] = str(error)
-
-    found = matched_answers(predictor, inputs() if (faults == "").any() else ())
+    """The label and the probability of each class."""
+    found = matched_answers(predictor.for_rows(lambda: chunk.table.only(faults == "")), _inputs(chunk, faults))
     label_of = dict(zip(predictor.class_names, classes, strict=True))
     labels = pa.array([label_of.get(name, name) for name in found.labels.values])
     scores = pd.DataFrame(found.probabilities, range(len(found.pred)), found.labels.values, float)

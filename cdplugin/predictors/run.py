@@ -1,40 +1,46 @@
 """A finished run, which predicts from new inputs as its training table's were prepared."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from html import escape
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from scipy.special import softmax
 
+from cdplugin.causal.group_model import class_logits, dialled_mix, log_posterior
 from cdplugin.core.devices import best_device
-from cdplugin.core.errors import UserError, listing, printable
+from cdplugin.core.errors import UserError, printable
 from cdplugin.core.labels import typed_classes
 from cdplugin.core.options import DEFAULT_PRIOR, ExportFormat, PriorKind, checked_options
 from cdplugin.data.examples import Examples, Inputs
 from cdplugin.data.features import FeatureEncoding
-from cdplugin.data.images import load_image, upright_rgb
-from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR, InputKind
-from cdplugin.data.layouts import as_frame, is_table, parts_of
-from cdplugin.data.records import Records
-from cdplugin.data.spec import as_array, one_column, order_conflict, vector_column
-from cdplugin.data.spellings import cell_text, code_of
-from cdplugin.data.stored import MANIFEST, PREDICTIONS, RESULTS, SCHEMA, SETTINGS, read_versioned_json
+from cdplugin.data.kinds import FEATURES, KINDS
+from cdplugin.data.layouts import parts_of
+from cdplugin.data.spec import one_column, order_conflict
+from cdplugin.data.spellings import code_of
+from cdplugin.data.stored import GROUPS, MANIFEST, PREDICTIONS, RESULTS, SCHEMA, SETTINGS, read_versioned_json
 from cdplugin.data.tables import Table
 from cdplugin.evaluation.predictions import post_hoc_offsets
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable
 from cdplugin.models.frozen import restored_model
+from cdplugin.predictors.arguments import prepared, table_for
 from cdplugin.predictors.base import Answers, Predictor
+from cdplugin.predictors.mixes import Estimate, Sample, given_mix
 from cdplugin.runs.folder import RunFolder
+from cdplugin.runs.groups import GroupModel
 from cdplugin.runs.record import RunRecord
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.training.group_fit import MOST_CLASSES
 
 _MODEL_FLAGS = ("model", "model_kwargs", "freeze_featurizer", "max_token_length", "target_resolution")
 log = logging.getLogger(__name__)
@@ -70,11 +76,20 @@ class Probabilities(np.ndarray):
         return repr(self.view(np.ndarray))
 
 
+class BaseOfARepair(Protocol):
+    """It is asked about inputs, or if it `reads_table`, about the rows that they come from."""
+
+    reads_table: bool
+
+    def logits_of(self, inputs: Iterable[Any], table: Table | None) -> np.ndarray: ...
+
+
 class Run(Predictor):
     """A finished run's selected model. `classes` names its outputs, and `results` is the results.json in `log_dir`."""
 
     classes: list[Any]
     inputs: Inputs
+    open_base: Callable[[], BaseOfARepair]  # `load_run` gives a repair this
 
     def __init__(self, log_dir: str | os.PathLike[str], device: str | None = None) -> None:
         self.log_dir = folder = Path(log_dir)
@@ -107,6 +122,23 @@ class Run(Predictor):
         restore_model(self.model, weights)
         self.model.to(place).eval()
 
+        self._table: Callable[[], Table | None] = lambda: None
+        # With a mix, it predicts through its model of the groups.
+        self._mix = dialled_mix(self.groups.train_mix, record.dial["t"]) if record.dial else None
+        if repair := record.repair:
+            scores = repair["columns"] if repair["kind"] == "scores" else ()
+            self.inputs = replace(self.inputs, beside=repair["columns"], scores=scores)
+
+    @cached_property
+    def groups(self) -> GroupModel:
+        if not (self.log_dir / GROUPS).is_file():
+            raise UserError(
+                f"{self.name} has no model of its groups ({GROUPS}). If an earlier release trained it, its command "
+                f"with --eval_only adds one. That takes at most {MOST_CLASSES} classes, and validation rows whose "
+                "attribute values training has too."
+            )
+        return GroupModel.load(self.log_dir / GROUPS)
+
     @staticmethod
     def takes(given: object) -> bool:
         files = (RESULTS, SETTINGS, MANIFEST)
@@ -130,32 +162,84 @@ class Run(Predictor):
         method, model = self.config.method_name, self.config.model_name
         return printable(f"{method} with {model}, in {self.log_dir}. Brackets are 95% intervals.")
 
-    def predict(self, inputs: Any, *, z: Any = None, prior: PriorKind = DEFAULT_PRIOR) -> list[Any]:
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        adapt: bool = False,
+        base_score: Any = None,
+        z: Any = None,
+        prior: PriorKind = DEFAULT_PRIOR,
+    ) -> list[Any]:
         """One of `classes` for each text, pair of texts, image or image path, or each row of a DataFrame or matrix."""
-        best = np.asarray(self.predict_proba(inputs, z=z, prior=prior)).argmax(axis=1)
-        return np.array(self.classes, object)[best].tolist()
+        probabilities = self.predict_proba(inputs, adapt=adapt, base_score=base_score, z=z, prior=prior)
+        return np.array(self.classes, object)[np.asarray(probabilities).argmax(axis=1)].tolist()
 
     def predict_proba(
-        self, inputs: Any, *, calibrated: bool = True, z: Any = None, prior: PriorKind = DEFAULT_PRIOR
+        self,
+        inputs: Any,
+        *,
+        calibrated: bool = True,
+        adapt: bool = False,
+        base_score: Any = None,
+        z: Any = None,
+        prior: PriorKind = DEFAULT_PRIOR,
     ) -> np.ndarray:
         """Rows × classes. `calibrated` applies the temperature fitted on validation.
 
+        `adapt` estimates the mix of groups among the inputs, and predicts for that. `base_score` has the scores that
+        the run repairs, unless the inputs hold their columns.
         For an ERM run, giving each input's attribute value as `z` applies prior correction after training.
         """
         if conflict := order_conflict({"inputs": inputs, "z": z}):
             raise UserError(conflict)
-        logits = self.logits_of(prepared(inputs, self.inputs))
+        if adapt and z is not None:
+            raise UserError("z corrects for a balanced mix, and adapt for that of the inputs. Drop one.")
+        run, ready = self._ready_for(inputs, base_score)
+        if adapt:
+            readings = run.readings_of(ready)
+            run = run.adapted_to(Sample.of(self.groups, readings))
+            logits = run._logits_from(readings)
+        else:
+            logits = run.logits_of(ready)
         if z is not None:
             logits = logits - self._offsets(one_column("z", z), prior, len(logits))
-        scaled = np.asfortranarray(logits) / (self.temperature if calibrated else 1)  # short rows are slow to add up
+        scaled = np.asfortranarray(logits) / (run.temperature if calibrated else 1)  # short rows are slow to add up
         return Probabilities.of(np.ascontiguousarray(softmax(scaled, axis=1)), self.class_names)
+
+    def predict_groups(
+        self, inputs: Any, *, mix: Mapping[str, float] | None = None, base_score: Any = None
+    ) -> pd.DataFrame:
+        """P(label, attribute | input), with a column for each group, where the groups have the shares `mix`.
+
+        By default they have those of the training rows.
+        """
+        groups, (run, ready) = self.groups, self._ready_for(inputs, base_score)
+        shares = groups.train_mix if mix is None else given_mix(groups, mix)
+        logs = log_posterior(groups.flat_logits(run.readings_of(ready)), shares)
+        return pd.DataFrame(np.exp(logs).reshape(-1, shares.size), columns=groups.keys)
+
+    def estimate(self, inputs: Any, *, base_score: Any = None) -> Estimate:
+        """The `mix` of groups among inputs without labels, and the `acc_avg` and `acc_wg` to expect of `predict`."""
+        run, ready = self._ready_for(inputs, base_score)
+        return Sample.of(self.groups, run.readings_of(ready)).estimate(self.predicted)
+
+    def _ready_for(self, inputs: Any, base_score: Any) -> tuple[Self, Iterable[Any]]:
+        if base_score is not None and not self.inputs.scores:
+            raise UserError(f"{self.name} was not made from a base_score, so it takes none. Drop that.")
+        ready = prepared(inputs, self.inputs)
+        if (repair := self.record.repair) is None:
+            return self, ready
+        return self.for_rows(
+            lambda: table_for(inputs, base_score, self.inputs, repair["classes"], self.class_names)
+        ), ready
 
     def _offsets(self, z: np.ndarray, prior: PriorKind, n_rows: int) -> np.ndarray:
         checked_options(self.predict_proba, {"prior": prior}, "predict")
         if len(z) != n_rows:
             raise UserError(f"z needs one value for each input, but has {len(z):,} for {n_rows:,}.")
         names = read_versioned_json(self.log_dir / PREDICTIONS / SCHEMA)["z"]
-        offsets = post_hoc_offsets(self.log_dir / PREDICTIONS, self.config.algorithm, prior)
+        offsets = post_hoc_offsets(self.log_dir / PREDICTIONS, self.config.predicts_as, prior)
         return offsets[[code_of(str(value), names, "attribute value") for value in z.tolist()]]
 
     def ask(self, inputs: Iterator[Any]) -> Answers:
@@ -163,15 +247,68 @@ class Run(Predictor):
         probabilities = softmax(self.logits_of(inputs) / self.temperature, axis=1)
         return Answers(scores=pd.DataFrame(probabilities, columns=self.class_names))
 
+    def answers(self, inputs: Iterable[Any]) -> Answers:
+        """In a repair, equal inputs may have different scores."""
+        return self.ask(iter(inputs)) if self.record.repair else super().answers(inputs)
+
+    def for_rows(self, table: Callable[[], Table | None]) -> Self:
+        run = copy(self)
+        run._table = table
+        return run
+
+    def adapted_to(self, sample: Sample) -> Self:
+        """The group model is calibrated for any mix, so no temperature applies."""
+        run = copy(self)
+        if (mix := sample.mix_to_adapt_to()) is not None:
+            run._mix, run.temperature = mix, 1.0
+        return run
+
     def logits_of(self, inputs: Iterable[Any]) -> np.ndarray:
-        return self.model.logits_of(inputs).reshape(-1, len(self.classes))
+        if self._mix is None:
+            return self.model.logits_of(inputs).reshape(-1, len(self.classes))
+        return self._logits_from(self.readings_of(inputs))
+
+    def predicted(self, readings: np.ndarray) -> np.ndarray:
+        return self._logits_from(readings).argmax(axis=1)
+
+    def _logits_from(self, readings: np.ndarray) -> np.ndarray:
+        if self._mix is None or not len(readings):
+            return readings[:, : len(self.classes)]
+        return class_logits(self.groups.flat_logits(readings), self._mix)
+
+    def readings_of(self, inputs: Iterable[Any]) -> np.ndarray:
+        """What the group model reads. In a repair, the base's logits take the place of the model's own."""
+        base = self.open_base() if self.record.repair else None
+        if base and not base.reads_table:
+            stream, n = iter(inputs), self.inputs.kind.rows_a_shard
+            parts = [self._with_base(base, some, None) for some in iter(lambda: list(islice(stream, n)), [])]
+            return np.vstack([self.groups.read(()), *parts])
+        return self._with_base(base, inputs, self._table) if base else self.groups.read(self.model.read(inputs))
+
+    def _with_base(
+        self, base: BaseOfARepair, inputs: Iterable[Any], rows: Callable[[], Table | None] | None
+    ) -> np.ndarray:
+        if not len(readings := self.groups.read(self.model.read(inputs))):
+            return readings
+        table = rows() if rows else None
+        if rows and (table is None or len(table) != len(readings)):
+            raise UserError(
+                f"{self.name} needs its base's score of every input, and has {len(table or ()):,} for "
+                f"{len(readings):,}. An edited input has none: to test for flips, repair the model itself, with --base."
+            )
+        readings[:, : len(self.classes)] = base.logits_of(inputs, table)
+        return readings
+
+    def identity(self) -> str:
+        with RunFolder(self.config).model_file("best").open("rb") as file:
+            return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}, max_cost {self.config.max_cost}"
 
     def export(self, out: str | os.PathLike[str], *, to: ExportFormat) -> None:
         """Writes a folder that needs no cdplugin, for "huggingface" or "onnx"."""
         from cdplugin.exports.export import export_model
 
-        copy = Run(self.log_dir, "cpu")  # since exporting changes its layers
-        export_model(copy.model, copy.record, self.log_dir, Path(out), to)
+        own = Run(self.log_dir, "cpu")  # since exporting changes its layers
+        export_model(own.model, own.record, self.log_dir, Path(out), to)
 
     def unseen(self, examples: Examples) -> Examples:
         options, stored = self.config.dataset_kwargs, self.log_dir / PREDICTIONS / "test.csv"
@@ -191,87 +328,13 @@ class Run(Predictor):
         if self._was_trained_on(data):
             log.warning("%s was trained on this file, so it errs too rarely here. Use other rows.", self.name)
 
+    def has_trained_on(self, data: object, ids: np.ndarray) -> bool:
+        """Whether some of these rows of a file were among its training rows."""
+        files = (self.log_dir / PREDICTIONS).glob("*.csv") if self._was_trained_on(data) else ()
+        held_out = [Table.read(file, ["id"]).numbers("id") for file in files]
+        return bool(held_out) and not np.isin(ids, np.concatenate(held_out)).all()
+
     def _was_trained_on(self, data: object) -> bool:
         if self.config.dataset != "table" or not isinstance(data, str):
             return False
         return Path(str(self.config.dataset_kwargs["path"])).resolve() == Path(data).resolve()
-
-
-def load_run(log_dir: str | os.PathLike[str], device: str | None = None) -> Run:
-    """The selected model of a finished run, with `classes`, `results`, `predict`, `predict_proba` and `export`.
-
-    Args:
-        log_dir: The run's folder.
-        device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
-
-    Example:
-        load_run("logs").predict(["The lid broke in a week."])
-    """
-    return Run(log_dir, device)
-
-
-def prepared(given: Any, inputs: Inputs) -> Iterable[Any]:
-    """What the model reads, from what a user passes in Python."""
-    cells = given.values() if isinstance(given, Mapping) else [given]
-    if any(isinstance(cell, str | os.PathLike | Image.Image) for cell in cells):
-        raise UserError("Pass a list of inputs, even for one.")
-    if inputs.encoding is None:
-        rows = _cells_in(as_frame(given), inputs) if is_table(given) else given
-        return (_one_input(row, inputs.kind) for row in rows)
-    table = given if is_table(given) else _feature_table(as_array(given), inputs.encoding)
-    return inputs.encoding.encode(Table.read(table, inputs.columns).with_class_names()) if len(as_frame(table)) else ()
-
-
-def _feature_table(matrix: np.ndarray, encoding: FeatureEncoding) -> pd.DataFrame:
-    """From a list of dicts, or from a matrix with the run's columns in their order."""
-    if not len(matrix) or isinstance(matrix[0], Mapping):
-        frame = pd.DataFrame(matrix.tolist())
-        for name in [name for name in frame if str(name) in encoding.names]:
-            if n_lacking := sum(name not in row for row in matrix):
-                log.warning("%d of %d inputs lack the key %r, which counts as empty.", n_lacking, len(frame), name)
-        return frame
-    widths = [len(column["mean"]) if column["kind"] == "vector" else 1 for column in encoding.columns]
-    if matrix.shape[1:] != (sum(widths),):
-        raise UserError(
-            f"This run reads rows of {sum(widths)} value(s), from {listing(encoding.names, 5)}. "
-            f"The inputs have the shape {matrix.shape}."
-        )
-    blocks = zip(encoding.columns, np.split(matrix, np.cumsum(widths)[:-1], axis=1), strict=True)
-    return pd.DataFrame({column["name"]: _as_column(block, column["kind"] == "vector") for column, block in blocks})
-
-
-def _as_column(block: np.ndarray, is_vector: bool) -> Any:
-    if block.dtype.kind not in "fiub":  # pandas finds the type of such cells
-        return list(block if is_vector else block[:, 0])
-    return vector_column(block) if is_vector else block[:, 0]
-
-
-def _cells_in(frame: pd.DataFrame, inputs: Inputs) -> Iterable[Any]:
-    """From the columns that the run was trained on, or else from the only ones."""
-    records, n_columns = Records(parts_of(frame)[0].content, [], inputs.columns), 2 if inputs.kind is TEXT_PAIR else 1
-    if len(records.names) < n_columns or not len(frame):
-        if frame.shape[1] != n_columns and len(frame):
-            wanted = listing(inputs.columns) if n_columns == 2 else f"the one with the {inputs.kind.name}s"
-            raise UserError(f"The inputs have the columns {listing(list(frame))}. Pass {wanted}.")
-        return frame.to_numpy(object)
-    if len(gaps := np.flatnonzero(frame.iloc[:, list(records.columns.values())].isna().any(axis=1))):
-        raise UserError(f"{records.where(gaps[0])}: the input is missing. Fill it in, or drop the row.")
-    return zip(*map(Table.read(frame, inputs.columns).values, inputs.columns), strict=True)
-
-
-def _one_input(given: Any, kind: InputKind) -> Any:
-    is_a_row = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1)
-    if kind is TEXT_PAIR:
-        if not is_a_row or len(given) != 2:
-            raise UserError("This run reads pairs of texts. Pass a list of tuples, or a DataFrame.")
-        return tuple(_one_input(text, TEXT) for text in given)
-    cell = given[0] if is_a_row and len(given) == 1 else given
-    if kind is IMAGE and isinstance(cell, Image.Image):
-        return upright_rgb(cell)
-    if kind is IMAGE:
-        return load_image(Path(cell) if isinstance(cell, str | os.PathLike) else IMAGE.cell_of(cell, Path()))
-    if isinstance(cell, str):
-        return cell_text(cell)
-    if cell_text(cell):
-        raise UserError(f"This run reads text, not {type(cell).__name__}.")
-    raise UserError(f"An input is missing ({cell}). Fill it in, or drop the row.")

@@ -53,6 +53,9 @@ class Run:
 
     @cached_property
     def epoch(self) -> Epoch:
+        if self.record.dial:  # only the saved epoch has one
+            score = self.record.dial["val_score"]
+            return {"epoch": self.record.best_epoch, "val_score": score, "splits": self.record.splits}
         if self.rule in METRIC_OF_RULE:
             return self.selection.best(self.record.history, self._scores_at)
         return self.record.history[-1] if self.rule == "last_epoch" else self.record.best

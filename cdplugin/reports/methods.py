@@ -98,7 +98,7 @@ class Method:
 
     @property
     def is_erm(self) -> bool:
-        return self.first.config.algorithm == "ERM"
+        return self.first.config.predicts_as == "ERM"
 
     @property
     def is_constant(self) -> bool:
@@ -182,11 +182,16 @@ def _name(run: Run, also: Collection[str] = (), with_labels: bool = True) -> str
     variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in _words(run).items() if k in named]
     if run.record.only_balances_classes and config.algorithm != "ERM":
         variant.append("classes only")
+    if config.repaired:
+        variant = [f"of {Path(config.repaired).name}", *(word for word in variant if not word.startswith("prior="))]
+    if config.max_cost is not None:
+        variant.append(f"max_cost={config.max_cost:g}")
     if with_labels and config.attribute_labels != "all":
         variant.append(f"labels={config.attribute_labels}")
     if config.wilds_dir:
         variant.append("in WILDS")
-    return f"{config.algorithm_name} ({', '.join(variant)})" if variant else config.algorithm_name
+    name = "Repair" if config.repaired else config.algorithm_name
+    return f"{name} ({', '.join(variant)})" if variant else name
 
 
 def _settings(run: Run) -> dict[str, object]:

@@ -2,10 +2,12 @@
 
 import base64
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import matplotlib as mpl
 import numpy as np
@@ -18,6 +20,7 @@ from cdplugin.data.images import load_image
 from cdplugin.data.kinds import IMAGE
 from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, read_versioned_json
 from cdplugin.evaluation.metrics import N_BINS
+from cdplugin.evaluation.readable import shown
 from cdplugin.evaluation.summary import single_value
 from cdplugin.pages.html import highlighted, rendered
 from cdplugin.pages.tables import Cell, ReportTable
@@ -38,6 +41,7 @@ _STYLE = {
     "grid.color": "#eceff3",
     "lines.markersize": 3.5,
 }
+_DIALLED_SPLITS = {"val": "validation", "test": "test"}
 _SHEER = 0.75  # a line or a point lets what lies under it show through
 
 
@@ -56,6 +60,7 @@ def page(boards: Mapping[Board, ReportTable], out: Path, **values: object) -> st
                 "colors": colors,
                 "plots": _plots(board, colors) if number < _MOST_PLOTTED_BOARDS else None,
                 "groups": None if board.is_by_domain else _group_table(board),
+                "dials": list(_dial_tables(board)),
                 "mistakes": _mistakes(board),
                 "flips": {method.name: pairs for method in pick_first if (pairs := _flipped_pairs(method))},
             }
@@ -72,14 +77,14 @@ def _group_table(board: Board) -> ReportTable:
         return np.array(seeds, float).mean(axis=0)
 
     means = np.array([mean_by_group(method) for method in board.ranked])
-    shown = np.sort(np.argsort(means.min(axis=0), kind="stable")[:_MOST_GROUPS])
-    header = [f"{board.group_names.get(key, key)} ({test['count_by_group'][key]:,})" for key in np.take(groups, shown)]
+    kept = np.sort(np.argsort(means.min(axis=0), kind="stable")[:_MOST_GROUPS])
+    header = [f"{board.group_names.get(key, key)} ({test['count_by_group'][key]:,})" for key in np.take(groups, kept)]
     rows = [
-        [Cell(method.name), *(Cell("-") if np.isnan(m) else Cell(f"{m:.3f}", float(m)) for m in row[shown])]
+        [Cell(method.name), *(Cell("-") if np.isnan(m) else Cell(f"{m:.3f}", float(m)) for m in row[kept])]
         for method, row in zip(board.ranked, means, strict=True)
     ]
     title = f"Test accuracy by {'inferred ' if board.has_inferred_groups else ''}group"
-    subtitle = f"The {len(shown)} hardest of {len(groups)} groups." if len(shown) < len(groups) else ""
+    subtitle = f"The {len(kept)} hardest of {len(groups)} groups." if len(kept) < len(groups) else ""
     return ReportTable(title, subtitle, ["Method", *header], rows, [])
 
 
@@ -126,6 +131,8 @@ def _plots(board: Board, colors: Colors) -> dict[str, str]:
         drawings["Learning curves"] = _curves
     if all("reliability" in run.record.splits["test"] for run in board.runs):
         drawings["Reliability before temperature scaling"] = _reliability
+    if any(method.best.record.dial for method in colors):
+        drawings |= {f"The dial on {title}": partial(_dial, split) for split, title in _DIALLED_SPLITS.items()}
     plots = {}
     with mpl.rc_context(_STYLE):
         for title, draw in drawings.items():
@@ -159,6 +166,39 @@ def _trade_off(axes: Axes, board: Board, colors: Colors) -> None:
     mix = "" if average == "acc_avg" else " under the training mix"
     axes.set(xlabel=f"test average accuracy{mix}", ylabel=_worst(board, "test"))
     axes.locator_params(axis="x", nbins=6)
+
+
+def _dial(split: str, axes: Axes, board: Board, colors: Colors) -> None:
+    """Of each method's best seed. Every setting has its two intervals, and the chosen one is ringed."""
+    for method, color in colors.items():
+        if (dial := method.best.record.dial) and (curve := dial["curves"].get(split)):
+            x, y = np.array([(point["acc_avg"], point["acc_wg"]) for point in curve], float).T
+            across, up = (np.array([p["intervals"][name] for p in curve], float).T for name in ("acc_avg", "acc_wg"))
+            axes.hlines(y, across[0], across[1], color, alpha=0.15)
+            axes.vlines(x, up[0], up[1], color, alpha=0.15)
+            axes.plot(x, y, color=color, marker="o", alpha=_SHEER)
+            chosen = [point["t"] for point in curve].index(dial["t"])
+            axes.scatter(x[chosen], y[chosen], 130, "none", edgecolors=color, linewidths=2)
+    axes.set(xlabel=f"{_DIALLED_SPLITS[split]} average under the training mix", ylabel=_worst(board, split))
+    axes.locator_params(axis="x", nbins=6)
+
+
+def _dial_tables(board: Board) -> Iterator[ReportTable]:
+    """The numbers behind those curves."""
+    for method in board.ranked:
+        if dial := method.best.record.dial:
+            figures = list(product(dial["curves"], {"acc_avg": "average", "acc_wg": "worst group"}.items()))
+            header = ["Setting", *(f"{_DIALLED_SPLITS[split].capitalize()} {title}" for split, (_, title) in figures)]
+            rows = []
+            for points in zip(*dial["curves"].values(), strict=True):
+                t, at = points[0]["t"], cast(dict[str, Any], dict(zip(dial["curves"], points, strict=True)))
+                cells = [Cell(f"{t:.2f}" + " (chosen)" * (t == dial["t"]), t)]
+                for split, (name, _) in figures:
+                    value = at[split][name]
+                    cells.append(Cell(shown(value, at[split]["intervals"][name]), value, t == dial["t"]))
+                rows.append(cells)
+            subtitle = "0 is ERM's level, and 1 is balanced. Averages are under the training mix. Validation chose."
+            yield ReportTable(f"The dial of {method.name}", subtitle, header, rows, [])
 
 
 def _curves(axes: Axes, board: Board, colors: Colors) -> None:

@@ -18,7 +18,7 @@ from cdplugin.runs.flags import FLAGS, SGD_FLAGS
 PATH_OPTIONS = ("path", "val_path", "test_path", "split_path", "attribute_path")
 _HOW_A_FILE_IS_OPENED = (*PATH_OPTIONS, "encoding")  # what comes out of it counts instead
 _SHAPE_AN_EVALUATION = [
-    *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer"),
+    *("dataset", "algorithm", "algorithm_kwargs", "seed", "val_metric", "model", "freeze_featurizer", "base"),
     *("attribute_labels", "infer_attribute", "max_token_length", "transform", "target_resolution", "resize_scale"),
 ]
 _REGISTRIES = {
@@ -119,7 +119,9 @@ def flattened(flags: Mapping[str, object]) -> dict[str, object]:
 
 def with_defaults_of(stored: RunConfig, config: RunConfig) -> RunConfig:
     """`config`, with the stored run's value wherever both leave a setting to its default."""
-    kept: dict[str, Any] = {} if "precision" in config.typed else {"precision": stored.precision}
+    kept: dict[str, Any] = {
+        name: getattr(stored, name) for name in ("precision", "max_cost") if name not in config.typed
+    }
     for setting in stored.defaulted:
         flag, _, option = setting.partition(".")
         if not option:
@@ -141,6 +143,8 @@ def check_same_run(stored: RunConfig, config: RunConfig) -> None:
             f"The file of {listing(edited)} has changed since the run in {folder} began, or a module that it "
             "imports has. Restore it, or start again with --overwrite or in another --log_dir."
         )
+    elif stored.max_cost != config.max_cost:
+        names, why = ["max_cost"], "To turn the dial of a finished run, use --eval_only. "
     elif stored.solver != config.solver:
         names = ["solver"]  # many others follow from it
     elif config.n_epochs > stored.n_epochs and stored.scheduler in (*PER_STEP_SCHEDULES, "FixMatchLR"):

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, Literal
 
-from cdplugin.core.options import Count, Index, NonNegative, Positive, Share
+from cdplugin.core.options import Count, Index, NonNegative, Positive, Probability, Share
 
 Options = Mapping[str, object]
 Optimizer = Literal["SGD", "Adam", "AdamW"]
@@ -46,6 +46,7 @@ class RunConfig:
     model_kwargs: Options = _what("the model's options")
     preset: str | None = _what("a named recipe, such as `paper` for waterbirds")
     freeze_featurizer: bool = _what("train a linear head on cached features", default=False)
+    base: str | None = _what("repair this model from its scores, and train none: any that `cdplugin audit` takes")
     wilds_dir: str | None = _what("run inside this WILDS checkout, with all its flags and algorithms")
     seed: Index = _what("for weights, batches and augmentation", default=0)
 
@@ -104,6 +105,9 @@ class RunConfig:
 
     val_metric: str = _evaluation("selects the epoch: any column of val_eval.csv (usually acc_wg)")
     val_metric_decreasing: bool = _evaluation("lower is better; known for our metrics")
+    max_cost: Probability | None = _evaluation(
+        "predict with the best worst group that costs at most this much average accuracy, such as 0.01"
+    )
     evaluate_all_splits: bool = _evaluation("or only --eval_splits", default=True, shapes_result=False)
     eval_splits: tuple[str, ...] | None = _evaluation("with --evaluate_all_splits false", shapes_result=False)
     eval_only: bool = _evaluation("evaluate the run in --log_dir", default=False, shapes_result=False)
@@ -151,6 +155,22 @@ class RunConfig:
         return PurePath(str(path)).name or self.dataset
 
     @property
+    def repaired(self) -> str | None:
+        """What a reader calls the model that the run repairs, if it does."""
+        scores = self.dataset_kwargs.get("base_score") if self.dataset == "table" else None
+        return self.base or (str(scores) if scores else None)
+
+    @property
+    def is_dialled(self) -> bool:
+        """Whether the run predicts through its group model."""
+        return self.max_cost is not None or self.repaired is not None
+
+    @property
+    def predicts_as(self) -> str:
+        """Its algorithm, unless a dial has changed what that learned."""
+        return f"{self.algorithm} with a dial" if self.is_dialled else self.algorithm
+
+    @property
     def algorithm_name(self) -> str:
         """What a reader calls the algorithm: of a user's class its name, however its file was spelt."""
         return self.algorithm.rpartition(":")[2]
@@ -163,6 +183,8 @@ class RunConfig:
     @property
     def method_name(self) -> str:
         """The same with its prior, if it has one: the two priors are two methods."""
+        if self.repaired:
+            return f"Repair of {self.repaired}"
         prior = self.algorithm_kwargs.get("prior")
         return f"{self.algorithm_name} (prior={prior})" if prior else self.algorithm_name
 

@@ -77,7 +77,7 @@ CHECKOUT_ONLY = {name: algorithm for algorithm, names in CHECKOUT_FLAGS.items() 
 # A checkout's script does not know these.
 OUR_FLAGS = (
     *("wilds_dir", "algorithm_kwargs", "preset", "freeze_featurizer", "solver", "precision"),
-    *("attribute_labels", "infer_attribute", "overwrite", "checkpoint_every"),
+    *("attribute_labels", "infer_attribute", "overwrite", "checkpoint_every", "base", "max_cost"),
 )
 # These mean nothing to --solver exact.
 SGD_FLAGS = (

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.comparing import PATH_OPTIONS, check_same_run, with_defaults_of
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import is_saved, own_epoch_files, run_files, stage_folders, wilds_files
-from cdplugin.runs.record import RunStart
+from cdplugin.runs.record import RunRecord, RunStart
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import with_batches_for
 from cdplugin.runs.upgrade import preparation_from
@@ -85,8 +85,11 @@ class RunFolder:
             self.start = RunStart.read(self.path, self.config.algorithm)
             self._wandb_id = self.start.wandb_id or self._wandb_id
             self.preparation = preparation_from(self.start.preparation)
-            self.config = with_defaults_of(self.start.config, self.config)
-            check_same_run(self.start.config, self.config)
+            began = self.start.config
+            with suppress(UserError):  # --eval_only may have turned the dial since
+                began = replace(began, max_cost=RunRecord.read(self.path).config.max_cost)
+            self.config = with_defaults_of(began, self.config)
+            check_same_run(began, self.config)
         return self.config
 
     def adopt(self, dataset: Dataset) -> DataIdentity:
@@ -117,7 +120,7 @@ class RunFolder:
 
     def _targets(self, splits: Collection[str]) -> Iterator[Path]:
         """All that this command may write or delete."""
-        config, names = self.config, [stored.RESULTS]
+        config, names = self.config, [stored.RESULTS, stored.GROUPS]
         if not config.eval_only:
             names += [stored.SETTINGS, stored.CHECKPOINT, stored.LOG]
             if self.infers_attributes:

@@ -20,6 +20,7 @@ _BEGINNINGS = {
     r"[^/]+_pred\.csv": rb"[\s\d.,eE+-]*$",
     rf"predictions/{_SPLIT}\.csv": rb"id,y,z,group,pred,logit_0,",
     r"predictions/(schema|mistakes|flipped_pairs)\.json": _JSON + rb'"(classes|group|pairs)"',
+    r"groups\.pt": rb"(?s)PK.*format.{1,16}keys",
     r"results\.json": _JSON + rb'"dataset"',
     r"run\.json": _JSON + rb'"config"',
 }
@@ -32,7 +33,7 @@ def run_files(folder: Path) -> list[Path]:
         return []
     config = (start or RunRecord.read(folder)).config
     epochs = [file for file in own_epoch_files(folder, config) if is_saved(file, config) or _is_scored(file, config)]
-    files = wilds_files(folder, epochs) + _as_written(folder, f"{stored.PREDICTIONS}/*", stored.RESULTS)
+    files = wilds_files(folder, epochs) + _as_written(folder, f"{stored.PREDICTIONS}/*", stored.GROUPS, stored.RESULTS)
     if start or _as_written(folder, stored.SETTINGS):
         files += [folder / stored.ATTRIBUTES] if start and start.infers_attributes else []
         files += [folder / name for name in (stored.CHECKPOINT, stored.FAILURE, stored.SETTINGS)]

@@ -1,6 +1,6 @@
 """What a run stores, with its types: run.json from its start, and results.json once it has finished."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, Self
@@ -13,6 +13,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.labels import ClassType
 from cdplugin.data.features import Feature
 from cdplugin.data.stored import FORMAT, RESULTS, SETTINGS, read_versioned_json
+from cdplugin.evaluation.readable import shown
 from cdplugin.evaluation.summary import Summary
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
@@ -54,6 +55,7 @@ class Epoch(TypedDict):
     epoch: int
     val_score: float | None
     splits: Scores
+    tau: NotRequired[float]  # at the epoch's end, where tau=auto may raise it
 
 
 class L2Trial(TypedDict):
@@ -70,6 +72,34 @@ class L2Search(TypedDict):
 
     chosen: float
     path: list[L2Trial]
+
+
+class DialPoint(TypedDict):
+    """One setting of the dial. Its average is under the training mix of groups."""
+
+    t: float
+    acc_avg: float
+    acc_wg: float | None
+    intervals: Mapping[str, Sequence[float | None]]
+
+
+class Dial(TypedDict):
+    """The setting that a run predicts with, and by split what every setting would give."""
+
+    t: float
+    val_score: float | None
+    curves: dict[str, list[DialPoint]]
+
+
+class Repair(TypedDict):
+    """The model whose scores a run corrects. `columns` are those of the table that it or its scores need."""
+
+    name: str
+    kind: Literal["scores", "folder", "code"]
+    columns: list[str]
+    classes: list[str]  # of the columns of scores
+    identity: str | None
+    floor: float  # a smaller probability counts as this one
 
 
 class DataFacts(TypedDict, total=False):
@@ -165,6 +195,8 @@ class RunRecord(_Stored):
     history: list[Epoch]
     l2: L2Search | None = None
     inference: Inference | None = None
+    dial: Dial | None = None
+    repair: Repair | None = None
     harness: str | None = None  # DomainBed or SubpopBench
     held_out_domains: Sequence[int] = ()
     headline: str | None = None  # what `acc_wg` on the test split is, if it is no worst group
@@ -178,7 +210,7 @@ class RunRecord(_Stored):
 
     def as_stored(self) -> dict[str, object]:
         names = {name: getattr(self.config, name) for name in ("dataset", "algorithm", "seed")}
-        stored = self._without_unset("l2", "inference", "harness", "held_out_domains", "headline")
+        stored = self._without_unset("l2", "inference", "dial", "repair", "harness", "held_out_domains", "headline")
         stored |= {"model": self.model and asdict(self.model), "labels_used": self.labels_used()}
         return {"format": self.format, **names, **stored}
 
@@ -201,6 +233,21 @@ class RunRecord(_Stored):
     def has_classes_alone(self) -> bool:
         """Whether the test groups are the classes, for want of an attribute."""
         return self.inference_method == "classes" and len(self.splits["test"]["acc_by_group"]) <= len(self.classes)
+
+    def dial_in_words(self) -> Iterator[str]:
+        """What a repair and a dial gained, and at what cost."""
+
+        def figures(scores: Summary | DialPoint) -> str:
+            return f"{shown(scores['acc_avg'])} and {shown(scores['acc_wg'])}"
+
+        if self.repair and (base := self.best["splits"].get("test")):
+            both = f"{figures(base)} for the base alone, and {figures(self.splits['test'])} after the repair"
+            yield f"On test, the average and the worst group are {both}."
+        if dial := self.dial:
+            for split, curve in dial["curves"].items():
+                chosen = next(point for point in curve if point["t"] == dial["t"])
+                both = f"{figures(chosen)}, against {figures(curve[0])} at ERM's level"
+                yield f"On {split}, the average under the training mix and the worst group are {both}."
 
     def labels_used(self, selects_by_attribute: bool | None = None) -> dict[str, int]:
         """The attribute labels that were read, of `train` and of `val`. A report may select otherwise than the run."""

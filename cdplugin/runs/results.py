@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ import cdplugin
 from cdplugin.causal.temperature import calibrating_temperature
 from cdplugin.core.labels import class_type
 from cdplugin.data.kinds import FEATURES
-from cdplugin.data.stored import FLIPPED_PAIRS, FORMAT, MISTAKES, PREDICTIONS, RESULTS, SETTINGS
+from cdplugin.data.stored import FLIPPED_PAIRS, FORMAT, GROUPS, MISTAKES, PREDICTIONS, RESULTS, SETTINGS
 from cdplugin.data.writing import write_json
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.flipped import FlippedTest
@@ -29,10 +29,20 @@ from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, details
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
-from cdplugin.runs.record import DataFacts, Inference, RunRecord, costs_of, in_words
+from cdplugin.runs.groups import GroupModel
+from cdplugin.runs.record import DataFacts, Dial, Inference, Repair, RunRecord, costs_of, in_words
 from cdplugin.runs.scoring import History, Logits, Scorer
 
 log = logging.getLogger(__name__)
+
+
+class Deployment(NamedTuple):
+    """What a run adds to its selected model. With a `dial` it predicts through `groups`, which gave `logits`."""
+
+    groups: GroupModel | None = None
+    dial: Dial | None = None
+    logits: Logits | None = None
+    repair: Repair | None = None
 
 
 @dataclass
@@ -46,6 +56,7 @@ class Results:
     needs: Sequence[str]
     hardware: str
     warnings: list[str]
+    deployment: Deployment
 
     def write_training(self, history: History) -> None:
         history.log_tie(self.scorer.config.val_metric)
@@ -62,6 +73,8 @@ class Results:
         else:
             may_write = not (folder / SETTINGS).exists()  # WILDS alone trained it
         if scorer.config.eval_epoch is not None or not may_write:
+            if dialled := self.deployment.logits:
+                summaries = {split: scorer.summary(split, dialled) for split in dialled}
             return log.info("Epoch %d:\n%s", epoch, readable(summaries))
         history = History()
         history.add(summaries, logits, scorer.config)
@@ -73,11 +86,19 @@ class Results:
         for entry in history.epochs:
             if entry["epoch"] == epoch:
                 entry["splits"] = summaries
-        replace(self, config=earlier.config, hardware=earlier.hardware, warnings=earlier.warnings)._write(history)
+        config = replace(earlier.config, max_cost=self.config.max_cost)
+        replace(self, config=config, hardware=earlier.hardware, warnings=earlier.warnings)._write(history)
 
     def _write(self, history: History) -> None:
         scorer, dataset, folder = self.scorer, self.scorer.dataset, Path(self.scorer.config.log_dir)
         logits = {split: values.numpy() for split, values in history.best_logits.items() if split in scorer.evaluated}
+        groups, dial, dialled, repair = self.deployment
+        logits = dict(dialled or logits)
+        requires = {*history.requires, *(("train_attribute", "val_attribute") if dial else ())}
+        if groups:
+            groups.save(folder / GROUPS)
+        else:  # one of an earlier epoch
+            (folder / GROUPS).unlink(missing_ok=True)
         validation = scorer.predictions("val", logits)
         assert validation.logits is not None
         temperature = calibrating_temperature(validation.logits, validation.y)
@@ -91,9 +112,9 @@ class Results:
             versions={"cdplugin": cdplugin.__version__, "python": platform.python_version(), **packages},
             hardware=self.hardware,
             train_seconds=history.train_seconds,
-            needs=list(dict.fromkeys([*self.needs, *costs_of(history.requires)])),
-            requires=sorted({*scorer.requires, *history.requires}),
-            fits_on_validation=scorer.fits_on_validation,
+            needs=list(dict.fromkeys([*self.needs, *costs_of(requires)])),
+            requires=sorted({*scorer.requires, *requires}),
+            fits_on_validation=scorer.fits_on_validation or dial is not None,
             is_validation_held_out=scorer.is_validation_held_out,
             classes=dataset.rows.classes,
             class_type=class_type(dataset.rows.classes, facts.pop("label_type", None)),
@@ -105,6 +126,8 @@ class Results:
             history=history.epochs,
             l2=history.l2,
             inference=cast(Inference, dataset.record) if isinstance(dataset, InferredDataset) else None,
+            dial=dial,
+            repair=repair,
         )
         write_json(folder / RESULTS, record.as_stored())
         log_results(record, folder)
@@ -131,9 +154,13 @@ def log_results(record: RunRecord, folder: Path) -> None:
     chosen = f"L2 strength {record.l2['chosen']:g}" if record.l2 else f"epoch {record.best_epoch}"
     if not record.l2 or len(record.l2["path"]) > 1:
         chosen += f", selected by validation {config.val_metric}"
+    if record.dial:
+        chosen = f"{'' if record.repair else f'{chosen}, '}with the dial at {record.dial['t']:g}"
     title = f"{config.method_name} on {config.data_name}, seed {config.seed}"
     log.info("\n%s: %s. Brackets are 95%% intervals.", title, chosen)
     log.info("%s", readable(record.splits))
+    for sentence in record.dial_in_words():
+        log.info("%s", sentence)
     log.info("Training and selection used %s.", in_words(record.labels_used()) or "no attribute labels")
     log.info("Results: %s", folder / RESULTS)
     if config.save_best and record.model and not config.is_stage:

@@ -100,7 +100,7 @@ class Scorer:
 
     def _correction(self, algorithm: Algorithm | None, split: str) -> dict[str, np.ndarray | None]:
         rows = self.dataset.rows.take(self._grouped_as[split])  # as the algorithm knows them
-        offsets = None if algorithm is None else algorithm.offsets(rows)
+        offsets = None if algorithm is None or self.config.is_dialled else algorithm.offsets(rows)
         if offsets is None or not rows.has_few_contexts:
             return {"offsets": offsets}
         # G describes the training distribution, so on a balanced split it would look miscalibrated.
@@ -155,6 +155,7 @@ class History:
     train_seconds: float = 0.0
     l2: L2Search | None = None
     requires: list[str] = field(default_factory=list)  # the algorithm's, with what it was seen to read
+    errors: torch.Tensor | None = None  # those that tau=auto follows
 
     @property
     def best_score(self) -> float:

@@ -34,6 +34,7 @@ _LAST_RESORT = {"val_metric": "acc_wg", "groupby_fields": ["group"]}
 _SAMPLER = {"train_loader": "standard", "distinct_groups": True, "n_groups_per_batch": 4}
 _DECLARED: Layer = {name: {} if flag.kind is dict else flag.default for name, flag in FLAGS.items()}
 _IN_A_CHECKOUT: Layer = {  # the values that a checkout can serve
+    "base": (),
     "checkpoint_every": (),
     "solver": ("sgd",),
     "freeze_featurizer": (False,),
@@ -45,7 +46,7 @@ _SMALL_BATCHES, _FEWEST_BATCHES = (8, 16, 32), 24
 @restored_import_path()
 def resolve(values: Mapping[str, object]) -> RunConfig:
     """The settings of a run in the built-in runner, from Python's values or typed words by the names of their flags."""
-    typed = checked_flags(values)
+    typed = _with_what_a_repair_implies(checked_flags(values))
     algorithm = _algorithm_of(typed)
     given = _with_checked_options(typed, algorithm)
     settings = _merged([implied_flags(given, algorithm.defaults), _SAMPLER, _DECLARED])
@@ -60,6 +61,25 @@ def resolve(values: Mapping[str, object]) -> RunConfig:
     check_folder_flags(config)
     _check_combinations(config)
     return with_its_code(with_every_option(config))
+
+
+def _with_what_a_repair_implies(typed: dict[str, Any]) -> dict[str, Any]:
+    """Its model is never trained, and only gives the features from which a head reads the attribute."""
+    options = options_in(typed, "dataset_kwargs")
+    if "base" not in typed and "base_score" not in options:
+        return typed
+    if "base" in typed and "base_score" in options:
+        raise UserError("--base and base_score both give the model to repair. Drop one.")
+    typed = {"algorithm": "PriorCorrectedERM"} | typed
+    steering = [*SGD_FLAGS, "algorithm_kwargs", "solver", "weight_decay", "preset", "save_step", "eval_epoch"]
+    idle = ["algorithm"] * (typed["algorithm"] != "PriorCorrectedERM") + [name for name in steering if name in typed]
+    if idle:
+        raise UserError(f"A repair trains no model for the label, so --{idle[0]} does nothing. Drop it.")
+    implied: dict[str, Any] = implied_flags({"dataset": _DECLARED["dataset"]} | typed, {})
+    model = implied["model"] if "model" in typed or implied.get("transform") != "bert" else "bag_of_words"
+    if model in ("mlp", "small_cnn"):
+        raise UserError(f"A repair would leave {model} untrained. Name a pretrained --model, or linear for features.")
+    return typed | {"model": model} | ({} if model in ("linear", "bag_of_words") else {"freeze_featurizer": True})
 
 
 def _algorithm_of(typed: Layer) -> type[Algorithm]:
@@ -196,6 +216,8 @@ def check_checkout_flags(given: Layer, their_algorithms: list[str]) -> None:
     for flag, values in _IN_A_CHECKOUT.items():
         if given.get(flag) not in (None, *values):
             raise UserError(f"--{flag} belongs to the built-in runner. Drop it, or drop --wilds_dir.")
+    if "base_score" in options_in(given, "dataset_kwargs"):
+        raise UserError("A repair trains no model, so it has no use for a checkout. Drop --wilds_dir.")
     if name in their_algorithms and given.get("algorithm_kwargs"):
         raise UserError(f"Under --wilds_dir, {name} is WILDS's own and takes WILDS's flags, not --algorithm_kwargs.")
 
@@ -205,6 +227,8 @@ def check_folder_flags(config: RunConfig) -> None:
         raise UserError("--overwrite would delete the run that --resume or --eval_only needs. Choose one.")
     if config.eval_epoch is not None and not config.eval_only:
         raise UserError("--eval_epoch applies only with --eval_only.")
+    if config.is_dialled and not config.save_best:
+        raise UserError("--max_cost and a repair build on the selected model. Drop --save_best false.")
 
 
 def _check_combinations(config: RunConfig) -> None:

@@ -118,10 +118,11 @@ def scan(
 
 
 def _predictions_of(predictor: Predictor, rows: ScannedRows) -> Column:
-    examples, used = rows.examples, np.r_[rows.suggesting, rows.confirming]
+    examples, used = rows.examples, np.union1d(rows.suggesting, rows.confirming)
     predictor.warn_if_trained_on(examples.spec.path)
-    if rows.inputs.kind is FEATURES:  # in the model's own columns and scale
+    if predictor.inputs and (rows.inputs.kind is FEATURES or predictor.inputs.beside):  # in its own columns and scale
         examples = Examples.read(examples.spec, predictor.inputs)
+    predictor = predictor.for_rows(lambda: examples.uncut.only(np.isin(np.arange(len(examples)), used)))
     inputs, labels = map(examples.input_at, used), rows.labels.take(used)
     matched = matched_answers(predictor, inputs, labels, examples.spec.label_map, may_lack_a_label=True)
     codes = np.zeros(len(rows), np.int64)

@@ -18,7 +18,7 @@ from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import Keep, checked_options
 from cdplugin.data.layouts import is_several_files, parts_of
-from cdplugin.data.stored import CHECKPOINT, FAILURE, OUTPUT, RESULTS, SET_ASIDE, epoch_files, is_damaged_json
+from cdplugin.data.stored import CHECKPOINT, FAILURE, GROUPS, OUTPUT, RESULTS, SET_ASIDE, epoch_files, is_damaged_json
 from cdplugin.data.text_files import existing_file, file_digest
 from cdplugin.data.writing import write_text
 from cdplugin.datasets.loading import checked_dataset_options
@@ -85,6 +85,7 @@ class Job:
             keeps_best = keep == "best" and run == self.folder
             models = [file for file in epoch_files(run) if file.ending == "model.pth"]
             unwanted = {run / CHECKPOINT, *(file.path for file in models if file.epoch == "last" or not keeps_best)}
+            unwanted |= set() if keeps_best else {run / GROUPS}
             for path in unwanted.intersection(run_files(run)):
                 path.unlink()
 

@@ -65,9 +65,10 @@ def _train(folder: Path, flags: Mapping[str, Any]) -> None:
         run_checkout(arguments_for(folder, flags))
     else:
         from cdplugin.hosts.builtin.runner import run
+        from cdplugin.predictors.base_scores import scorer_of
         from cdplugin.runs.settings import resolve
 
-        run(resolve({**flags, "log_dir": folder, "resume": True}))
+        run(config := resolve({**flags, "log_dir": folder, "resume": True}), base=scorer_of(config))
 
 
 class LocalPool:

@@ -21,7 +21,7 @@ Ranges = dict[str, Range]  # by setting: a flag, or one of its options, as in al
 # Runs that differ in one of these are not compared by their validation scores.
 _NEVER_SEARCHED = (
     *("dataset_kwargs", "version", "split_scheme", "frac", "model", "preset", "freeze_featurizer"),
-    *("solver", "wilds_dir", "val_metric", "val_metric_decreasing", "attribute_labels"),
+    *("solver", "wilds_dir", "val_metric", "val_metric_decreasing", "attribute_labels", "base", "max_cost"),
 )
 _IN_A_CHECKOUT = {
     "groupDRO": {"group_dro_step_size": Range("loguniform", [1e-3, 1e-1])},

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from cdplugin.algorithms.base import Algorithm
+from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.core import registry
 from cdplugin.core.devices import best_precision
 from cdplugin.core.errors import UserError
@@ -21,6 +22,7 @@ from cdplugin.data.stored import CHECKPOINT, FORMAT, RESULTS, STAGE_OUTPUTS, STA
 from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.interface import Dataset, Splits, find_input_kind
 from cdplugin.evaluation.predictions import Predictions
+from cdplugin.evaluation.summary import Summary
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.config import RunConfig
@@ -28,13 +30,16 @@ from cdplugin.runs.flags import arguments_of
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.ownership import is_stage, run_files
 from cdplugin.runs.record import RunRecord, costs_of
-from cdplugin.runs.results import Results, hardware_of
+from cdplugin.runs.results import Deployment, Results, hardware_of
 from cdplugin.runs.run_log import RunLog
-from cdplugin.runs.scoring import History, Scorer
+from cdplugin.runs.scoring import History, Logits, Scorer
 from cdplugin.runs.settings import check_idle_flags, precision_on
 from cdplugin.runs.upgrade import history_of
 from cdplugin.runs.weights import load_tensors, save_tensors
 from cdplugin.training.attribute_labels import as_the_run_sees_it, keep_attributes, lacks_labels
+from cdplugin.training.deployment import BaseScores, deployment_of
+from cdplugin.training.group_fit import Cells, Read
+from cdplugin.training.growing_tau import GrowingTau, is_deep
 from cdplugin.training.processes import Processes
 from cdplugin.training.refitting import rows_to_refit_on
 from cdplugin.training.requirements import TRAIN, VAL, build_algorithm, own_hook, requires_of, use_of
@@ -44,12 +49,16 @@ from cdplugin.training.training_set import Grouper, Subsample, describe, trainin
 # Trains or resumes a stage with these settings in this folder, and returns its last logits for the training rows.
 TrainStage = Callable[[Mapping[str, object], Path], np.ndarray]
 # A stage takes over the settings that were given for its run, but for these.
-NOT_INHERITED = ("algorithm", "algorithm_kwargs", "log_dir", "resume", "overwrite", "use_wandb", "wandb_kwargs")
+NOT_INHERITED = (
+    *("algorithm", "algorithm_kwargs", "max_cost"),
+    *("log_dir", "resume", "overwrite", "use_wandb", "wandb_kwargs"),
+)
 _SHARED_WITH_A_STAGE = (
     *("dataset", "dataset_kwargs", "root_dir", "download", "version", "split_scheme", "frac"),
-    *("attribute_labels", "infer_attribute"),
+    *("attribute_labels", "infer_attribute", "base", "max_cost"),
     *("wilds_dir", "device", "precision", "log_dir", "resume", "overwrite", "eval_only", "eval_epoch"),
 )
+_NO_READER = "only WILDS can load this run's model. Use ERM, groupDRO, IRM or an algorithm of ours, on texts or images"
 log = logging.getLogger(__name__)
 
 
@@ -67,6 +76,9 @@ class TrainingRun:
         self.spec: ModelSpec | None = None
         self.refit_rows: np.ndarray | None = None
         self.visitor: Visitor | None = None
+        self.base: BaseScores | None = None
+        self.reader: Callable[[], Read] | None = None  # of the selected model, where the host can load that again
+        self._tau: GrowingTau | None = None
         self._log, self._data, self._n_stages = RunLog(quiet=not processes.is_main), DataIdentity(), 0
 
     @property
@@ -122,12 +134,16 @@ class TrainingRun:
         self.scorer = Scorer(self.dataset, splits, self.config, self.algorithm, self.refit_rows)
 
     def step_for(self, model: Classifier, count_features: Callable[[], int]) -> Step:
-        step = Step(self.algorithm, model, count_features)
+        if isinstance(self.algorithm, PriorCorrectedERM) and self.algorithm.is_tau_auto and is_deep(model):
+            self._tau = GrowingTau(self.algorithm, len(self.train.id))
+        step = Step(self.algorithm, model, count_features, self._before_loss)
         if not own_hook(self.algorithm, "prepare"):
             self._ready()
         return step
 
     def begin(self, is_resumed: bool = False) -> None:
+        if self.config.is_dialled and (obstacle := Cells(self.scorer).obstacle() if self.reader else _NO_READER):
+            raise UserError(f"--max_cost and a repair need a model of the groups, and {obstacle}.")
         self.processes.on_main(lambda: self.folder.begin(self._data, self.spec, self._log))
         if self.config.resume and not (is_resumed or self.config.eval_only or self.config.is_stage):
             log.info("There is nothing to resume in %s, so this run starts afresh.", self.folder.path)
@@ -139,6 +155,11 @@ class TrainingRun:
             with seeded(self.config.seed, self.processes.device):
                 prepare(partial(self._run_stage, train_stage))
             self._ready()
+
+    def add_epoch(self, summaries: dict[str, Summary], logits: Logits) -> None:
+        self.history.add(summaries, logits, self.config)
+        if self._tau:
+            self._tau.after_epoch(self.history, logits["val"], self.dataset.rows.y[self.splits["val"]])
 
     def read_checkpoint(self) -> dict[str, Any]:
         state = load_tensors(self.folder.path / CHECKPOINT)
@@ -160,11 +181,27 @@ class TrainingRun:
         self.processes.on_main(lambda: self.results().write_training(self.history))
 
     def results(self) -> Results:
+        """With the group model, which is fitted now."""
         needs = [] if self.config.algorithm == "ERM" else ["attribute labels"]
         if self.is_ours:
             needs = [*costs_of(self.algorithm.requires), *self.algorithm.needs]
         hardware = hardware_of(self.processes.device, self.processes.count)
-        return Results(self.scorer, self.config, self._data, self.spec, needs, hardware, self._log.warnings)
+        deployment = self._deployment()
+        return Results(self.scorer, self.config, self._data, self.spec, needs, hardware, self._log.warnings, deployment)
+
+    def _deployment(self) -> Deployment:
+        config, cells = self.config, Cells(self.scorer)
+        has_model = config.is_dialled or (config.save_best and self.folder.model_file("best").exists())
+        if not self.reader or cells.obstacle() or not has_model or config.is_stage or config.eval_epoch is not None:
+            return Deployment()
+        deployment = deployment_of(self.scorer, cells, self.reader(), self.base)
+        if deployment.logits:
+            self.folder.write_pred(deployment.logits, "best")
+        return deployment
+
+    def _before_loss(self, logits: torch.Tensor, y: torch.Tensor) -> None:
+        if self._tau:
+            self._tau.before_loss(self.history, logits, y)
 
     def _ready(self) -> None:
         self.visitor = Visitor(self.algorithm, self.train, self.config.seed)

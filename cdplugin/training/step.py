@@ -66,10 +66,17 @@ class Step:
     """An algorithm joined to a model. A host runs the model, and optimises `own_parameters` along with it.
 
     `count_features` runs the model on one row. It is called only if the algorithm may want features.
+    `before_loss` is given each batch's logits and labels.
     """
 
-    def __init__(self, algorithm: Algorithm, model: Classifier, count_features: Callable[[], int]) -> None:
-        self._algorithm, self._model = algorithm, model
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        model: Classifier,
+        count_features: Callable[[], int],
+        before_loss: Callable[[Tensor, Tensor], None] = lambda logits, y: None,
+    ) -> None:
+        self._algorithm, self._model, self._before_loss = algorithm, model, before_loss
         self._objective, build = own_hook(algorithm, "objective"), own_hook(algorithm, "build")
         n_features = None
         if "features" in algorithm.requires or build or own_hook(algorithm, "refit"):
@@ -101,6 +108,7 @@ class Step:
         return Outputs(parts[0][0], parts[0][1], tuple(Outputs(logits, features) for logits, features in parts[1:]))
 
     def loss(self, out: Outputs, batch: Batch) -> Tensor:
+        self._before_loss(out.logits, batch.y)
         if use := use_of(self._algorithm):
             batch = use.batch(batch)
         loss = self._objective(out, batch) if self._objective else self._algorithm.loss(out.logits, batch)

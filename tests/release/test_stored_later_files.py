@@ -12,7 +12,7 @@ import torch
 
 from cdplugin import load_run
 from cdplugin.core.patches import import_onnxruntime
-from cdplugin.predictors.run import prepared
+from cdplugin.predictors.arguments import prepared
 from tests.support import ROOT, TABLE, saved_probabilities, shell, train
 
 SMALL = "--model_kwargs n_buckets=64 --lr 0.1 --scheduler none"

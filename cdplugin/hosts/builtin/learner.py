@@ -39,9 +39,11 @@ from cdplugin.models.arithmetic import Arithmetic
 from cdplugin.models.building import build_model, pinned
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import FrozenFeatures, linear_head
-from cdplugin.models.preprocessing import to_device
+from cdplugin.models.preprocessing import Vectors, to_device
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.record import L2Trial
+from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.training.group_fit import Read
 from cdplugin.training.requirements import edits_inputs, model_spec
 from cdplugin.training.run import TrainingRun
 from cdplugin.training.training_set import Grouper, groupby_fields
@@ -77,6 +79,7 @@ class Learner:
         self.step = run.step_for(self.model, lambda: self.features(run.train.id[:1]).shape[1])
         n_steps, own_parameters = self.n_steps * config.n_epochs, self.step.own_parameters
         self.optimization = Optimization(self.model, config, n_steps, self.model.without_decay, own_parameters)
+        run.reader = self._reader
         self._parallel = self.processes.parallel(self.model)
         if rank := self.processes.rank:  # dropout must differ between processes
             seed_torch(config.seed + 2**32 * rank + rank, device)
@@ -198,6 +201,15 @@ class Learner:
         for name, module in self._torch_streams().items():
             if streams.get(name):  # the run may have begun on another device
                 module.set_rng_state(torch.tensor(streams[name], dtype=torch.uint8))
+
+    def _reader(self) -> Read:
+        """Leaves the model with its selected weights. It computes in single precision, as a loaded run does."""
+        model, inputs = self.model.eval(), self.inputs
+        if not self.run.base:
+            restore_model(model, model_weights(load_tensors(self.run.folder.model_file("best"))))
+        if isinstance(inputs, FeatureInputs) or isinstance(model.preprocess, Vectors):
+            return lambda rows: map(model.read_batch, map(inputs.batch, np.array_split(rows, len(rows) // 4096 + 1)))
+        return lambda rows: model.read(map(self.run.dataset.get_input, rows.tolist()))
 
     def _torch_streams(self) -> dict[str, Any]:
         gpu = self.processes.device.type

@@ -34,6 +34,8 @@ from cdplugin.runs.weights import (
     restore_model,
     save_tensors,
 )
+from cdplugin.training.attribute_labels import keep_attributes
+from cdplugin.training.deployment import ScoreBase
 from cdplugin.training.refitting import Head, refitted_head, with_head
 from cdplugin.training.run import TrainStage
 
@@ -75,6 +77,20 @@ class Loop:
         for name in [saved["epoch"], "best"] if asked is None else [asked]:
             self.processes.on_main(partial(run.folder.write_pred, logits, name))
         self.processes.on_main(lambda: run.results().write_evaluation(logits, saved["epoch"]))
+
+    def repair(self, score_base: ScoreBase) -> None:
+        """The base's scores are the run's one epoch. Its own model is saved untrained, for its features."""
+        run = self.run
+        run.base = base = score_base(run.dataset, self._held_out)
+        logits = {split: base.logits[rows] for split, rows in self._held_out.items()}
+        run.begin()
+        self.processes.on_main(lambda: keep_attributes(run.dataset, run.folder))
+        run.history.add({split: run.scorer.summary(split, logits) for split in logits}, logits, self.config)
+        if self.config.eval_only:
+            return self.processes.on_main(lambda: run.results().write_evaluation(logits, 0))
+        content = model_file_content(self.learner.model.state_dict(), 0, run.history.best_score)
+        self.processes.on_main(lambda: save_tensors(run.folder.model_file("best"), content))
+        self.processes.on_main(lambda: run.results().write_training(run.history))
 
     def logits_of(self, rows: np.ndarray) -> np.ndarray:
         """Of any rows of the dataset, from the latest epoch's model."""
@@ -137,7 +153,7 @@ class Loop:
             self._diverged()
         summaries = {split: scorer.summary(split, logits) for split in logits}
         on_train = scorer.train_summary(seen.id.numpy(), seen.y.numpy(), seen.z.numpy(), seen.logits.numpy())
-        self.run.history.add(summaries, logits, self.config)
+        self.run.add_epoch(summaries, logits)
         self._logs.add_training(epoch, seen, on_train)
         self._logs.add_held_out(epoch, seen, logits, summaries)
         self.learner.optimization.end_epoch(flat({"train": on_train, **summaries}[self.config.scheduler_metric_split]))

@@ -13,6 +13,7 @@ import numpy as np
 from cdplugin.core.devices import has_bf16
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused, seeded, settings_for_training
+from cdplugin.data.splits import FORTY_FORTY_TWENTY
 from cdplugin.data.stored import CHECKPOINT, RESULTS, epoch_files
 from cdplugin.datasets.interface import Dataset, Splits, splits_of
 from cdplugin.datasets.loading import load_dataset
@@ -24,18 +25,25 @@ from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.record import RunRecord
 from cdplugin.runs.results import hardware_of, log_results
 from cdplugin.runs.settings import resolve
+from cdplugin.training.deployment import ScoreBase
 from cdplugin.training.processes import Processes, joined_processes
 from cdplugin.training.run import NOT_INHERITED, TrainingRun
 
 log = logging.getLogger(__name__)
 
 
-def run(config: RunConfig, dataset: Dataset | None = None, in_memory: Mapping[str, object] | None = None) -> None:
+def run(
+    config: RunConfig,
+    dataset: Dataset | None = None,
+    in_memory: Mapping[str, object] | None = None,
+    base: ScoreBase | None = None,
+) -> None:
     """Trains or evaluates in `config.log_dir`, on `dataset` or else on the one that `config` names.
 
-    `in_memory` holds those of that dataset's options which no flag can, such as a DataFrame.
+    `in_memory` holds those of that dataset's options which no flag can, such as a DataFrame. A repair needs `base`.
     The process is left as it was found: its random streams, import path, logging and cuDNN settings.
     """
+    assert (base is None) == (config.repaired is None)
     with (
         joined_processes(config.device[0] if config.device else None) as processes,
         settings_for_training(processes.device),
@@ -43,8 +51,17 @@ def run(config: RunConfig, dataset: Dataset | None = None, in_memory: Mapping[st
         _opened(config, processes) as opened,
     ):
         if dataset is None:
-            dataset = dataset_of(opened.config, in_memory, opened.folder.preparation if opened.folder.start else None)
-        _carry_out(opened, dataset, splits_of(dataset, config.frac))
+            dataset = dataset_of(opened.config, in_memory, _preparation(opened.folder))
+        _carry_out(opened, dataset, splits_of(dataset, config.frac), base)
+
+
+def _preparation(folder: RunFolder) -> Preparation | None:
+    """Validation fits a repair, and so gets more rows, unless a run that is its base may have trained on those."""
+    config = folder.config
+    if not folder.start and config.repaired and not (config.base and Path(config.base, RESULTS).is_file()):
+        folder.preparation.pattern = FORTY_FORTY_TWENTY
+        return folder.preparation
+    return folder.preparation if folder.start else None
 
 
 def dataset_of(
@@ -67,7 +84,7 @@ def _opened(config: RunConfig, processes: Processes) -> Iterator[TrainingRun]:
         yield run
 
 
-def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits) -> Loop | None:
+def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits, base: ScoreBase | None = None) -> Loop | None:
     """None if there was nothing left to do."""
     run.adopt(dataset)
     config = run.config
@@ -78,7 +95,9 @@ def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits) -> Loop | Non
     loop = Loop(Learner(run, splits))
     hardware = hardware_of(run.processes.device, run.processes.count)
     log.info("%s with %s on %s (%s).", config.method_name, config.model, hardware, run.precision)
-    if config.eval_only:
+    if base:
+        loop.repair(base)
+    elif config.eval_only:
         loop.evaluate_saved_model()
     else:
         loop.train(partial(_train_stage, run), is_resumed=goes_on and has_checkpoint)
@@ -99,11 +118,11 @@ def _train_stage(parent: TrainingRun, settings: Mapping[str, object], folder: Pa
 def _report_if_finished(folder: RunFolder) -> bool:
     """For --resume without a checkpoint, which a sweep deletes once a run is done."""
     record = RunRecord.read(folder.path) if (folder.path / RESULTS).exists() else None
-    if record and len(record.history) >= folder.config.n_epochs:
+    if record and (record.repair or len(record.history) >= folder.config.n_epochs):
         log.info("This run has already finished.")
         log_results(record, folder.path)
         return True
-    if any(file.ending == "model.pth" for file in epoch_files(folder.path)):
+    if not folder.config.repaired and any(file.ending == "model.pth" for file in epoch_files(folder.path)):
         raise UserError(
             f"{folder.path} holds models but no {CHECKPOINT}, so its training cannot be continued here. "
             "Use --eval_only or another --log_dir."

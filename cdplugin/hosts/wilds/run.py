@@ -33,13 +33,16 @@ from cdplugin.hosts.wilds.settings import (
     domains_a_batch,
     their_algorithms,
 )
+from cdplugin.models.frozen import restored_model
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, arguments_of, checked_flags, peek
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.weights import check_whole
+from cdplugin.runs.weights import check_whole, load_tensors, model_weights, restore_model
+from cdplugin.training.group_fit import Read
 from cdplugin.training.processes import Processes
 from cdplugin.training.run import NOT_INHERITED, TrainingRun
 from cdplugin.training.training_set import groupby_fields
 
+_SAVE_A_PLAIN_MODEL = ("ERM", "groupDRO", "IRM")  # of WILDS's own algorithms
 log = logging.getLogger(__name__)
 
 
@@ -137,6 +140,7 @@ class CheckoutRun:
         self._tagged.follow(run)
         if find_input_kind(run.dataset):
             run.spec = self.models.spec_of(run.dataset, run.config)
+            run.reader = self._reader if run.is_ours or config.algorithm in _SAVE_A_PLAIN_MODEL else None
         return theirs
 
     def train(self, original: Original, **arguments: Any) -> None:
@@ -180,12 +184,21 @@ class CheckoutRun:
         if self._scored:
             self.run.results().write_evaluation(self._scored.logits, arguments["epoch"])
 
+    def _reader(self) -> Read:
+        """The selected model as a loaded run has it."""
+        run, weights = self.run, model_weights(load_tensors(self.run.folder.model_file("best")))
+        assert run.spec is not None
+        model = restored_model(run.spec, run.config.model_kwargs, weights, run.processes.device, run.folder.path)
+        restore_model(model, weights)
+        model.to(run.processes.device).eval()
+        return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))
+
     def _save_checkpoint(self) -> None:
         self.run.save_checkpoint({"algorithm_by_epoch": self._states})
 
     def _close_epoch(self, scored: ScoredAlgorithm) -> None:
         summaries = {split: scored.summaries[split] for split in self.run.scorer.evaluated}
-        self.run.history.add(summaries, scored.logits, self.run.config)
+        self.run.add_epoch(summaries, scored.logits)
         self._save_checkpoint()
 
     def _restore(self, scored: ScoredAlgorithm, epoch: int) -> None:

@@ -1,0 +1,131 @@
+"""The base of a repair: a model that the user has already, or its scores, as logits of the run's classes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import log_softmax
+
+from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
+from cdplugin.data.examples import Inputs
+from cdplugin.data.features import values_in
+from cdplugin.data.kinds import FEATURES
+from cdplugin.data.spellings import folded
+from cdplugin.data.tables import Table
+from cdplugin.predictors.base import Answers, Predictor, are_distributions
+from cdplugin.predictors.classes import matched_answers
+from cdplugin.predictors.function import Function
+from cdplugin.predictors.run import Run
+from cdplugin.runs.record import Repair
+
+Opener = Callable[[Any], Predictor]  # from what a user gives as a model
+
+
+class Base:
+    """`model` is what the user gave, or None for columns of scores. `inputs` and `classes` are the run's."""
+
+    def __init__(
+        self, facts: Repair, model: object, inputs: Inputs, classes: Sequence[str], label_map: Any, opener: Opener
+    ) -> None:
+        self.facts, self._inputs, self._label_map = facts, inputs, label_map
+        self._labels = Column.without_rows("y", classes)
+        self.predictor = None if facts["kind"] == "scores" else _predictor(model, inputs, opener)
+        self.reads_table = self.predictor is None or inputs.kind is FEATURES or bool(facts["columns"])
+
+    @classmethod
+    def of_run(cls, run: Run, given: object, opener: Opener) -> "Base":
+        """A run names its base, but what a file names is never imported."""
+        facts, label_map = run.record.repair, run.config.dataset_kwargs.get("label_map")
+        assert facts is not None
+        if facts["kind"] == "scores" and given is not None:
+            raise UserError(f"{run.name} reads its base's scores from {listing(facts['columns'])}. Drop base.")
+        if facts["kind"] == "code" and given is None:
+            raise UserError(
+                f"{run.name} repairs {facts['name']}, which is your own code and is not kept with the run. Give it "
+                "again, as load_run(FOLDER, base=model), or to predict and monitor as --base FILE.py:NAME."
+            )
+        base = cls(facts, facts["name"] if given is None else given, run.inputs, run.class_names, label_map, opener)
+        if base.predictor and facts["identity"] not in (None, base.predictor.identity()):
+            raise UserError(f"{run.name} repairs another model than {given or facts['name']} now is. Repair it again.")
+        return base
+
+    def logits_of(self, inputs: Iterable[Any], table: Table | None) -> np.ndarray:
+        return log_softmax(np.log(self.probabilities_of(inputs, table).clip(self.facts["floor"])), axis=1)
+
+    def probabilities_of(self, inputs: Iterable[Any], table: Table | None, labels: Column | None = None) -> np.ndarray:
+        """`table` has the inputs' rows, if `reads_table`. `labels` let a score that is turned round be found."""
+        classes, predictor = self._labels.values, self.predictor
+        if predictor is None or self._inputs.kind is FEATURES:
+            assert table is not None
+            if predictor is None:
+                return _scores_in(table, self.facts, classes)
+            if isinstance(predictor, OfColumns):
+                inputs = predictor.rows_of(table, self._inputs)
+            else:
+                inputs = predictor.inputs.cells(table) if predictor.inputs else ()
+        assert predictor is not None
+        found = matched_answers(predictor.for_rows(lambda: table), inputs, labels or self._labels, self._label_map)
+        if found.logits is None or found.probabilities is None:
+            raise UserError(
+                f"{predictor.name} gives no probability for each class, and a repair is made from those. Give a model "
+                "with predict_proba, or a function that returns them."
+            )
+        return found.probabilities[:, : len(classes)]
+
+
+class OfColumns(Function):
+    """A model of features is given them as they are in the table, and not as a run scales them."""
+
+    def __init__(self, given: Any) -> None:
+        super().__init__(given)
+        self.own_columns = list(map(str, getattr(self.owner, "feature_names_in_", ())))
+
+    def expect(self, kind: object) -> None:
+        pass
+
+    def rows_of(self, table: Table, inputs: Inputs) -> range:
+        """What to ask about. It gets a matrix of numbers, unless it names its columns or some hold words."""
+        assert inputs.encoding is not None
+        known = {folded(column["name"]): column for column in inputs.encoding.columns}
+        cells: dict[str, Any] = {}
+        for name in self.own_columns or inputs.columns:
+            column = known.get(folded(name))
+            if column and column["kind"] in ("number", "vector"):
+                cells[name] = values_in(table, column)
+            elif not column and table.spells_numbers(name):
+                cells[name] = table.numbers_or_nan(name)
+            else:
+                own = table.columns[column["name"] if column else name]
+                cells[name] = np.where(table.is_missing(own.name or name), np.nan, own.to_numpy(object))
+        if not self.own_columns and all(one.dtype != object for one in cells.values()):
+            self._rows: Any = np.column_stack(list(cells.values()))
+        else:
+            columns = {name: list(one) if one.size > len(one) else one.ravel() for name, one in cells.items()}
+            self._rows = pd.DataFrame(columns).infer_objects().iloc
+        return range(len(table))
+
+    def answers(self, inputs: Iterable[Any]) -> Answers:
+        return self.ask(iter(inputs))
+
+    def _outputs(self, function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
+        return super()._outputs(lambda rows: function(self._rows[rows]), inputs)
+
+
+def _predictor(model: object, inputs: Inputs, opener: Opener) -> Predictor:
+    is_of_columns = inputs.kind is FEATURES and not isinstance(model, Predictor) and not Run.takes(model)
+    predictor = OfColumns(model) if is_of_columns and Function.takes(model) else opener(model)
+    predictor.expect(inputs.kind)
+    return predictor
+
+
+def _scores_in(table: Table, facts: Repair, classes: Sequence[str]) -> np.ndarray:
+    scores = np.column_stack([table.numbers(name) for name in facts["columns"]])
+    if len(odd := np.argwhere((scores < 0) | (scores > 1))):
+        raise UserError(f"{table.where(odd[0, 0])}: the base's score {scores[*odd[0]]:g} is not a probability.")
+    if scores.shape[1] == 1:
+        return np.hstack([1 - scores, scores] if facts["classes"] == [classes[1]] else [scores, 1 - scores])
+    if not are_distributions(scores):
+        raise UserError(f"The scores in {listing(facts['columns'])} do not add up to 1 in every row.")
+    return scores[:, list(map(facts["classes"].index, classes))]
