@@ -17,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 import cdplugin
 
 N_ROWS = 512
+SHIFTS = np.eye(2, 10) * [[2], [3]]  # of a generated row, by its label and by its attribute
 
 
 def birds() -> pd.DataFrame:
@@ -134,6 +135,29 @@ def foreign(given: argparse.Namespace) -> None:
     print("birds:", "; ".join(f"{other} {run.estimate(rows)['unlikeness']:.2f}" for other, rows in found.items()))
 
 
+def simulation(given: argparse.Namespace) -> None:
+    """Each group is a Gaussian, so there is no end of new rows. Each turn trains a run of its own."""
+    rng, found = np.random.default_rng(0), []
+
+    def generated(mix: np.ndarray, n: int) -> pd.DataFrame:
+        y, z = np.divmod(rng.choice(4, n, p=mix), 2)
+        x = rng.normal(size=(n, 10)) + np.outer(y, SHIFTS[0]) + np.outer(z, SHIFTS[1])
+        return pd.DataFrame({"x": list(x), "y": y, "z": z})
+
+    for turn in range(3 * given.draws):
+        frame = with_splits(generated(np.array([0.45, 0.05, 0.05, 0.45]), 6000))
+        run = fitted(frame, algorithm=["ERM", "PriorCorrectedERM"][turn % 2])
+        for rows in (generated(mix, N_ROWS) for mix in rng.dirichlet([2] * 4, 5)):
+            estimate, is_right = run.estimate(rows), rows.y == run.predict(rows)
+            truths = {"acc_avg": is_right.mean(), "acc_wg": is_right.groupby([rows.y, rows.z]).mean().min()}
+            ends = [estimate["intervals"].get(name, (0, 0)) for name in truths]
+            covered = [low <= truth <= high for truth, (low, high) in zip(truths.values(), ends, strict=True)]
+            found.append([*covered, estimate["is_unlike"]])
+    average, worst, flagged = np.mean(found, axis=0)
+    print(f"Of {len(found)} samples, intervals cover the average in {average:.1%} and the worst group in {worst:.1%}.")
+    print(f"{flagged:.1%} are flagged.", flush=True)
+
+
 def repair(given: argparse.Namespace) -> None:
     print("The test average under the training mix / the worst group")
 
@@ -169,12 +193,12 @@ def cebab() -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dial, adaptation, foreign, repair)}
+    parts = {part.__name__: part for part in (dial, adaptation, foreign, simulation, repair)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
     parser.add_argument("--draws", type=int, default=20)
-    parser.add_argument("--classifier", default="distilbert-base-uncased-finetuned-sst-2-english")
+    parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     arguments = parser.parse_args()
     logging.getLogger("cdplugin").addHandler(logging.NullHandler())
     for part in arguments.parts:

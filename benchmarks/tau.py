@@ -16,7 +16,7 @@ BIRDS = "path=data/waterbirds_dinov2_small.parquet features=embedding label=bird
 CASES = {
     "games": f"{GAMES} --model ENCODER --n_epochs 4 --lr 5e-5",
     "games-one-epoch": f"{GAMES} --model ENCODER --n_epochs 1 --lr 1e-5",
-    "comments": f"{COMMENTS} --model ENCODER --n_epochs 3 --lr 5e-5 --frac 0.25 --max_token_length 48",
+    "comments": f"{COMMENTS} --model ENCODER --n_epochs 2 --lr 5e-5 --frac 0.25 --max_token_length 32",
     "comments-words": f"{COMMENTS} --model bag_of_words",
     "digits": "-d colored_digits",
     "linear-head": f"-d table --dataset_kwargs {BIRDS} --solver sgd",

@@ -172,7 +172,8 @@ def marks_of(command):
     if "--wilds_dir" in command:
         return [pytest.mark.checkout]
     if re.search(
-        r"benchmarks/(\w+.toml|scale|no_attribute|precision|backgrounds|rewrites)|sst-2|waterbirds --model", command
+        r"benchmarks/(\w+.toml|scale|tau|deployment|no_attribute|precision|backgrounds|rewrites)|sst-2|waterbirds --model",
+        command,
     ):
         return [pytest.mark.long]
     return []
@@ -256,9 +257,16 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
     elif "texts.toml" in command:
         assert support.shell(f"{command} --seeds 0 --out runs --algorithms ERM JTT --search 2 --frac 0.1") == 0
         assert pd.read_csv("runs/leaderboard.csv").data.nunique() == 4
-    elif "tau.toml" in command:
-        assert support.shell(f"{reduced(command, tiny_bert)} --search 2 --frac 0.1") == 0
-        assert "algorithm.tau=" in pd.read_csv("runs/tau/leaderboard.csv").chosen[0]
+    elif "tau.py" in command:
+        script = [sys.executable, *command.split()[1:], "--seeds=0", f"--encoder={tiny_bert}"]
+        lines = subprocess.check_output([*script, "--cases", "games-one-epoch", "digits"], text=True).splitlines()
+        fixed, auto, *digits = (line.partition(": ")[2] for line in lines[1:])
+        assert fixed == auto and float(digits[1].split(", ")[-1].split()[0]) > 2
+    elif "deployment.py" in command:
+        smaller = ["--parts", "dial", "adaptation", "--data=birds", "--draws=2"]
+        printed = subprocess.check_output([sys.executable, *command.split()[1:], *smaller], text=True)
+        (erm, _), (average, worst) = re.findall(r"(?:birds: ERM|max_cost=0.015) ([\d.]+) / ([\d.]+)", printed)
+        assert float(worst) >= 0.88 and float(average) >= float(erm) - 0.02 and printed.count("flagged 0%") == 4
     elif "benchmarks/" in command:
         smaller = f"--frac 0.3 --out runs --algorithms ERM {'FullCDA' if 'frozen' in command else ''}"
         assert support.shell(f"{reduced(command, tiny_bert)} {smaller}") == 0

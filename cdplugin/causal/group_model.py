@@ -5,16 +5,19 @@ modelled under a flat mix, and the log of any other is added. A mix is an array 
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, logsumexp
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 # How far each part of the calibration is expected to move a logit, for heads whose outputs have a size of 1.
 _OF_A_HEAD, _OF_THE_OTHER_OUTPUTS, _OF_A_BIAS, _OF_ONE_GROUP = 4.0, 1.5, 2.0, 0.4
 _THIN_GROUP = 5  # rows. The groups weigh the same, but a lone row must not weigh as much as a whole group
 _ROWS_OF_THE_PRIOR, _MOST_STEPS, _SETTLED = 2.0, 500, 1e-5
+
+_threads = cache(ThreadpoolController)  # finding the libraries takes longer than a small fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +29,20 @@ class Calibration:
 
     @classmethod
     def fit(
-        cls, heads: np.ndarray, group: np.ndarray, shape: tuple[int, ...], weights: np.ndarray | float = 1.0
+        cls, heads: np.ndarray, group: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator | None = None
     ) -> "Calibration":
         """On held-out rows. `group` counts through a mix of this `shape`, row by row.
 
         Few rows or many groups shrink it towards the sum of the two heads, each with a temperature of its own.
+        With `rng` it is one that the rows leave possible: their weights are drawn, and what it shrinks towards.
         """
         (n_classes, n_contexts), n_outputs = shape, heads.shape[1]
         scaling = _scaling(heads, n_classes)
         inputs = np.vstack([(heads @ scaling).T, np.ones(len(heads))])  # by column, since short rows add up slowly
         sizes = np.bincount(group, minlength=n_classes * n_contexts)
         even = 1 / (sizes[group] + _THIN_GROUP)
-        weight = weights * even * even.sum() / (even @ even)  # they add up to the rows that they are worth
+        weight = even * even.sum() / (even @ even)  # they add up to the rows that they are worth
+        weight *= rng.exponential(size=len(group)) if rng else 1
         # What is left of the rows' own mix goes in as an offset. So a group without rows is not learned to be absent.
         offset = np.log(np.maximum(sizes / (sizes + _THIN_GROUP), 1e-30))[:, None]
 
@@ -52,6 +57,7 @@ class Calibration:
             (_OF_ONE_GROUP * by_input, (n_outputs + 1, n_classes, n_contexts)),
         ]
         ends = np.cumsum([np.prod(size) for _, size in parts])
+        expected = rng.normal(size=ends[-1]) if rng else np.zeros(ends[-1])
 
         def matrix_of(flat: np.ndarray) -> np.ndarray:
             pieces = zip(parts, np.split(flat, ends[:-1]), strict=True)
@@ -63,10 +69,14 @@ class Calibration:
             errors[answers] -= 1
             slope = (inputs @ (errors * weight).T).reshape(-1, n_classes, n_contexts)
             slopes = [(slope * scale).sum(tuple(np.flatnonzero(np.equal(size, 1)))).ravel() for scale, size in parts]
-            return flat @ flat / 2 - weight @ logs[answers], flat + np.concatenate(slopes)
+            away = flat - expected
+            return away @ away / 2 - weight @ logs[answers], away + np.concatenate(slopes)
 
-        with threadpool_limits(1, "blas"):  # the products are small, and threads would only wait for one another
-            matrix = matrix_of(minimize(loss_and_slope, np.zeros(ends[-1]), jac=True, method="L-BFGS-B").x)
+        with _threads().limit(
+            limits=1, user_api="blas"
+        ):  # the products are small, and threads would only wait for one another
+            found = minimize(loss_and_slope, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options={"ftol": 1e-7})
+        matrix = matrix_of(found.x)
         return cls(np.tensordot(scaling, matrix[:-1], 1), matrix[-1])
 
     def flat_logits(self, heads: np.ndarray) -> np.ndarray:

@@ -32,7 +32,12 @@ class Fit(NamedTuple):
 
 
 def fit_path(
-    features: Any, loss: Callable[[Tensor], Tensor], n_classes: int, strengths: Sequence[float], has_bias: bool = True
+    features: Any,
+    loss: Callable[[Tensor], Tensor],
+    n_classes: int,
+    strengths: Sequence[float],
+    has_bias: bool = True,
+    largest_gradient: float = _LARGEST_GRADIENT,
 ) -> list[Fit]:
     """For each strength, the head that minimises loss(logits) + strength / 2 · |weight|². The bias is free.
 
@@ -43,9 +48,9 @@ def fit_path(
         search = _Search(features, loss, n_classes, has_bias)
         del features  # the search may have its own copy
         for strength in strengths:
-            n_iterations = search.minimise(strength)
+            n_iterations = search.minimise(strength, largest_gradient)
             head, (_, slope) = torch.from_numpy(search.point.head).float(), search.point.penalised(strength)
-            is_converged = np.abs(slope).max() <= 10 * _LARGEST_GRADIENT  # rounding may end the search just short
+            is_converged = np.abs(slope).max() <= 10 * largest_gradient  # rounding may end the search just short
             fits.append(Fit(strength, head[:, :-1], head[:, -1], n_iterations, bool(is_converged)))
     return fits
 
@@ -91,11 +96,11 @@ class _Search:
                 self._variances = variances.clip(1e-6 * np.abs(variances).max())  # columns may repeat one another
         self.point = self._at(np.zeros((n_classes, width + 1)))
 
-    def minimise(self, strength: float) -> int:
+    def minimise(self, strength: float, largest_gradient: float) -> int:
         """Moves `point` to the optimum, and returns the number of steps."""
         start, latest, refined = self.point, self.point, _Refined()
         _, slope = start.penalised(strength)
-        if not np.abs(slope).max() > _LARGEST_GRADIENT:
+        if not np.abs(slope).max() > largest_gradient:
             return 0
         scales = np.r_[self._curvature * self._variances + strength, self._curvature] ** -0.5
         # SciPy's first step has a length of 1, which is then Newton's.
@@ -111,7 +116,7 @@ class _Search:
 
         def after_step(_: np.ndarray) -> None:
             self.point = latest
-            if np.abs(slope).max() <= _LARGEST_GRADIENT:  # SciPy's own test would be in its coordinates
+            if np.abs(slope).max() <= largest_gradient:  # SciPy's own test would be in its coordinates
                 raise StopIteration
 
         limits = {"gtol": 0, "ftol": 0, "maxiter": _MOST_ITERATIONS, "maxcor": 30}

@@ -1,15 +1,16 @@
 """Accuracy without labels, from a model of the groups, and the test of the assumption that it rests on."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from cdplugin.causal.group_model import Calibration, estimated_mix, log_posterior
 from cdplugin.evaluation.intervals import TAIL
 
-FEWEST_OF_A_GROUP = 10  # rows that it is expected to have, to count for the worst group
-_N_DRAWS = 200
+FEWEST_ROWS = 50
+_FEWEST_OF_A_GROUP = 10  # rows that it is expected to have, to count for the worst group
+_N_CALIBRATIONS, _DRAWS_OF_EACH = 80, 4
 # Between two distribution functions. The gap that is harmless, and the chance that sampling alone passes for more.
 _TOLERATED_GAP, _FALSE_ALARMS = 0.05, 0.002
 
@@ -28,16 +29,16 @@ def expected_figures(flat_logits: np.ndarray, pred: np.ndarray) -> Figures:
     mix = estimated_mix(flat_logits)
     posterior = np.exp(log_posterior(flat_logits, mix))
     sizes, right = posterior.sum(axis=0).ravel(), (posterior * _is_right(pred, mix.shape)).sum(axis=0).ravel()
-    by_group = np.where(sizes >= min(FEWEST_OF_A_GROUP, sizes.max()), right / sizes.clip(1e-300), np.nan)
+    by_group = np.where(sizes >= min(_FEWEST_OF_A_GROUP, sizes.max()), right / sizes.clip(1e-300), np.nan)
     return Figures(float(right.sum() / len(pred)), float(np.nanmin(by_group)), by_group, mix.ravel())
 
 
 def intervals_around(
-    figures: Figures, heads: np.ndarray, pred: np.ndarray, copies: np.ndarray, draws: Iterator[Calibration]
+    figures: Figures, heads: np.ndarray, pred: np.ndarray, copies: np.ndarray, draws: list[Calibration]
 ) -> dict[str, Any]:
     """For what labels would show on these very rows. Each draw has its own calibration, mix, and group of each row."""
     rng, found = np.random.default_rng(0), []
-    for calibration in draws:
+    for calibration in draws * _DRAWS_OF_EACH:
         flat_logits = calibration.flat_logits(heads)
         mix = estimated_mix(flat_logits, rng.exponential(size=len(pred))[copies])
         posterior = np.exp(log_posterior(flat_logits, mix)).reshape(len(pred), -1)
@@ -45,18 +46,18 @@ def intervals_around(
         is_right, sizes = group // mix.shape[1] == pred, np.bincount(group, minlength=mix.size)
         by_group = np.where(sizes, np.bincount(group, is_right, mix.size) / sizes.clip(1), 1)
         found.append([is_right.mean(), by_group[~np.isnan(figures.acc_by_group)].min(), *sizes / len(pred)])
-    estimates, (low, high) = (
-        np.r_[figures.acc_avg, figures.acc_wg, figures.mix],
-        np.quantile(found, [TAIL, 1 - TAIL], 0),
-    )
-    average, worst, *mix_bounds = np.column_stack([np.minimum(low, estimates), np.maximum(high, estimates)]).tolist()
+    # The draws of one calibration are not independent, so their quantiles would lie too close together.
+    centres = np.mean(found, axis=0), np.r_[figures.acc_avg, figures.acc_wg, figures.mix]
+    reach = stdtrit(len(draws) - 1, 1 - TAIL) * np.std(found, axis=0)
+    ends = np.column_stack([np.minimum(*centres) - reach, np.maximum(*centres) + reach])
+    average, worst, *mix_bounds = ends.clip(0, 1).tolist()
     return {"acc_avg": average, "acc_wg": worst, "mix": mix_bounds}
 
 
-def calibration_draws(heads: np.ndarray, group: np.ndarray, shape: tuple[int, ...]) -> Iterator[Calibration]:
-    """Those that other validation rows might have given, by the Bayesian bootstrap."""
+def calibration_draws(heads: np.ndarray, group: np.ndarray, shape: tuple[int, ...]) -> list[Calibration]:
+    """Those that other validation rows might have given."""
     rng = np.random.default_rng(0)
-    return (Calibration.fit(heads, group, shape, rng.exponential(size=len(group))) for _ in range(_N_DRAWS))
+    return [Calibration.fit(heads, group, shape, rng) for _ in range(_N_CALIBRATIONS)]
 
 
 def unlikeness(
@@ -76,7 +77,8 @@ def unlikeness(
         more_old = shares[1:] - np.searchsorted(new, old + slack, "right") / len(new)
         more_new = np.arange(1, len(new) + 1) / len(new) - shares[np.searchsorted(old, new + slack, "right")]
         widest = max(widest, more_old.max(), more_new.max())
-    variance = np.square(np.bincount(copies) / len(copies)).sum() + weight @ weight  # as for so many rows of each
+    # Copies are worth less than other rows, but a file of a few rows over and over is no sample of the groups.
+    variance = min(np.square(np.bincount(copies) / len(copies)).sum(), 1 / FEWEST_ROWS) + weight @ weight
     chance = np.sqrt(np.log(2 * known.shape[1] / _FALSE_ALARMS) / 2 * variance)
     return float(widest / (chance + _TOLERATED_GAP + uncovered))
 

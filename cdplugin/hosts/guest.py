@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from cdplugin.algorithms.base import Batch, TrainingSummary
+from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import checked_options, declared_ranges, is_whole, options_of, with_defaults
@@ -55,6 +56,8 @@ class Guest:
     def options_in(self, hparams: Mapping[str, object]) -> dict[str, Any]:
         """Those of `hparams` that are its options, and not at their defaults."""
         own = {option: hparams[option] for option in options_of(self.type) if option in hparams}
+        if own.get("tau") == "auto" and issubclass(self.type, PriorCorrectedERM):
+            raise UserError("tau=auto follows validation, which an algorithm there is never given. Give a number.")
         return checked_options(self.type, own, self.name)
 
     def hparams(self, seed_of: Callable[[str], int]) -> Iterator[tuple[str, tuple[object, object]]]:
@@ -62,8 +65,9 @@ class Guest:
         for name, option in options_of(self.type).items():
             if isinstance(option.default, str | int | float | None):  # they are stored as JSON
                 share, values = np.random.RandomState(seed_of(name)).uniform(), self.ranges.get(name)
-                drawn = values.at(share, is_whole(option.annotation)) if values else option.default
-                yield name, (option.default, drawn)
+                is_auto_tau = (name, option.default) == ("tau", "auto") and issubclass(self.type, PriorCorrectedERM)
+                default = 1.0 if is_auto_tau else option.default
+                yield name, (default, values.at(share, is_whole(option.annotation)) if values else default)
 
     def options_to_keep(self, folders: Sequence[Path], given: Mapping[str, object], flag: str) -> dict[str, Any]:
         """The defaults that its runs in these folders were begun with, where ours have changed since.

@@ -28,7 +28,8 @@ from cdplugin.runs.record import Repair
 from cdplugin.training.deployment import BaseScores, ScoreBase
 
 _LOWEST_FLOOR = 1e-8
-_FEWEST_TO_JUDGE, _HARDLY_ANY_ERRORS, _FAR_FROM_CHANCE = 50, 0.005, 3.0
+_FEWEST_TO_JUDGE, _FAR_FROM_CHANCE = 50, 3.0
+_HARDLY_ANY_ERRORS, _FEW_ERRORS = 0.005, 0.02  # the second counts where its own probabilities foretell far more
 log = logging.getLogger(__name__)
 
 
@@ -81,7 +82,7 @@ def scorer_of(config: RunConfig, model: object = None) -> ScoreBase | None:
         facts["floor"] = max(float(of_val[of_val > 0].min(initial=0.5)) / 2, _LOWEST_FLOOR)
         logits = np.full((len(dataset), len(labels.values)), np.nan)
         logits[rows] = log_softmax(np.log(found.clip(facts["floor"])), axis=1)
-        for sign in _signs_of_having_seen(predictor, config, dataset, held_out, logits.argmax(axis=1)):
+        for sign in _signs_of_having_seen(predictor, config, dataset, held_out, logits):
             log.warning(
                 "The base model seems to have been trained on these rows: %s. The repair then trusts it too much, and "
                 "the figures flatter both. Repair it on rows that it has never seen.",
@@ -105,13 +106,14 @@ def _columns_read(predictor: Predictor | None, inputs: Inputs) -> Sequence[str]:
 
 
 def _signs_of_having_seen(
-    predictor: Predictor | None, config: RunConfig, dataset: Dataset, held_out: Splits, pred: np.ndarray
+    predictor: Predictor | None, config: RunConfig, dataset: Dataset, held_out: Splits, logits: np.ndarray
 ) -> Iterator[str]:
     """Only validation's rows matter, since the base is never asked about a training row."""
-    is_wrong, val = pred != dataset.rows.y, held_out["val"]
+    is_wrong, val = logits.argmax(axis=1) != dataset.rows.y, held_out["val"]
     if isinstance(predictor, Run) and predictor.has_trained_on(config.dataset_kwargs.get("path"), dataset.rows.id[val]):
         yield "it is a run on this very file"
-    if len(val) >= _FEWEST_TO_JUDGE and is_wrong[val].mean() <= _HARDLY_ANY_ERRORS:
+    is_too_good = is_wrong[val].mean() <= min(_FEW_ERRORS, (1 - np.exp(logits[val].max(axis=1))).mean() / 4)
+    if len(val) >= _FEWEST_TO_JUDGE and (is_too_good or is_wrong[val].mean() <= _HARDLY_ANY_ERRORS):
         yield f"it gets {is_wrong[val].sum()} of {len(val):,} validation rows wrong"
     if "test" in held_out:  # group by group, since the two may be mixed differently (Mantel and Haenszel)
         group, test = dataset.rows.group, held_out["test"]

@@ -9,8 +9,8 @@ import numpy as np
 from cdplugin.causal.group_model import estimated_mix
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.evaluation.unlabelled import (
+    FEWEST_ROWS,
     Figures,
-    calibration_draws,
     copies_among,
     expected_figures,
     intervals_around,
@@ -18,7 +18,7 @@ from cdplugin.evaluation.unlabelled import (
 )
 from cdplugin.runs.groups import GroupModel
 
-_FEWEST_ROWS, _FEWEST_ROWS_A_GROUP, _MOST_ROWS = 50, 4, 5000
+_FEWEST_ROWS_A_GROUP, _MOST_ROWS = 4, 5000
 UNLIKE = (
     "These rows are unlike any mix of the groups that the run was validated on: they may be other data, or the groups "
     "themselves have changed."
@@ -85,8 +85,9 @@ class Sample:
             log.warning("%s No figure is given. Label some of them, and audit the run on those.", UNLIKE)
             figures = Figures(np.nan, np.nan, figures.acc_by_group * np.nan, figures.mix * np.nan)
         else:
-            draws = calibration_draws(groups.heads(groups.readings), groups.group, groups.train_mix.shape)
-            bounds = intervals_around(figures, groups.heads(self.readings), pred, self._copies(), draws)
+            bounds = intervals_around(
+                figures, groups.heads(self.readings), pred, self._copies(), groups.other_calibrations
+            )
             bounds["mix"] = self._by_key(bounds["mix"])
         return {
             "n": self.n_rows,
@@ -103,7 +104,7 @@ class Sample:
 
     def _too_few(self) -> str | None:
         n_groups = len(self._groups.keys)
-        if self.n_rows >= (needed := max(_FEWEST_ROWS, _FEWEST_ROWS_A_GROUP * n_groups)):
+        if self.n_rows >= (needed := max(FEWEST_ROWS, _FEWEST_ROWS_A_GROUP * n_groups)):
             return None
         return f"{self.n_rows} row(s) are too few to tell the mix of {n_groups} groups, which takes {needed}."
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from cdplugin.causal.crossfit import Features
 from cdplugin.causal.group_model import Calibration
+from cdplugin.core.errors import UserError
 from cdplugin.data.stored import FORMAT, check_format
+from cdplugin.evaluation.unlabelled import calibration_draws
 from cdplugin.runs.weights import load_tensors, save_tensors
 
 Parts = Iterable[tuple[np.ndarray, Features]]  # some rows' logits and features at a time
@@ -60,13 +63,22 @@ class GroupModel:
     def flat_logits(self, readings: np.ndarray) -> np.ndarray:
         return self.calibration.flat_logits(self.heads(readings))
 
+    @cached_property
+    def other_calibrations(self) -> list[Calibration]:
+        return calibration_draws(self.heads(self.readings), self.group, self.train_mix.shape)
+
     def save(self, path: Path) -> None:
-        content = vars(self) | {"probe": vars(self.probe), "calibration": vars(self.calibration)}
+        content = {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "probe": vars(self.probe),
+            "calibration": vars(self.calibration),
+        }
         save_tensors(path, {"format": FORMAT, **tree_map_only(np.ndarray, torch.tensor, content)})
 
     @classmethod
     def load(cls, path: Path) -> "GroupModel":
         stored: dict[str, Any] = tree_map_only(torch.Tensor, torch.Tensor.numpy, load_tensors(path))
+        if not isinstance(stored, dict) or "calibration" not in stored:
+            raise UserError(f"{path} is not a run's model of its groups.")
         check_format(path, stored.get("format"))
         stored |= {"probe": Probe(**stored["probe"]), "calibration": Calibration(**stored["calibration"])}
         return cls(**{field.name: stored[field.name] for field in fields(cls)})

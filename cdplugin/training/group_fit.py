@@ -22,6 +22,7 @@ Read = Callable[[np.ndarray], Parts]  # runs the selected model on some rows of 
 MOST_CLASSES, _MOST_GROUPS = 64, 128
 _MOST_ROWS, _N_AXES = 5000, 8
 _STRENGTHS = (1e-3, 1e-4, 1e-5)  # of the L2 penalty, for features with a length of 1
+_LARGEST_GRADIENT = 3e-5  # the calibration makes up for a head that has stopped a little short
 
 
 class Cells:
@@ -92,7 +93,7 @@ def _probe(
     """The head is prior-corrected with the roles swapped, so that it cannot read the attribute off the label."""
     is_sparse, (n_rows, width) = sparse.issparse(features), features.shape
     centre = np.zeros(width, np.float32) if is_sparse else features.mean(axis=0)
-    used = np.unique(features.nonzero()[1]) if is_sparse else np.arange(width)  # most words' buckets are empty
+    used = np.flatnonzero((features != 0).sum(axis=0) > 1) if is_sparse else np.arange(width)  # most words are rare
     centred = features[:, used] if is_sparse else features - centre
     size = float(np.linalg.norm(centred.data if is_sparse else centred)) / n_rows**0.5
     n_axes = min(_N_AXES, *centred.shape) if size else 0
@@ -110,7 +111,7 @@ def _probe(
 
     matrix = (centred / size).astype(float) if is_sparse else torch.from_numpy(centred / size)
     candidates = []
-    for fit in fit_path(matrix, loss_on(group), shape[1], _STRENGTHS):
+    for fit in fit_path(matrix, loss_on(group), shape[1], _STRENGTHS, largest_gradient=_LARGEST_GRADIENT):
         candidates.append(replace(probe, weight=probe.weight.copy(), bias=fit.bias.double().numpy()))
         candidates[-1].weight[used, : shape[1]] = fit.weight.numpy().T / size
     val_loss, nothing = loss_on(val_group), np.zeros((len(val_group), 0))

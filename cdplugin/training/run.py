@@ -77,7 +77,7 @@ class TrainingRun:
         self.refit_rows: np.ndarray | None = None
         self.visitor: Visitor | None = None
         self.base: BaseScores | None = None
-        self.reader: Callable[[], Read] | None = None  # of the selected model, where the host can load that again
+        self.reader: Callable[[TrainingRun], Read] | None = None  # of the selected model, if the host can load it
         self._tau: GrowingTau | None = None
         self._log, self._data, self._n_stages = RunLog(quiet=not processes.is_main), DataIdentity(), 0
 
@@ -194,7 +194,7 @@ class TrainingRun:
         has_model = config.is_dialled or (config.save_best and self.folder.model_file("best").exists())
         if not self.reader or cells.obstacle() or not has_model or config.is_stage or config.eval_epoch is not None:
             return Deployment()
-        deployment = deployment_of(self.scorer, cells, self.reader(), self.base)
+        deployment = deployment_of(self.scorer, cells, self.reader(self), self.base)
         if deployment.logits:
             self.folder.write_pred(deployment.logits, "best")
         return deployment

@@ -58,22 +58,30 @@ def assert_exports_agree(runs, tolerance):
     assert not expected
 
 
-@pytest.mark.slow
-def test_exports_give_a_runs_test_predictions_without_cdplugin(tiny_bert, tiny_resnet):
+@pytest.mark.parametrize(
+    "dial",
+    [pytest.param({}, marks=pytest.mark.slow), pytest.param({"max_cost": 0.05}, marks=pytest.mark.long)],
+    ids=str,
+)
+def test_exports_give_a_runs_test_predictions_without_cdplugin(dial, tiny_bert, tiny_resnet):
     texts, images, people = pd.DataFrame(support.pair_rows(120)), support.write_images(), support.feature_frame(200)
     bert, vit = support.save_tiny_encoder("bert", "bert"), save_tiny_vit("vit")
     tuned, frozen = {"n_epochs": 2, "lr": 3e-3}, {"freeze_featurizer": True, "weight_decay": 0.1}
     cropped = {"transform": "image_resize_and_center_crop", "resize_scale": 1.25, "target_resolution": [32, 32]}
 
     def on_texts(text, formats=BOTH, **flags):
-        run = fit(texts, text=text, label="rating", attribute="topic", max_token_length=10, **flags)
+        run = fit(texts, text=text, label="rating", attribute="topic", max_token_length=10, **dial, **flags)
         return run, texts[text].to_numpy().tolist(), formats
 
     def on_images(formats=BOTH, **flags):
-        return fit("images.csv", image="file", label="shape", attribute="place", **flags), images.file.tolist(), formats
+        return (
+            fit("images.csv", image="file", label="shape", attribute="place", **dial, **flags),
+            images.file.tolist(),
+            formats,
+        )
 
     def on_features(**flags):
-        run = fit(people, features="*", label="kind", attribute="site", **flags)
+        run = fit(people, features="*", label="kind", attribute="site", **dial, **flags)
         return run, json.loads(people.to_json(orient="records")), ["onnx"]
 
     runs = {
@@ -92,6 +100,18 @@ def test_exports_give_a_runs_test_predictions_without_cdplugin(tiny_bert, tiny_r
     }
     assert_exports_agree(runs, 1e-4)
     assert not [file for file in Path().glob("*-*/*.json") if os.getcwd() in file.read_text()]
+
+
+@pytest.mark.slow
+def test_exports_carry_the_dial(tiny_bert):
+    texts = pd.DataFrame(support.review_rows(200))
+    shared = {"text": "body", "label": "rating", "attribute": "topic", "max_cost": 0.0}
+    runs = {
+        "tuned": (fit(texts, model=tiny_bert, n_epochs=2, lr=3e-3, **shared), texts.body, BOTH),
+        "words": (fit(texts, model="bag_of_words", **shared), texts.body, ["onnx"]),
+    }
+    assert_exports_agree(runs, 1e-4)
+    assert "Its dial is at" in Path("words-onnx/README.md").read_text()
 
 
 def assert_new_encoders_agree(images, texts, how):

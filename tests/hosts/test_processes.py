@@ -20,6 +20,13 @@ def note():
     names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
     pathlib.Path(f"threads_{os.environ.get('RANK')}").write_text("".join(names))
 """
+# No model of ours has activations and reads text without dropout, whose draws differ between processes.
+DEEP_BAG = """
+from cdplugin.algorithms.prior_corrected import PriorCorrectedERM as Memorising
+from cdplugin.training import run
+
+run.is_deep = lambda model: True
+"""
 
 
 def documented(launcher):
@@ -34,8 +41,8 @@ def port():
         return probe.getsockname()[1]
 
 
-def launch(algorithm, *launchers):
-    flags = f"{FLAGS} --algorithm {algorithm}"
+def launch(algorithm, *launchers, more=""):
+    flags = f"{FLAGS} --algorithm {algorithm} {more}"
     write_csv(review_rows(301))
     one = train(flags, "one")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -60,6 +67,15 @@ def launch(algorithm, *launchers):
 def test_two_nodes_give_the_result_of_one_process(port):
     nodes = (f"--nnodes 2 --node_rank {n} --master_addr 127.0.0.1 --master_port {port}" for n in (0, 1))
     launch("groupDRO", *(documented("torchrun").replace("--nproc_per_node 4", node) for node in nodes))
+
+
+@pytest.mark.long
+def test_tau_grows_alike_in_two_processes_and_the_dial_is_the_same(port):
+    Path("deep.py").write_text(DEEP_BAG)
+    launcher = documented("torchrun").replace("4", f"2 --master_addr 127.0.0.1 --master_port {port}")
+    launch("deep.py:Memorising", launcher, more="--n_epochs 8 --max_cost 0.02")
+    one, two = ([epoch["tau"] for epoch in results(name)["history"]] for name in ("one", "two"))
+    assert one[-1] > 1.5 and one == pytest.approx(two, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from tests.support import ROOT
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "a43dcd7.json").read_text())
-CHANGED_DEFAULTS = ("prior", "calibrated")  # each has its step in CHANGELOG.md
+CHANGED_DEFAULTS = ("prior", "calibrated", "tau")  # each has its step in CHANGELOG.md
 
 
 @pytest.fixture(scope="module")

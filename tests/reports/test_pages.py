@@ -57,6 +57,20 @@ def test_a_board_sorts_within_each_budget_and_keeps_text_as_text(add_run, open_p
     assert page.locator(".plots img").first.evaluate("image => image.naturalWidth") > 0
 
 
+def test_a_runs_page_draws_its_dial_with_intervals(open_page):
+    support.write_csv(support.review_rows(600))
+    dial = support.train(f"{support.TABLE} --algorithm PriorCorrectedERM --max_cost 0.02")["dial"]
+    assert support.shell("cdplugin report logs") == 0
+    page = open_page("logs/leaderboard.html")
+    for split in ("validation", "test"):
+        assert page.get_by_alt_text(f"The dial on {split}").evaluate("image => image.naturalWidth") > 0
+    page.get_by_text("The dial of PriorCorrectedERM (prior=balanced, max_cost=0.02)").click()
+    (chosen,) = (point for point in dial["curves"]["test"] if point["t"] == dial["t"])
+    cells = page.locator("details tbody tr", has_text="(chosen)").inner_text()
+    assert "{:.3f} [{:.3f}, {:.3f}]".format(chosen["acc_wg"], *chosen["intervals"]["acc_wg"]) in cells
+    assert page.locator("details tbody tr").count() == 21 and not page.evaluate(CLIPPED)
+
+
 def test_the_three_pages_share_a_look_and_clip_nothing_at_any_width(add_run, real_run, open_page):
     for name in ("ERM", "PriorCorrectedERM", "a_folder/with_a_very_long_name/and_a_file_in_it.py:SomeMethod"):
         for seed in (0, 1):

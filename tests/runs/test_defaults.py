@@ -20,7 +20,7 @@ NUMBERS = "-d table --dataset_kwargs path=numbers.parquet features=height,shade 
 def test_the_prior_is_balanced_in_every_host(host):
     write_csv(review_rows(120))
     found = train_in(host, f"{TABLE} --algorithm PriorCorrectedERM --n_epochs 1")
-    assert found["config"]["algorithm_kwargs"] == {"prior": "balanced", "tau": 1.0, "estimator": "auto"}
+    assert found["config"]["algorithm_kwargs"] == {"prior": "balanced", "tau": "auto", "estimator": "auto"}
     assert "PriorCorrectedERM (prior=balanced)" in Path("logs/log.txt").read_text()
 
 

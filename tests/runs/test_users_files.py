@@ -115,7 +115,7 @@ def test_a_copy_under_the_name_of_an_epoch_that_the_run_never_saved_is_the_users
 def test_a_run_of_wilds_alone_can_be_evaluated_but_is_never_deleted(refused, shared_run):
     scores = shared_run(QUICK)["splits"]
     shutil.rmtree("logs/predictions")
-    for name in ("run.json", "results.json", "resume.pt"):
+    for name in ("run.json", "results.json", "resume.pt", "groups.pt"):
         Path("logs", name).unlink()
     before = snapshot()
     for flag in ("", "--overwrite"):

@@ -155,7 +155,7 @@ def test_a_later_change_of_a_default_reaches_only_a_new_folder(sweep, monkeypatc
     monkeypatch.setitem(PriorCorrectedERM.__init__.__kwdefaults__, "tau", 1.5)
     monkeypatch.setitem(registry.models.load("bag_of_words").defaults, "lr", 0.5)
     n_finished, printed = sweep("--algorithms PriorCorrectedERM ERM --seeds 0 1")
-    assert n_finished == 1 and "and keeps them: lr=0.01, tau=1.0." in printed and seeds_by_row() == [2, 2]
+    assert n_finished == 1 and "and keeps them: lr=0.01, tau=auto." in printed and seeds_by_row() == [2, 2]
     assert "prepared in an earlier way" not in printed
     assert {results(run)["config"]["lr"] for run in Path("runs/s").glob("table_*")} == {0.01}
     assert "keeps them" not in sweep("--algorithms PriorCorrectedERM --out new")[1]

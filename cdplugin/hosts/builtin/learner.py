@@ -79,7 +79,7 @@ class Learner:
         self.step = run.step_for(self.model, lambda: self.features(run.train.id[:1]).shape[1])
         n_steps, own_parameters = self.n_steps * config.n_epochs, self.step.own_parameters
         self.optimization = Optimization(self.model, config, n_steps, self.model.without_decay, own_parameters)
-        run.reader = self._reader
+        run.reader = partial(_reader, model=self.model, inputs=self.inputs)
         self._parallel = self.processes.parallel(self.model)
         if rank := self.processes.rank:  # dropout must differ between processes
             seed_torch(config.seed + 2**32 * rank + rank, device)
@@ -202,15 +202,6 @@ class Learner:
             if streams.get(name):  # the run may have begun on another device
                 module.set_rng_state(torch.tensor(streams[name], dtype=torch.uint8))
 
-    def _reader(self) -> Read:
-        """Leaves the model with its selected weights. It computes in single precision, as a loaded run does."""
-        model, inputs = self.model.eval(), self.inputs
-        if not self.run.base:
-            restore_model(model, model_weights(load_tensors(self.run.folder.model_file("best"))))
-        if isinstance(inputs, FeatureInputs) or isinstance(model.preprocess, Vectors):
-            return lambda rows: map(model.read_batch, map(inputs.batch, np.array_split(rows, len(rows) // 4096 + 1)))
-        return lambda rows: model.read(map(self.run.dataset.get_input, rows.tolist()))
-
     def _torch_streams(self) -> dict[str, Any]:
         gpu = self.processes.device.type
         return {"torch": torch} | ({} if gpu == "cpu" else {gpu: getattr(torch, gpu)})
@@ -242,3 +233,16 @@ def _model_and_inputs(run: TrainingRun, spec: ModelSpec) -> tuple[Classifier, In
         head.load_state_dict({name: values[rank] for name, values in head.state_dict().items()})
     model.preprocess.prime(chain(map(dataset.get_input, rows.tolist()), counterfactuals))
     return model, Inputs(dataset, model.preprocess)
+
+
+def _reader(run: TrainingRun, model: Classifier, inputs: Inputs) -> Read:
+    """Leaves the model with its selected weights. It computes in single precision, as a loaded run does.
+
+    It is no method, since the run outlives the process group, which a learner would keep from ending.
+    """
+    model.eval()
+    if not run.base:
+        restore_model(model, model_weights(load_tensors(run.folder.model_file("best"))))
+    if isinstance(inputs, FeatureInputs) or isinstance(model.preprocess, Vectors):
+        return lambda rows: map(model.read_batch, map(inputs.batch, np.array_split(rows, len(rows) // 4096 + 1)))
+    return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))

@@ -140,7 +140,7 @@ class CheckoutRun:
         self._tagged.follow(run)
         if find_input_kind(run.dataset):
             run.spec = self.models.spec_of(run.dataset, run.config)
-            run.reader = self._reader if run.is_ours or config.algorithm in _SAVE_A_PLAIN_MODEL else None
+            run.reader = _reader if run.is_ours or config.algorithm in _SAVE_A_PLAIN_MODEL else None
         return theirs
 
     def train(self, original: Original, **arguments: Any) -> None:
@@ -183,15 +183,6 @@ class CheckoutRun:
         original(**arguments | {"is_best": self.run.config.eval_epoch is None})
         if self._scored:
             self.run.results().write_evaluation(self._scored.logits, arguments["epoch"])
-
-    def _reader(self) -> Read:
-        """The selected model as a loaded run has it."""
-        run, weights = self.run, model_weights(load_tensors(self.run.folder.model_file("best")))
-        assert run.spec is not None
-        model = restored_model(run.spec, run.config.model_kwargs, weights, run.processes.device, run.folder.path)
-        restore_model(model, weights)
-        model.to(run.processes.device).eval()
-        return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))
 
     def _save_checkpoint(self) -> None:
         self.run.save_checkpoint({"algorithm_by_epoch": self._states})
@@ -268,6 +259,16 @@ class _FilePrefix(str):
         if name.endswith("_pred"):  # its suffix is added later
             return str(self.folder.file_named(f"{name}.csv").with_suffix(""))
         return str(self.folder.file_named(name))
+
+
+def _reader(run: TrainingRun) -> Read:
+    """The selected model as a loaded run has it."""
+    assert run.spec is not None
+    weights = model_weights(load_tensors(run.folder.model_file("best")))
+    model = restored_model(run.spec, run.config.model_kwargs, weights, run.processes.device, run.folder.path)
+    restore_model(model, weights)
+    model.to(run.processes.device).eval()
+    return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))
 
 
 def _check_models_to_load(folder: RunFolder) -> None:
