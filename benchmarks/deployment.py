@@ -11,8 +11,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import cdplugin
 
@@ -56,9 +59,7 @@ DATA: dict[str, Callable[[], pd.DataFrame]] = {one.__name__: cache(one) for one 
 def fitted(frame: pd.DataFrame, **options: Any) -> Any:
     inputs = {"text": "x", "model": "bag_of_words"} if isinstance(frame.x.iloc[0], str) else {"features": "x"}
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        run = cdplugin.fit(frame, label="y", attribute="z", split="split", log_dir=folder, **inputs | options)
-        run.predict(frame[:0], adapt=True)  # which loads its group model, before the folder goes
-    return run
+        return cdplugin.fit(frame, label="y", attribute="z", split="split", log_dir=folder, **inputs | options)
 
 
 def training_mix(frame: pd.DataFrame) -> pd.Series:
@@ -137,7 +138,7 @@ def foreign(given: argparse.Namespace) -> None:
 
 def simulation(given: argparse.Namespace) -> None:
     """Each group is a Gaussian, so there is no end of new rows. Each turn trains a run of its own."""
-    rng, found = np.random.default_rng(0), []
+    rng, found = np.random.default_rng(1), []
 
     def generated(mix: np.ndarray, n: int) -> pd.DataFrame:
         y, z = np.divmod(rng.choice(4, n, p=mix), 2)
@@ -161,26 +162,30 @@ def simulation(given: argparse.Namespace) -> None:
 def repair(given: argparse.Namespace) -> None:
     print("The test average under the training mix / the worst group")
 
-    def compare(title: str, frame: pd.DataFrame, base: Any, predict: Callable[[pd.DataFrame], Any]) -> None:
-        runs = {"repaired": fitted(frame, base=base), "max_cost=0.015": fitted(frame, base=base, max_cost=0.015)}
-        repaired = "; ".join(f"{name} {scores(frame, run.predict)}" for name, run in runs.items())
-        print(f"{title}: base {scores(frame, predict)}; {repaired}", flush=True)
+    def show(title: str, frame: pd.DataFrame, base: Any) -> None:
+        results, mix = fitted(frame, base=base).results, training_mix(frame)
+        figures = []
+        for test in (results["history"][0]["splits"]["test"], results["splits"]["test"]):
+            by_group = np.array([test["acc_by_group"][f"y:{y}_z:{z}"] for y, z in mix.index])
+            low, high = test.get("intervals", {}).get("acc_wg", (np.nan, np.nan))
+            figures.append(f"{by_group @ mix:.3f} / {by_group.min():.3f}")
+        print(f"{title}: base {figures[0]}; repaired {figures[1]} [{low:.3f}, {high:.3f}]", flush=True)
 
     train = birds().query("split == 'train'")
-    for model in (LogisticRegression(max_iter=1000), HistGradientBoostingClassifier(random_state=0)):
-        model.fit(np.stack(train.x), train.y)
-        compare(f"birds, {type(model).__name__}", birds(), model, lambda rows, m=model: m.predict(np.stack(rows.x)))
-
-    from transformers import pipeline
-
-    classify, frame = pipeline("text-classification", model=given.classifier, truncation=True, top_k=None), cebab()
-    known = dict(zip(frame.x, classify(list(frame.x)), strict=True))
-    compare(
-        f"CEBaB, {given.classifier}",
-        frame,
-        lambda texts: [known[text] for text in texts],
-        lambda rows: [known[text][0]["label"] for text in rows.x],
-    )
+    models = {
+        "logistic regression, penalty by cross-validation": make_pipeline(StandardScaler(), LogisticRegressionCV()),
+        "logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+        "logistic regression, unscaled": LogisticRegression(max_iter=1000),
+        "gradient boosting": HistGradientBoostingClassifier(random_state=0),
+    }
+    for name, model in models.items():
+        show(f"birds, {name}", birds(), model.fit(np.stack(train.x), train.y))
+    for name in ("reviews", "comments"):
+        train = DATA[name]().query("split == 'train'")
+        words = CountVectorizer(binary=True, max_features=2000, dtype=float)
+        model = make_pipeline(words, GradientBoostingClassifier(random_state=0)).fit(train.x, train.y)
+        show(f"{name}, gradient boosting", DATA[name](), model)
+    show(f"CEBaB, {given.classifier}", cebab(), given.classifier)
 
 
 def cebab() -> pd.DataFrame:

@@ -48,6 +48,7 @@ class Inputs:
     encoding: FeatureEncoding | None = None
     beside: Sequence[str] = ()  # further columns, which the base of a repair needs
     scores: Sequence[str] = ()  # those of them that hold its scores
+    keeps_cells: bool = False  # for a base that reads a table's cells as the user has them
 
     def cells(self, table: Table) -> Cells:
         """For each row, what `kind.load` turns into its input. Features are one matrix."""
@@ -103,7 +104,8 @@ class Examples:
         others = [*filled, *filter(None, [spec.pair]), *(name for names in patterns.values() for name in names)]
         optional = [*filter(None, [spec.masks]), *["*"] * every_column]  # masks may be a folder instead
         needed = [*inputs.columns, *inputs.beside] if inputs else []
-        as_read = Table.of_parts(parts, [*needed, *others], optional, spec.reading)
+        reading = replace(spec.reading, keeps_cells=bool(inputs and inputs.keeps_cells))
+        as_read = Table.of_parts(parts, [*needed, *others], optional, reading)
         columns = {option: as_read.expand(names) for option, names in patterns.items()}
         if spec.attribute_path:
             as_read, columns["attribute"] = _with_attributes_of(spec.attribute_path, spec, as_read)
@@ -116,10 +118,9 @@ class Examples:
         elif inputs and not (spec.score or spec.pred):  # beside given predictions, a text only tells copies
             texts = list(inputs.columns)
             _check_texts(inputs, table, [*label, *attributes])
-        filled += columns["base_score"]
         required = [] if spec.missing_attribute == "keep" else attributes
         if spec.missing == "drop":
-            table = table.complete([*filled, *required], texts, None)
+            table = table.complete([*filled, *required, *columns["base_score"]], texts, None)
         else:
             table = table.complete(filled, texts, _DROP)
             table.complete(required, remedy=f"{_DROP}. In training, missing_attribute=keep has it inferred")
@@ -250,7 +251,8 @@ class Chunk(NamedTuple):
 
 def chunks(spec: TableSpec, own: Inputs | None) -> Iterator[Chunk]:
     """Every row of every file. A run's `own` inputs, whose columns may be unknown, serve unless the spec names any."""
-    parts, reading = parts_of(spec.path, every_file=True), replace(spec.reading, as_written=True)
+    parts = parts_of(spec.path, every_file=True)
+    reading = replace(spec.reading, as_written=True, keeps_cells=bool(own and own.keeps_cells))
     if (inputs := _inputs(spec, parts[0], own)) is None:
         raise UserError(_NAME_THE_INPUT)
     option, n_columns = inputs.kind.option, 2 if inputs.kind is TEXT_PAIR else 1
@@ -315,7 +317,7 @@ def _column_names(option: str | None, part: Part, reading: Reading) -> list[str]
 
 
 def _inputs(spec: TableSpec, first: Part, own: Inputs | None) -> Inputs | None:
-    features, further = None if own else spec.features, (own.beside, own.scores) if own else ((), ())
+    features, further = None if own else spec.features, (own.beside, own.scores, own.keeps_cells) if own else ()
     if sum(map(bool, (spec.text, spec.image, features))) > 1:
         raise UserError(_ONE_KIND)
     if spec.image:

@@ -40,7 +40,7 @@ class Records:
             index = _index(header)
             return sum(not _find(wanted, index)[0] for wanted in required)
 
-        self._reading = reading = reading or Reading()
+        self.reading = reading = reading or Reading()
         if any("*" in wanted for wanted in (*required, *optional)):
             reading = replace(reading, finds_every_key=True)
         self.source = path if isinstance(path, Source) else open_source(existing_file(path), reading, lacking)
@@ -73,7 +73,7 @@ class Records:
         """Each batch of the source, with the cells of its wanted columns."""
         needed = [*self.columns.values(), *(position for _, position in self._twins)]
         never_found, first = dict.fromkeys(self._steps), None
-        for batch in self.source.batches(range(len(self.source.header)) if self._reading.as_written else needed):
+        for batch in self.source.batches(range(len(self.source.header)) if self.reading.as_written else needed):
             if not len(batch.numbers):
                 continue
             first = first or batch

@@ -18,6 +18,7 @@ from cdplugin.data.layouts import as_frame, class_names_of, is_by_split, is_tabl
 from cdplugin.data.spellings import cell_text
 
 IN_MEMORY = "<DataFrame>"  # what a run stores as the path of such data
+BY_POSITION = "base_score_column"  # how the names begin that a matrix of scores gets
 _INPUTS = ("text", "image", "features")
 _COLUMNS = (
     *(*_INPUTS, "label", "attribute", "split", "keep_together", "pair", "continuous", "contexts"),
@@ -170,9 +171,11 @@ def score_columns(given: Any) -> dict[str, np.ndarray]:
     """A base model's probabilities, by names that tell their classes where those are known."""
     if isinstance(given, pd.Series) and isinstance(given.name, str):
         return {given.name: one_column(given.name, given)}
-    names = given.columns if isinstance(given, pd.DataFrame) else getattr(given, "class_names", None)
+    is_named = isinstance(given, pd.DataFrame) and not isinstance(given.columns, pd.RangeIndex)
+    names = given.columns if is_named else getattr(given, "class_names", None)
     if names is None:
-        return named_columns("base_score", given)
+        matrix = as_array(given)
+        return named_columns(BY_POSITION if matrix.size > len(matrix) else "base_score", matrix)
     columns = as_array(given).T.reshape(len(names), -1)
     return {f"base_score_{name}": column for name, column in zip(names, columns, strict=True)}
 

@@ -25,6 +25,7 @@ from cdplugin.data.records import Records, Wanted
 from cdplugin.data.spellings import ALWAYS_MISSING, MISSING_AMONG_NUMBERS, cell_text, codes_of, tidy, value_key
 
 MAX_CLASSES = 10_000
+UNTYPED = "untyped"
 DATA_HAS_CHANGED = (
     "The data has changed since this run began. Restore the file, any images and --dataset_kwargs, or start again in "
     "another --log_dir."
@@ -64,6 +65,7 @@ class Table:
     # By column, the values that a stored run began with, or None for a continuous one.
     stored_values: Mapping[str, Sequence[str] | None] = field(default_factory=dict)
     is_questioned: bool = True  # whether cells that may be misread are refused
+    untouched: Mapping[str, pd.Series] = field(default_factory=dict)  # the same columns, if the reading keeps them
 
     @classmethod
     def read(cls, data: object, required: Sequence[Wanted], optional: Sequence[str] = (), **how: Any) -> "Table":
@@ -91,7 +93,8 @@ class Table:
         for batch, cells in records.batches():
             columns, n = {name: _column(one) for name, one in cells.items()}, len(batch.numbers)
             places = np.full(n, origin), pd.Index(batch.numbers).to_numpy(), np.arange(n)
-            yield batch, cls(columns, *places, records.matches, classes, types, source.separator)
+            kept = {name: _untouched(one) for name, one in cells.items()} if records.reading.keeps_cells else {}
+            yield batch, cls(columns, *places, records.matches, classes, types, source.separator, untouched=kept)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -127,6 +130,7 @@ class Table:
         return replace(
             self,
             columns={name: cells[is_kept] for name, cells in self.columns.items()},
+            untouched={name: cells[is_kept] for name, cells in self.untouched.items()},
             origins=self.origins[is_kept],
             row_numbers=self.row_numbers[is_kept],
             positions=self.positions[is_kept],
@@ -364,6 +368,13 @@ def _column(cells: Cells) -> pd.Series:
     return pd.Series(held, dtype=_TEXT) if set(map(type, held)) <= {str} else pd.Series(np.fromiter(held, object))
 
 
+def _untouched(cells: Cells) -> pd.Series:
+    """The cells of a format without types are named so."""
+    if isinstance(cells, pd.Series | pa.Array):
+        return (cells if isinstance(cells, pd.Series) else cells.to_pandas()).rename(None)
+    return pd.Series(np.fromiter(cells, object), dtype=object, name=UNTYPED)
+
+
 def _listed(cells: pd.Series | pd.Index) -> list[Any]:
     """Arrow's durations stay Python's, by whose spelling stored runs know them."""
     is_arrows = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "m"
@@ -401,6 +412,7 @@ def _joined(tables: Sequence[Table]) -> Table:
     return replace(
         first,
         columns={name: column(name) for name in first.names},
+        untouched={name: pd.concat([table.untouched[name] for table in tables]) for name in first.untouched},
         origins=np.concatenate([table.origins for table in tables]),
         row_numbers=np.concatenate([table.row_numbers for table in tables]),
         positions=np.arange(sum(map(len, tables))),

@@ -16,6 +16,7 @@ from cdplugin.data.examples import Examples
 from cdplugin.data.features import FeatureEncoding
 from cdplugin.data.spellings import code_of
 from cdplugin.data.splits import (
+    FORTY_FORTY_TWENTY,
     SEVENTY_TEN_TWENTY,
     TOLERATED_SHARE,
     first_alike,
@@ -44,7 +45,7 @@ class Preparation:
     tries_every_edit = True  # in a flipped split, where an editor lists several for one context
     drops_repeats = True  # from splits that the data gives
     tolerance = TOLERATED_SHARE
-    pattern: Sequence[str] = SEVENTY_TEN_TWENTY  # in which rows are dealt, where the data gives no splits
+    is_for_a_repair = False  # which validation fits. So that gets more rows, and none of a given training split
 
     def __init__(self, stored: Mapping[str, object] | None = None) -> None:
         self.facts: dict[str, Any] = dict(stored or {})
@@ -125,7 +126,7 @@ class Preparation:
             return stratified_splits(strata[among], rng, units[among], pattern, self.tolerance)
 
         if splits is None:
-            splits = deal(np.arange(len(table)), self.pattern)
+            splits = deal(np.arange(len(table)), FORTY_FORTY_TWENTY if self.is_for_a_repair else SEVENTY_TEN_TWENTY)
             if n_repeats := (copies != np.arange(len(table))).sum():
                 log.info("%d rows repeat an earlier input, and stay in its split (see allow_repeats).", n_repeats)
             if firsts and len(np.unique(splits)) < len(_TITLES):
@@ -140,6 +141,9 @@ class Preparation:
             if "test" not in splits and not spec.split:
                 splits[splits == "train"] = deal(splits == "train", _A_FIFTH)
                 log.warning("No file holds test rows, so a fifth of the training rows serve as those.")
+            if "val" not in splits and self.is_for_a_repair and "test" in splits:
+                splits[splits == "test"] = deal(splits == "test", ["val", "test"])
+                log.warning("No row is marked as validation, so half of the test rows fit the repair.")
             if "val" not in splits:
                 splits[splits == "train"] = deal(splits == "train", _AN_EIGHTH)
                 log.warning("No row is marked as validation, so an eighth of the training rows serve as it.")

@@ -102,7 +102,9 @@ class TableDataset(AttributeDataset):
     def as_written(self, rows: np.ndarray, further_columns: Sequence[str]) -> Table:
         """The cells of some rows, which must be in order. They are read again, since only a repair needs them."""
         wanted = [*self.spec_inputs.columns, *self.score_columns, *further_columns]
-        table = Table.of_parts(parts_in(self._spec), wanted, (), self._spec.reading).with_class_names()
+        table = Table.of_parts(
+            parts_in(self._spec), wanted, (), replace(self._spec.reading, keeps_cells=True)
+        ).with_class_names()
         return table.only(np.isin(table.positions, self._positions[rows]))
 
 

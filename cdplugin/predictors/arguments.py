@@ -20,7 +20,7 @@ from cdplugin.data.records import Records
 from cdplugin.data.spec import as_array, order_conflict, score_columns, vector_column
 from cdplugin.data.spellings import cell_text
 from cdplugin.data.tables import Table
-from cdplugin.predictors.classes import class_named
+from cdplugin.predictors.classes import classes_of_scores
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,14 @@ def table_for(given: Any, base_score: Any, inputs: Inputs, scored: Sequence[str]
         if conflict := order_conflict({"inputs": given, "base_score": base_score}):
             raise UserError(conflict)
         columns = score_columns(base_score)
-        by_class = {class_named(name, classes): column for name, column in columns.items()}
+        by_class = dict(zip(classes_of_scores(list(columns), classes), columns.values(), strict=True))
         if by_class.keys() >= set(scored):
             columns = {name: by_class[one] for name, one in zip(inputs.scores, scored, strict=True)}
-        elif len(columns) == len(scored) == 1 and None in by_class:
+        elif list(by_class) == [None] and len(columns) == 1 and list(scored) == [classes[-1]]:  # as `fit` reads it
             columns = {inputs.scores[0]: by_class[None]}
         else:
-            raise UserError(f"base_score must hold the probability of {listing(scored)}, as it did for the repair.")
+            names = listing([f"p_{name}" for name in scored], 3)
+            raise UserError(f"It is ambiguous which class base_score is about. Pass a DataFrame with {names}.")
         return Table.read(pd.DataFrame(columns), inputs.scores)
     if not is_table(given):
         rows = as_array(given)
@@ -58,7 +59,9 @@ def table_for(given: Any, base_score: Any, inputs: Inputs, scored: Sequence[str]
         else:
             remedy = "Pass a DataFrame that has them" + (", or pass base_score." if inputs.scores else ".")
             raise UserError(f"This repair needs the column(s) {listing(inputs.beside)} too. {remedy}")
-    return Table.read(given, [*(inputs.columns if inputs.encoding else ()), *inputs.beside]).with_class_names()
+    return Table.read(
+        given, [*(inputs.columns if inputs.encoding else ()), *inputs.beside], keeps_cells=True
+    ).with_class_names()
 
 
 def _feature_table(matrix: np.ndarray, encoding: FeatureEncoding) -> pd.DataFrame:

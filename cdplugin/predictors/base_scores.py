@@ -19,7 +19,7 @@ from cdplugin.datasets.inferred import as_given
 from cdplugin.datasets.interface import Dataset, Splits, input_kind
 from cdplugin.datasets.table import TableDataset
 from cdplugin.predictors.base import Predictor
-from cdplugin.predictors.classes import class_named, of_lone_score
+from cdplugin.predictors.classes import classes_of_scores, of_lone_score
 from cdplugin.predictors.kinds import predictor_for
 from cdplugin.predictors.repair import Base, OfColumns
 from cdplugin.predictors.run import Run
@@ -27,7 +27,7 @@ from cdplugin.runs.config import RunConfig
 from cdplugin.runs.record import Repair
 from cdplugin.training.deployment import BaseScores, ScoreBase
 
-_LOWEST_FLOOR = 1e-8
+_LOWEST_FLOOR = 1e-16  # about the least that 1 - p can be
 _FEWEST_TO_JUDGE, _FAR_FROM_CHANCE = 50, 3.0
 _HARDLY_ANY_ERRORS, _FEW_ERRORS = 0.005, 0.02  # the second counts where its own probabilities foretell far more
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def _classes_of(columns: Sequence[str], table: Table, labels: Column) -> list[st
         except UserError as error:
             if "--positive" not in str(error):
                 raise
-    elif sorted(found := [class_named(name, labels.values) or "" for name in columns]) == sorted(labels.values):
+    elif sorted(found := [name or "" for name in classes_of_scores(columns, labels.values)]) == sorted(labels.values):
         return found
     wanted = listing([f"p_{name}" for name in labels.values], 3)
     raise UserError(
@@ -57,7 +57,9 @@ def scorer_of(config: RunConfig, model: object = None) -> ScoreBase | None:
         rows, source = np.unique(np.concatenate(list(held_out.values()))), unflipped(as_given(dataset))
         labels, given = dataset.rows.label.take(rows), config.base if model is None else model
         inputs = source.spec_inputs if isinstance(source, TableDataset) else Inputs(input_kind(dataset), [])
-        facts = Repair(name=config.repaired or "", kind="scores", columns=[], classes=[], identity=None, floor=0.0)
+        facts = Repair(
+            name=config.repaired or "", kind="scores", columns=[], classes=[], numbers=[], identity=None, floor=0.0
+        )
         facts["kind"] = "scores" if given is None else "code"
         if inputs.kind is FEATURES and not isinstance(source, TableDataset):
             raise UserError("A base model of features reads the columns of a table. Use -d table.")
@@ -67,16 +69,19 @@ def scorer_of(config: RunConfig, model: object = None) -> ScoreBase | None:
             name = os.path.abspath(predictor.name) if Path(predictor.name).is_dir() else predictor.name
             facts |= {"kind": "folder", "name": name, "identity": identity}
         facts["columns"] = list(_columns_read(predictor, inputs))
-        if base.reads_table or facts["columns"]:
+        if base.reads_table:
             if not isinstance(source, TableDataset) or rows.max() >= len(source):
                 raise UserError(
                     "The base's scores come from the table's columns, which an edit lacks. Drop the editor."
                 )
             table = source.as_written(rows, facts["columns"])
+            facts["numbers"] = [name for name in table.untouched if table.spells_numbers(name)]
             if predictor is None:
                 facts["columns"] = source.score_columns
                 facts["classes"] = _classes_of(source.score_columns, table, labels)
         found = base.probabilities_of(map(dataset.get_input, rows.tolist()), table, labels)
+        if np.isin(found, (0, 1)).all():
+            raise UserError(f"{facts['name']} gives no probability but 0 and 1, and a repair needs those between.")
         # A forest's or a rounded 0 stands for less than its smallest other score, and not for certainty.
         of_val = found[np.isin(rows, held_out["val"])]
         facts["floor"] = max(float(of_val[of_val > 0].min(initial=0.5)) / 2, _LOWEST_FLOOR)
@@ -95,14 +100,14 @@ def scorer_of(config: RunConfig, model: object = None) -> ScoreBase | None:
 
 
 def _columns_read(predictor: Predictor | None, inputs: Inputs) -> Sequence[str]:
-    """Beside the run's own."""
+    """Beside the run's own features."""
     if isinstance(predictor, OfColumns):
         theirs: Sequence[str] = predictor.own_columns
     elif predictor and predictor.inputs:
         theirs = [*(predictor.inputs.columns if inputs.kind is FEATURES else ()), *predictor.inputs.beside]
     else:
         theirs = []
-    return [name for name in theirs if name not in inputs.columns]
+    return [name for name in theirs if inputs.kind is not FEATURES or name not in inputs.columns]
 
 
 def _signs_of_having_seen(

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError, listing
+from cdplugin.core.labels import class_type
 from cdplugin.core.rows import Column
 from cdplugin.data.recoding import LabelMap, is_at_least
+from cdplugin.data.spec import BY_POSITION
 from cdplugin.data.spellings import check_spellings, class_name, code_of, may_be_different_codes, tidy, value_key
 from cdplugin.predictors.base import Predictor, are_distributions
 
@@ -163,7 +165,8 @@ def _mismatch(source: str, names: Sequence[str], labels: Sequence[str]) -> UserE
     example = ",".join(f"{label}:NAME" for label in labels[:5]) + (",..." if len(labels) > 5 else "")
     return UserError(
         f"{source} predicts {listing(names, 5)}, but the labels are {listing(labels, 5)}. Spell them alike, or give "
-        f"the labels those names, as in --label_map {example}. A column of probabilities is given as --score."
+        f"the labels those names, as in --label_map {example}. A column of probabilities is given as --score, and "
+        "a function may return a dict from each class to its probability."
     )
 
 
@@ -247,6 +250,14 @@ def _whose_score(column: str, classes: Sequence[str], positive: str | None) -> t
             "Say which with --positive."
         )
     return _positive_code(classes, None), False
+
+
+def classes_of_scores(columns: Sequence[str], classes: Sequence[str]) -> list[str | None]:
+    """The class of each column of a base's scores. A bare matrix has scikit-learn's order, if a run's is that."""
+    if not all(name.startswith(BY_POSITION) for name in columns):
+        return [class_named(name, classes) for name in columns]
+    is_in_order = class_type(classes) != "text" or list(classes) == sorted(classes)
+    return list(classes) if is_in_order and len(columns) == len(classes) else [None] * len(columns)
 
 
 def class_named(column: str, classes: Sequence[str]) -> str | None:

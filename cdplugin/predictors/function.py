@@ -19,13 +19,16 @@ from cdplugin.predictors.huggingface import classes_in
 _INPUTS_A_CALL = 64
 _PIPELINES = ("text-classification", "sentiment-analysis", "image-classification")
 _RULE = (
-    "It is given a list of inputs. For each it must return a label, a probability, a row of probabilities, a dict "
+    "For each it must return a label, a probability, a row of probabilities, a dict "
     "with label and score, a list of such dicts, or a dict from each class to its probability."
 )
 
 
 class Function(Predictor):
     """A function, an object with `predict`, or the module:name of either. Its answers take any usual form."""
+
+    argument = "a list of inputs"
+    is_a_base = False  # of a repair. Its numbers are then probabilities, even where a few happen to be whole
 
     def __init__(self, given: Any) -> None:
         if isinstance(given, str | Path):
@@ -54,22 +57,25 @@ class Function(Predictor):
             rows += self._outputs(self._predict_proba, chunk) if self._predict_proba else []
         return Answers(self._labels(outputs), self._of_rows(rows)) if rows else self._read(outputs)
 
+    def _argument(self, inputs: list[Any]) -> Any:
+        return inputs
+
     def _outputs(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
         try:
-            outputs = list(map(_plain, function(inputs)))
+            outputs = list(map(_plain, function(self._argument(inputs))))
         except UserError:
             raise
         except Exception as error:  # the user's own code
             frames = traceback.extract_tb(error.__traceback__)[1:]  # the first is the call above
             where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-            raise self._refusal(f"it failed ({type(error).__name__}: {error}){where}") from None
+            raise self._refusal(f"it failed ({type(error).__name__}: {str(error)[:300]}){where}") from None
         if len(outputs) != len(inputs):
             raise self._refusal(f"it gave {len(outputs)} answers for {len(inputs)} inputs")
         return outputs
 
     def _read(self, outputs: list[Any]) -> Answers:
         forms = set(map(_form_of, outputs))
-        if forms == {"number"} and not all(float(output).is_integer() for output in outputs):
+        if forms == {"number"} and (self.is_a_base or not all(float(output).is_integer() for output in outputs)):
             return Answers(scores=pd.Series(self._probabilities(outputs), name=""))
         if forms <= {"name", "number"}:
             return Answers(self._labels(outputs))
@@ -132,7 +138,7 @@ class Function(Predictor):
         return Answers(labels, None if scores.isna().any(axis=None) else scores)
 
     def _refusal(self, cause: str) -> UserError:
-        return UserError(f"{self.name} cannot be scored: {cause}. {_RULE}")
+        return UserError(f"{self.name} cannot be scored: {cause}. It is given {self.argument}. {_RULE}")
 
 
 def _plain(value: Any) -> Any:

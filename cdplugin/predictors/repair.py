@@ -12,14 +12,14 @@ from cdplugin.core.rows import Column
 from cdplugin.data.examples import Inputs
 from cdplugin.data.features import values_in
 from cdplugin.data.kinds import FEATURES
-from cdplugin.data.spellings import folded
-from cdplugin.data.tables import Table
+from cdplugin.data.tables import UNTYPED, Table
 from cdplugin.predictors.base import Answers, Predictor, are_distributions
 from cdplugin.predictors.classes import matched_answers
 from cdplugin.predictors.function import Function
 from cdplugin.predictors.run import Run
 from cdplugin.runs.record import Repair
 
+_EMPTY = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "<NA>", "#N/A")
 Opener = Callable[[Any], Predictor]  # from what a user gives as a model
 
 
@@ -32,7 +32,10 @@ class Base:
         self.facts, self._inputs, self._label_map = facts, inputs, label_map
         self._labels = Column.without_rows("y", classes)
         self.predictor = None if facts["kind"] == "scores" else _predictor(model, inputs, opener)
-        self.reads_table = self.predictor is None or inputs.kind is FEATURES or bool(facts["columns"])
+
+    @property
+    def reads_table(self) -> bool:
+        return self.predictor is None or self._inputs.kind is FEATURES or bool(self.facts["columns"])
 
     @classmethod
     def of_run(cls, run: Run, given: object, opener: Opener) -> "Base":
@@ -57,26 +60,29 @@ class Base:
     def probabilities_of(self, inputs: Iterable[Any], table: Table | None, labels: Column | None = None) -> np.ndarray:
         """`table` has the inputs' rows, if `reads_table`. `labels` let a score that is turned round be found."""
         classes, predictor = self._labels.values, self.predictor
-        if predictor is None or self._inputs.kind is FEATURES:
+        if predictor is None:
             assert table is not None
-            if predictor is None:
-                return _scores_in(table, self.facts, classes)
-            if isinstance(predictor, OfColumns):
-                inputs = predictor.rows_of(table, self._inputs)
-            else:
-                inputs = predictor.inputs.cells(table) if predictor.inputs else ()
-        assert predictor is not None
+            return _scores_in(table, self.facts, classes)
+        if table is not None and isinstance(predictor, OfColumns):
+            inputs = predictor.rows_of(table, self._inputs, self.facts["numbers"])
+        elif table is not None and predictor.inputs and predictor.inputs.kind is FEATURES:
+            inputs = predictor.inputs.cells(table)
         found = matched_answers(predictor.for_rows(lambda: table), inputs, labels or self._labels, self._label_map)
-        if found.logits is None or found.probabilities is None:
+        scores = found.probabilities
+        if scores is not None and scores.shape[1] == 2:  # it may have named only the class that won in all these rows
+            scores = np.where(np.isnan(scores), 1 - scores[:, ::-1], scores)
+        if scores is None or not are_distributions(scores):
             raise UserError(
                 f"{predictor.name} gives no probability for each class, and a repair is made from those. Give a model "
                 "with predict_proba, or a function that returns them."
             )
-        return found.probabilities[:, : len(classes)]
+        return scores[:, : len(classes)]
 
 
 class OfColumns(Function):
-    """A model of features is given them as they are in the table, and not as a run scales them."""
+    """A model of a table's columns is given them as the user has them, and not as a run tidies and scales them."""
+
+    argument = "a matrix, or a DataFrame if it names its columns or some hold words"
 
     def __init__(self, given: Any) -> None:
         super().__init__(given)
@@ -85,37 +91,39 @@ class OfColumns(Function):
     def expect(self, kind: object) -> None:
         pass
 
-    def rows_of(self, table: Table, inputs: Inputs) -> range:
-        """What to ask about. It gets a matrix of numbers, unless it names its columns or some hold words."""
-        assert inputs.encoding is not None
-        known = {folded(column["name"]): column for column in inputs.encoding.columns}
-        cells: dict[str, Any] = {}
+    def rows_of(self, table: Table, inputs: Inputs, numbers: Sequence[str]) -> range:
+        """What to ask about. `numbers` are further columns whose texts are read as such."""
+        encoded = inputs.encoding.columns if inputs.encoding else ()
+        numeric = {column["name"]: column for column in encoded if column["kind"] in ("number", "vector")}
+        if not self.own_columns and len(numeric) == len(encoded):
+            self._rows: Any = np.hstack([values_in(table, column) for column in encoded])
+            return range(len(table))
+        cells = {}
         for name in self.own_columns or inputs.columns:
-            column = known.get(folded(name))
-            if column and column["kind"] in ("number", "vector"):
-                cells[name] = values_in(table, column)
-            elif not column and table.spells_numbers(name):
-                cells[name] = table.numbers_or_nan(name)
-            else:
-                own = table.columns[column["name"] if column else name]
-                cells[name] = np.where(table.is_missing(own.name or name), np.nan, own.to_numpy(object))
-        if not self.own_columns and all(one.dtype != object for one in cells.values()):
-            self._rows: Any = np.column_stack(list(cells.values()))
-        else:
-            columns = {name: list(one) if one.size > len(one) else one.ravel() for name, one in cells.items()}
-            self._rows = pd.DataFrame(columns).infer_objects().iloc
+            own = table.untouched[name].reset_index(drop=True)
+            if own.name != UNTYPED:
+                cells[name] = own
+            elif name in numeric:
+                values = values_in(table, numeric[name])
+                cells[name] = pd.Series(values[:, 0] if numeric[name]["kind"] == "number" else list(values))
+            else:  # as pandas reads a file
+                cells[name] = pd.Series(table.numbers_or_nan(name)) if name in numbers else own.mask(own.isin(_EMPTY))
+        self._rows = pd.DataFrame(cells).iloc
         return range(len(table))
 
     def answers(self, inputs: Iterable[Any]) -> Answers:
         return self.ask(iter(inputs))
 
-    def _outputs(self, function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
-        return super()._outputs(lambda rows: function(self._rows[rows]), inputs)
+    def _argument(self, inputs: list[Any]) -> Any:
+        return self._rows[inputs]
 
 
 def _predictor(model: object, inputs: Inputs, opener: Opener) -> Predictor:
-    is_of_columns = inputs.kind is FEATURES and not isinstance(model, Predictor) and not Run.takes(model)
-    predictor = OfColumns(model) if is_of_columns and Function.takes(model) else opener(model)
+    predictor = opener(model)
+    if isinstance(predictor, Function):
+        if inputs.kind is FEATURES or hasattr(predictor.owner, "feature_names_in_"):
+            predictor = OfColumns(model)
+        predictor.is_a_base = True
     predictor.expect(inputs.kind)
     return predictor
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -26,7 +27,7 @@ from cdplugin.data.examples import Examples, Inputs
 from cdplugin.data.features import FeatureEncoding
 from cdplugin.data.kinds import FEATURES, KINDS
 from cdplugin.data.layouts import parts_of
-from cdplugin.data.spec import one_column, order_conflict
+from cdplugin.data.spec import IN_MEMORY, one_column, order_conflict
 from cdplugin.data.spellings import code_of
 from cdplugin.data.stored import GROUPS, MANIFEST, PREDICTIONS, RESULTS, SCHEMA, SETTINGS, read_versioned_json
 from cdplugin.data.tables import Table
@@ -79,7 +80,8 @@ class Probabilities(np.ndarray):
 class BaseOfARepair(Protocol):
     """It is asked about inputs, or if it `reads_table`, about the rows that they come from."""
 
-    reads_table: bool
+    @property
+    def reads_table(self) -> bool: ...
 
     def logits_of(self, inputs: Iterable[Any], table: Table | None) -> np.ndarray: ...
 
@@ -127,7 +129,10 @@ class Run(Predictor):
         self._mix = dialled_mix(self.groups.train_mix, record.dial["t"]) if record.dial else None
         if repair := record.repair:
             scores = repair["columns"] if repair["kind"] == "scores" else ()
-            self.inputs = replace(self.inputs, beside=repair["columns"], scores=scores)
+            self.inputs = replace(self.inputs, beside=repair["columns"], scores=scores, keeps_cells=not scores)
+
+        with suppress(UserError):  # now, since the folder may change. Whoever needs it hears why it cannot be had
+            _ = self.groups
 
     @cached_property
     def groups(self) -> GroupModel:
@@ -217,7 +222,8 @@ class Run(Predictor):
         groups, (run, ready) = self.groups, self._ready_for(inputs, base_score)
         shares = groups.train_mix if mix is None else given_mix(groups, mix)
         logs = log_posterior(groups.flat_logits(run.readings_of(ready)), shares)
-        return pd.DataFrame(np.exp(logs).reshape(-1, shares.size), columns=groups.keys)
+        index = inputs.index if isinstance(inputs, pd.DataFrame | pd.Series) else None
+        return pd.DataFrame(np.exp(logs).reshape(-1, shares.size), index, groups.keys)
 
     def estimate(self, inputs: Any, *, base_score: Any = None) -> Estimate:
         """The `mix` of groups among inputs without labels, and the `acc_avg` and `acc_wg` to expect of `predict`."""
@@ -294,7 +300,7 @@ class Run(Predictor):
         if rows and (table is None or len(table) != len(readings)):
             raise UserError(
                 f"{self.name} needs its base's score of every input, and has {len(table or ()):,} for "
-                f"{len(readings):,}. An edited input has none: to test for flips, repair the model itself, with --base."
+                f"{len(readings):,}. Give one for each row. An edited input has none, so there is no flip test."
             )
         readings[:, : len(self.classes)] = base.logits_of(inputs, table)
         return readings
@@ -335,6 +341,6 @@ class Run(Predictor):
         return bool(held_out) and not np.isin(ids, np.concatenate(held_out)).all()
 
     def _was_trained_on(self, data: object) -> bool:
-        if self.config.dataset != "table" or not isinstance(data, str):
+        if self.config.dataset != "table" or not isinstance(data, str) or data == IN_MEMORY:
             return False
         return Path(str(self.config.dataset_kwargs["path"])).resolve() == Path(data).resolve()

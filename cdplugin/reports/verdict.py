@@ -169,12 +169,13 @@ def _on_the_groups(board: Board) -> Iterator[str]:
 
 
 def _on_the_comparison(board: Board) -> Iterator[str]:
-    by_sgd = [method for method in board.methods if not method.first.record.l2]
-    if len(by_sgd) < len(board.methods):
+    trained = [method for method in board.methods if not method.first.record.repair]
+    by_sgd = [method for method in trained if not method.first.record.l2]
+    if len(by_sgd) < len(trained):
         but = f", except for {listing([method.name for method in by_sgd])}, trained by SGD" if by_sgd else ""
         yield f"The heads are fitted exactly{but}. Their seeds differ only where rows or labels are drawn."
     for flag in _EFFORT:
-        methods = [m for m in board.methods if flag not in SGD_FLAGS or m.first.config.solver != "exact"]
+        methods = [m for m in trained if flag not in SGD_FLAGS or m.first.config.solver != "exact"]
         values = {method.name: str(method.first.config.as_stored().get(flag)) for method in methods}
         if len({*values.values()}) > 1 and not all(flag in method.chosen for method in methods):
             parts = (f"{value} for {listing(names, 4)}" for value, names in grouped(values, values.__getitem__).items())

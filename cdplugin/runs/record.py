@@ -98,6 +98,7 @@ class Repair(TypedDict):
     kind: Literal["scores", "folder", "code"]
     columns: list[str]
     classes: list[str]  # of the columns of scores
+    numbers: list[str]  # the columns that it is given as numbers, where a file has them as text
     identity: str | None
     floor: float  # a smaller probability counts as this one
 

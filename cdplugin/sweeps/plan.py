@@ -60,7 +60,10 @@ class Plan:
         for values in product(*grid.values()):
             asked = self._for_its_solver(search.with_settings({}, dict(zip(grid, values, strict=True))), ranges)
             flags = self._kept.applied_to(asked)
-            if config_of(flags).solver == "exact":  # the ranges depend on it, and a printed command shows it
+            if (config := config_of(flags)).repaired:  # which has no settings to search
+                yield [flags]
+                continue
+            if config.solver == "exact":  # the ranges depend on it, and a printed command shows it
                 flags["solver"] = "exact"
             yield [flags] if n_draws is None else self._draws(flags, asked, ranges, n_draws)
 

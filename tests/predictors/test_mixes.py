@@ -41,10 +41,10 @@ def run(tmp_path_factory):
 
 @pytest.mark.parametrize("shares", [USUAL, [1, 2, 3, 4]])
 def test_the_probability_of_each_group_is_that_of_bayes_rule(run, shares):
-    new = rows(FLAT, 300, seed=1)
+    new = rows(FLAT, 300, seed=1)[::-1]
     logs = [norm.logpdf(new.a, a, 10) + norm.logpdf(new.b, b) for a in (160, 180) for b in (-3, 3)]
     found = run.predict_groups(new, mix=None if shares is USUAL else dict(zip(KEYS, shares, strict=True)))
-    assert list(found) == KEYS
+    assert list(found) == KEYS and found.index.equals(new.index)
     assert np.abs(found.to_numpy() - softmax(np.transpose(logs) + np.log(shares), axis=1)).mean() < 0.02
 
 

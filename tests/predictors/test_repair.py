@@ -9,12 +9,14 @@ from scipy.special import expit, softmax
 from scipy.stats import norm
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.svm import SVC
 
 from cdplugin import UserError, audit, fit, load_run, scan
+from cdplugin.predictors.files import predict_file
 from tests import support
 from tests.predictors.deployed import COLUMNS, FLAGS, FLAT, REVERSED, by_group, rows
 from tests.support import shell, train
@@ -68,6 +70,7 @@ def test_scores_in_every_form_give_one_repair():
     forms = [
         lambda p: p.to_numpy(),
         lambda p: (1 - p).rename("p_bad"),
+        lambda p: np.column_stack([1 - p, p]),
         lambda p: pd.DataFrame({"good": p, "bad": 1 - p}),
     ]
     for form in forms:
@@ -162,7 +165,7 @@ def test_a_base_that_has_seen_the_validation_rows_is_found_out(seen, warns):
         ({"base_score": "c2"}, "not a probability"),
         ({"base_score": "turned"}, "ambiguous"),
         ({"base_score": "p_good,turned"}, "ambiguous"),
-        ({"base_score": "gap"}, "empty"),
+        ({"base_score": "gap"}, "not a number"),
         ({"base_score": "p_good", "base": len}, "Drop one"),
         ({"base_score": "p_good", "n_epochs": 3}, "--n_epochs does nothing"),
         ({"base_score": "p_good", "algorithm": "JTT"}, "--algorithm does nothing"),
@@ -171,7 +174,84 @@ def test_a_base_that_has_seen_the_validation_rows_is_found_out(seen, warns):
 )
 def test_bad_input_is_refused_before_anything_is_written(options, cause):
     frame = scored(rows(n=500))
-    frame = frame.assign(turned=1 - frame.p_good, gap=frame.p_good.mask(frame.index == 7), c2=frame.a)
+    frame = frame.assign(turned=1 - frame.p_good, gap=frame.p_good.mask(frame.index % 7 == 0), c2=frame.a)
     with pytest.raises(UserError, match=cause):
         fit(frame, log_dir="logs", **COLUMNS, **options)
     assert not Path("logs/run.json").exists()
+
+
+CELLS = {
+    "codes": lambda is_in: pd.Categorical(5 + is_in),
+    "spaces": lambda is_in: np.where(is_in, " in", " out"),
+    "empty": lambda is_in: np.where(is_in, "", "out"),
+    "digits": lambda is_in: np.where(is_in, "0", "1"),
+    "gaps": lambda is_in: pd.Series(np.where(is_in, None, "out"), dtype=object),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"), [*((kind, None) for kind in CELLS), ("codes", "parquet"), ("spaces", "csv"), ("empty", "csv")]
+)
+def test_a_base_is_given_the_cells_that_it_was_trained_on(kind, file):
+    old, frame = (one.assign(k=CELLS[kind](one.place == "in")) for one in (OLD, rows(n=1000)))
+    if file:
+        for name, one in (("old", old), ("rows", frame)):
+            getattr(one, f"to_{file}")(f"{name}.{file}", index=False)
+        old, frame = (getattr(pd, f"read_{file}")(f"{name}.{file}") for name in ("old", "rows"))
+    steps = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["k"]), ("passthrough", ["a"]))
+    model = make_pipeline(steps, LogisticRegression(max_iter=1000)).fit(old[["k", "a"]], old.y)
+    run = fit(f"rows.{file}" if file else frame, base=model, **COLUMNS | {"features": "a,k"})
+    ids, saved = support.saved_probabilities(run.log_dir)
+    test = frame.iloc[ids]
+    assert run.results["history"][0]["splits"]["test"]["acc_avg"] == model.score(test[["k", "a"]], test.y)
+    np.testing.assert_allclose([run.predict_proba(test[i : i + 1])[0] for i in range(6)], saved[:6], atol=1e-5)
+    if file:
+        assert predict_file(run, Path(f"rows.{file}"), Path("scored.csv"), overwrite=False) == 1000
+        np.testing.assert_allclose(pd.read_csv("scored.csv").p_good[ids], saved[:, 1], atol=1e-5)
+
+
+def test_a_pipeline_of_texts_that_names_its_columns():
+    frame = pd.DataFrame(support.review_rows(900))
+    steps = make_column_transformer((TfidfVectorizer(), "body"))
+    model = make_pipeline(steps, LogisticRegression()).fit(frame[["body"]][:300], frame.rating[:300])
+    run = fit(frame[300:], text="body", label="rating", attribute="topic", base=model)
+    ids, saved = support.saved_probabilities(run.log_dir)
+    np.testing.assert_allclose(run.predict_proba(frame[300:].iloc[ids]), saved, atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [float, lambda p: {"label": ["bad", "good"][int(p > 0.5)], "score": max(p, 1 - p)}])
+def test_a_function_is_read_alike_for_one_row_and_for_many(form):
+    run = fit(rows(n=600), base=lambda x: list(map(form, expit(x[:, 0] / 5 - 34 + x[:, 1]).round(1))), **COLUMNS)
+    np.testing.assert_allclose(
+        [run.predict_proba(NEW[i : i + 1])[0] for i in range(9)], run.predict_proba(NEW[:9]), atol=1e-5
+    )
+
+
+def test_a_bare_matrix_is_in_the_order_of_the_classes_whatever_their_names():
+    frame, new = (scored(one, "p_2").assign(y=1 + (one.y == "good")) for one in (rows(n=600), NEW[:50]))
+    run = fit(frame.assign(p_1=1 - frame.p_2), base_score="p_1", **COLUMNS)
+    assert run.predict(new, base_score=np.column_stack([1 - new.p_2, new.p_2])) == run.predict(
+        new.assign(p_1=1 - new.p_2)
+    )
+    with pytest.raises(UserError, match="ambiguous"):
+        run.predict(new, base_score=new.p_2.to_numpy())
+
+
+def test_given_training_rows_never_fit_the_repair_and_need_no_score():
+    frame = scored(rows(n=1000)).assign(split=np.resize(["train", "test"], 1000))
+    frame.loc[::2, "p_good"] = np.nan
+    run = fit(frame, base_score="p_good", split="split", **COLUMNS)
+    assert run.results["data"]["rows"] == {"train": 500, "val": 250, "test": 250}
+
+
+@pytest.mark.slow
+def test_a_run_on_other_rows_in_memory_is_not_suspected_and_a_sweep_can_repair_it():
+    base = fit(OLD, algorithm="ERM", log_dir="erm", **COLUMNS)
+    assert SEEN not in " ".join(fit(rows(), base=base, **COLUMNS).results["warnings"])
+    rows(n=600).to_csv("rows.csv", index=False)
+    Path("s.toml").write_text(
+        'seeds = [0]\nsearch = 2\nalgorithms = ["ERM", { name = "PriorCorrectedERM", base = "erm" }]\n[[datasets]]\n'
+        'name = "table"\ndataset_kwargs = { path = "rows.csv", features = "a,b,c", label = "y", attribute = "place" }'
+    )
+    assert shell("cdplugin sweep s.toml") == 0
+    assert set(pd.read_csv("runs/s/leaderboard.csv").method) == {"ERM", "Repair (of erm)"}

@@ -39,6 +39,7 @@ class Reading:
     encoding: str | None = None
     has_header: bool = True
     as_written: bool = False  # every row and column, blank ones too, with the cells' spaces and line ends
+    keeps_cells: bool = False  # a table then has them untouched too, beside its tidied columns
     skips_header_repeats: bool = True
     finds_every_key: bool = False  # even one that only the last of a file's JSON records has
 
@@ -103,7 +104,7 @@ def _open_delimited(path: Path, reading: Reading, lacking: Lacking) -> Source:
     text = _text_of(path, reading)
     if suffix_of(path) not in FORMATS["csv"].suffixes and re.match(r"\s*(\[\s*)?\{", text.start()):
         return _open_json(path, reading, lacking)
-    file = DelimitedFile(text, lacking, reading.has_header, reading.as_written)
+    file = DelimitedFile(text, lacking, reading.has_header, reading.as_written or reading.keeps_cells)
     source = Source.of_rows(path, file.header, file.rows, reading, "line")
     source.separator = file.separator
     return source

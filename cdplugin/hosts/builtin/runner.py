@@ -13,7 +13,6 @@ import numpy as np
 from cdplugin.core.devices import has_bf16
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused, seeded, settings_for_training
-from cdplugin.data.splits import FORTY_FORTY_TWENTY
 from cdplugin.data.stored import CHECKPOINT, RESULTS, epoch_files
 from cdplugin.datasets.interface import Dataset, Splits, splits_of
 from cdplugin.datasets.loading import load_dataset
@@ -56,10 +55,10 @@ def run(
 
 
 def _preparation(folder: RunFolder) -> Preparation | None:
-    """Validation fits a repair, and so gets more rows, unless a run that is its base may have trained on those."""
+    """The repair of a run deals its rows as that did, so that it can use the same file."""
     config = folder.config
     if not folder.start and config.repaired and not (config.base and Path(config.base, RESULTS).is_file()):
-        folder.preparation.pattern = FORTY_FORTY_TWENTY
+        folder.preparation.is_for_a_repair = True
         return folder.preparation
     return folder.preparation if folder.start else None
 
