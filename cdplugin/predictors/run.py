@@ -38,10 +38,9 @@ from cdplugin.predictors.arguments import prepared, table_for
 from cdplugin.predictors.base import Answers, Predictor
 from cdplugin.predictors.mixes import Estimate, Sample, given_mix
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.groups import GroupModel
+from cdplugin.runs.groups import MOST_CLASSES, GroupModel
 from cdplugin.runs.record import RunRecord
 from cdplugin.runs.weights import load_tensors, model_weights, restore_model
-from cdplugin.training.group_fit import MOST_CLASSES
 
 _MODEL_FLAGS = ("model", "model_kwargs", "freeze_featurizer", "max_token_length", "target_resolution")
 log = logging.getLogger(__name__)

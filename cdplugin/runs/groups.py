@@ -11,14 +11,14 @@ import torch
 from scipy import sparse
 from torch.utils._pytree import tree_map_only
 
-from cdplugin.causal.crossfit import Features
 from cdplugin.causal.group_model import Calibration
 from cdplugin.core.errors import UserError
 from cdplugin.data.stored import FORMAT, check_format
 from cdplugin.evaluation.unlabelled import calibration_draws
 from cdplugin.runs.weights import load_tensors, save_tensors
 
-Parts = Iterable[tuple[np.ndarray, Features]]  # some rows' logits and features at a time
+MOST_CLASSES = 64
+Parts = Iterable[tuple[np.ndarray, Any]]  # some rows' logits at a time, with their dense or sparse features
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +29,10 @@ class Probe:
     bias: np.ndarray  # of the contexts
     centre: np.ndarray  # from which the axes start. It is 0 for sparse features
 
-    def readings(self, logits: np.ndarray, features: Features) -> np.ndarray:
+    def readings(self, logits: np.ndarray, features: Any) -> np.ndarray:
         """For each row: the logits, the probe's outputs, and the distance from the axes."""
         is_sparse = sparse.issparse(features)
-        centred: Any = features if is_sparse else features - self.centre
+        centred = features if is_sparse else features - self.centre
         outputs = np.asarray(centred @ self.weight, float)
         squares = centred.multiply(centred).sum(axis=1) if is_sparse else np.square(centred, dtype=float).sum(axis=1)
         off_the_axes = np.ravel(squares) - np.square(outputs[:, len(self.bias) :]).sum(axis=1)

@@ -15,12 +15,12 @@ from cdplugin.core.exact_head import fit_path
 from cdplugin.core.labels import group_in_words
 from cdplugin.core.rows import MOST_JOINT_VALUES, Rows, are_many, group_key
 from cdplugin.core.selection import Selection
-from cdplugin.runs.groups import GroupModel, Parts, Probe
+from cdplugin.runs.groups import MOST_CLASSES, GroupModel, Parts, Probe
 from cdplugin.runs.scoring import Scorer
 
 Read = Callable[[np.ndarray], Parts]  # runs the selected model on some rows of the dataset
-MOST_CLASSES, _MOST_GROUPS = 64, 128
-_MOST_ROWS, _N_AXES = 5000, 8
+_MOST_GROUPS, _N_AXES = 128, 8
+_MOST_ROWS, _MOST_NUMBERS = 5000, 2**25  # the second bounds the memory that very wide features take
 _STRENGTHS = (1e-3, 1e-4, 1e-5)  # of the L2 penalty, for features with a length of 1
 _LARGEST_GRADIENT = 3e-5  # the calibration makes up for a head that has stopped a little short
 
@@ -43,7 +43,7 @@ class Cells:
         self.group = np.where(context < 0, -1, rows.y * len(contexts) + context)  # -1 where training lacks the value
         val = scorer.splits["val"][scorer.scored["val"]]
         self.val = val[self.group[val] >= 0]
-        self.calibrating = self._sample(self.val)
+        self.calibrating = self._sample(self.val, _MOST_ROWS)
         self.train_counts = np.bincount(self.group[self._train], minlength=len(self.keys)).reshape(self.shape)
 
     def obstacle(self) -> str | None:
@@ -56,7 +56,9 @@ class Cells:
 
     def fitted(self, read: Read, base_logits: np.ndarray | None) -> GroupModel:
         """In a repair, `base_logits` take the place of the model's own. They are by row of the dataset."""
-        train, val = self._sample(self._train), self.calibrating
+        _, one_row = _joined(read(self._train[:1]))
+        most = int(np.clip(_MOST_NUMBERS // max(one_row.size, 1), 4 * len(self.keys), _MOST_ROWS))
+        train, val = self._sample(self._train, most), self._sample(self.calibrating, most)
         (_, train_features), (logits, val_features) = _joined(read(train)), _joined(read(val))
         logits, group = logits if base_logits is None else base_logits[val], self.group[val]
         probe = _probe(train_features, self.group[train], val_features, group, self.shape)
@@ -65,12 +67,12 @@ class Cells:
         counts = np.maximum(self.train_counts, 0.5)  # or no setting of the dial below 1 would admit the group
         return GroupModel(self.keys, self.names, counts / counts.sum(), probe, calibration, readings, group)
 
-    def _sample(self, rows: np.ndarray) -> np.ndarray:
+    def _sample(self, rows: np.ndarray, most: int) -> np.ndarray:
         """Only the largest groups lose rows."""
         shuffled = np.random.default_rng(0).permutation(rows)
         by_group = shuffled[np.argsort(self.group[shuffled], kind="stable")]
         rank = np.arange(len(rows)) - np.searchsorted(self.group[by_group], self.group[by_group])
-        return np.sort(by_group[rank < np.sort(rank)[_MOST_ROWS]] if len(rows) > _MOST_ROWS else rows)
+        return np.sort(by_group[rank < np.sort(rank)[most]] if len(rows) > most else rows)
 
 
 def _spelt_out(rows: Rows, z: np.ndarray) -> list[list[tuple[str, str]]]:

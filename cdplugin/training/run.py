@@ -191,10 +191,19 @@ class TrainingRun:
 
     def _deployment(self) -> Deployment:
         config, cells = self.config, Cells(self.scorer)
-        has_model = config.is_dialled or (config.save_best and self.folder.model_file("best").exists())
+        has_model = config.is_dialled or (
+            (config.save_best or config.eval_only) and self.folder.model_file("best").exists()
+        )
         if not self.reader or cells.obstacle() or not has_model or config.is_stage or config.eval_epoch is not None:
             return Deployment()
-        deployment = deployment_of(self.scorer, cells, self.reader(self), self.base)
+        try:
+            read = self.reader(self)
+        except UserError as error:  # a checkout may have changed the model, and its scores stand all the same
+            if config.is_dialled:
+                raise
+            log.info("This run gets no model of its groups, since its model cannot be loaded again. %s", error)
+            return Deployment()
+        deployment = deployment_of(self.scorer, cells, read, self.base)
         if deployment.logits:
             self.folder.write_pred(deployment.logits, "best")
         return deployment

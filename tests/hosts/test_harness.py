@@ -108,6 +108,7 @@ def test_a_name_that_both_have_means_the_harnesss():
         ("train --algorithm PriorCorectedERM", "Did you mean 'PriorCorrectedERM'"),
         ("""train --algorithm PriorCorrectedERM --hparams '{"tua": 2}'""", "Did you mean 'tau'"),
         ("""train --algorithm PriorCorrectedERM --hparams '{"tau": -1}'""", "must be at least 0"),
+        ("""train --algorithm PriorCorrectedERM --hparams '{"tau": "auto"}'""", "follows validation"),
         ("train --algorithm PriorCorrectedERM --hparams tau=2", "must be a JSON object"),
         ("train --algorithm PriorCorrectedERM --n_domains 1", "at least two values of the domain"),
         ("train --algorithm ERM --batch 5", "would wait for ever for a batch of 5 from 4 training rows"),
