@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from itertools import islice
 from pathlib import Path
@@ -123,7 +123,7 @@ class Run(Predictor):
         restore_model(self.model, weights)
         self.model.to(place).eval()
 
-        self._table: Callable[[], Table | None] = lambda: None
+        self._table: Callable[[], Table | None] | None = None
         # With a mix, it predicts through its model of the groups.
         self._mix = dialled_mix(self.groups.train_mix, record.dial["t"]) if record.dial else None
         if repair := record.repair:
@@ -235,9 +235,8 @@ class Run(Predictor):
         ready = prepared(inputs, self.inputs)
         if (repair := self.record.repair) is None:
             return self, ready
-        return self.for_rows(
-            lambda: table_for(inputs, base_score, self.inputs, repair["classes"], self.class_names)
-        ), ready
+        table = partial(table_for, inputs, base_score, self.inputs, repair["classes"], self.class_names)
+        return self.for_rows(table), ready
 
     def _offsets(self, z: np.ndarray, prior: PriorKind, n_rows: int) -> np.ndarray:
         checked_options(self.predict_proba, {"prior": prior}, "predict")
@@ -286,17 +285,15 @@ class Run(Predictor):
         base = self.open_base() if self.record.repair else None
         if base and not base.reads_table:
             stream, n = iter(inputs), self.inputs.kind.rows_a_shard
-            parts = [self._with_base(base, some, None) for some in iter(lambda: list(islice(stream, n)), [])]
+            parts = [self._with_base(base, some) for some in iter(lambda: list(islice(stream, n)), [])]
             return np.vstack([self.groups.read(()), *parts])
-        return self._with_base(base, inputs, self._table) if base else self.groups.read(self.model.read(inputs))
+        return self._with_base(base, inputs) if base else self.groups.read(self.model.read(inputs))
 
-    def _with_base(
-        self, base: BaseOfARepair, inputs: Iterable[Any], rows: Callable[[], Table | None] | None
-    ) -> np.ndarray:
+    def _with_base(self, base: BaseOfARepair, inputs: Iterable[Any]) -> np.ndarray:
         if not len(readings := self.groups.read(self.model.read(inputs))):
             return readings
-        table = rows() if rows else None
-        if rows and (table is None or len(table) != len(readings)):
+        table = self._table() if self._table and base.reads_table else None
+        if base.reads_table and (table is None or len(table) != len(readings)):
             raise UserError(
                 f"{self.name} needs its base's score of every input, and has {len(table or ()):,} for "
                 f"{len(readings):,}. Give one for each row. An edited input has none, so there is no flip test."

@@ -172,6 +172,7 @@ def _scores(run: Run) -> Scores:
 def _words(run: Run) -> dict[str, str | bool]:
     """Numbers are tuned, but the solver and any other option make a method of their own."""
     options = {name: value for name, value in run.config.algorithm_kwargs.items() if isinstance(value, str | bool)}
+    options.pop("tau", None)  # auto is one of its values
     return dict(sorted(options.items())) | {"solver": run.config.solver, "infer_attribute": run.config.infer_attribute}
 
 

@@ -134,8 +134,9 @@ class TrainingRun:
         self.scorer = Scorer(self.dataset, splits, self.config, self.algorithm, self.refit_rows)
 
     def step_for(self, model: Classifier, count_features: Callable[[], int]) -> Step:
-        if isinstance(self.algorithm, PriorCorrectedERM) and self.algorithm.is_tau_auto and is_deep(model):
-            self._tau = GrowingTau(self.algorithm, len(self.train.id))
+        own = self.algorithm  # a subclass may have set a tau of its own
+        if isinstance(own, PriorCorrectedERM) and own.is_tau_auto and own.tau == 1 and is_deep(model):
+            self._tau = GrowingTau(own, len(self.train.id))
         step = Step(self.algorithm, model, count_features, self._before_loss)
         if not own_hook(self.algorithm, "prepare"):
             self._ready()
@@ -191,10 +192,9 @@ class TrainingRun:
 
     def _deployment(self) -> Deployment:
         config, cells = self.config, Cells(self.scorer)
-        has_model = config.is_dialled or (
-            (config.save_best or config.eval_only) and self.folder.model_file("best").exists()
-        )
-        if not self.reader or cells.obstacle() or not has_model or config.is_stage or config.eval_epoch is not None:
+        is_kept = (config.save_best or config.eval_only) and self.folder.model_file("best").exists()
+        is_wanted = (is_kept or config.is_dialled) and not config.is_stage and config.eval_epoch is None
+        if not self.reader or not is_wanted or cells.obstacle():
             return Deployment()
         try:
             read = self.reader(self)

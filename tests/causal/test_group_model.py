@@ -63,7 +63,7 @@ def test_a_group_that_validation_lacks_is_still_recognised():
     assert Calibration.fit(heads, group, (2, 2)).flat_logits(np.array([[-2.0, 2, 3, -3]])).argmax() == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_intervals_of_an_estimate_cover_what_labels_would_show(monkeypatch):
     monkeypatch.setattr(unlabelled, "_N_CALIBRATIONS", 25)
     rng, covered, widths = np.random.default_rng(0), [], []

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support import METHODS, ROOT, TABLE, blocks, commands, results, review_rows, train, weights, write_csv
+from tests.training.test_growing_tau import MEMORISING, write_rows
 
 # 211 training rows, so the last batch of 15 holds a single row
 FLAGS = f"{TABLE} --batch_size 15 --n_epochs 2 --optimizer SGD --lr 0.5 --gradient_accumulation_steps 2"
@@ -19,13 +20,6 @@ import atexit, os, pathlib
 def note():
     names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
     pathlib.Path(f"threads_{os.environ.get('RANK')}").write_text("".join(names))
-"""
-# No model of ours has activations and reads text without dropout, whose draws differ between processes.
-DEEP_BAG = """
-from cdplugin.algorithms.prior_corrected import PriorCorrectedERM as Memorising
-from cdplugin.training import run
-
-run.is_deep = lambda model: True
 """
 
 
@@ -41,8 +35,8 @@ def port():
         return probe.getsockname()[1]
 
 
-def launch(algorithm, *launchers, more=""):
-    flags = f"{FLAGS} --algorithm {algorithm} {more}"
+def launch(algorithm, *launchers, flags=FLAGS):
+    flags = f"{flags} --algorithm {algorithm}"
     write_csv(review_rows(301))
     one = train(flags, "one")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -71,9 +65,10 @@ def test_two_nodes_give_the_result_of_one_process(port):
 
 @pytest.mark.long
 def test_tau_grows_alike_in_two_processes_and_the_dial_is_the_same(port):
-    Path("deep.py").write_text(DEEP_BAG)
+    write_rows(301)
+    flags = f"{MEMORISING} --model_kwargs dropout=0 --optimizer SGD --lr 0.3 --max_cost 0.02"
     launcher = documented("torchrun").replace("4", f"2 --master_addr 127.0.0.1 --master_port {port}")
-    launch("deep.py:Memorising", launcher, more="--n_epochs 8 --max_cost 0.02")
+    launch("PriorCorrectedERM", launcher, flags=flags)
     one, two = ([epoch["tau"] for epoch in results(name)["history"]] for name in ("one", "two"))
     assert one[-1] > 1.5 and one == pytest.approx(two, abs=1e-3)
 

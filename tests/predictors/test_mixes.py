@@ -84,7 +84,7 @@ def test_a_file_is_adapted_to_as_a_whole_and_as_in_python(run, monkeypatch):
     assert (scored.pred == scored.y).mean() == pytest.approx(BEST_IF_SKEWED, abs=0.015)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_adapting_holds_no_more_of_a_longer_file(run):
     peaks = []
     for n in (10_000, 40_000):
@@ -163,9 +163,11 @@ def test_eval_only_turns_the_dial_of_a_finished_run_and_it_stays_turned(refused)
         assert (turned["dial"], turned["splits"]) == (direct["dial"], direct["splits"])
 
 
-@pytest.mark.parametrize("flags", ["--algorithm PriorCorrectedERM --model mlp --n_epochs 3", "--base mine.py:score"])
+@pytest.mark.parametrize(
+    "flags", ["--algorithm PriorCorrectedERM --model mlp --n_epochs 3", "--base leaning_base.py:score"]
+)
 def test_test_labels_move_no_choice(flags):
-    Path("mine.py").write_text("def score(x):\n    return 1 / (1 + 2.7 ** (34 - x[:, 0] / 5 - x[:, 1]))\n")
+    Path("leaning_base.py").write_text("def score(x):\n    return 1 / (1 + 2.7 ** (34 - x[:, 0] / 5 - x[:, 1]))\n")
     frame, found = rows(n=1500).assign(split=np.resize(["train", "val", "test"], 1500)), []
     for name in ("true", "shuffled"):
         frame.to_csv("rows.csv", index=False)

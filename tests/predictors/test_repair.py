@@ -110,18 +110,18 @@ def test_a_column_of_scores_through_every_command(capsys, refused):
 
 def test_a_function_of_texts_is_named_again_and_never_imported_from_the_run(refused):
     support.write_csv(support.review_rows(1500))
-    Path("old.py").write_text(
+    Path("old_scorer.py").write_text(
         "from pathlib import Path\nPath('imported').touch()\n"
         f"def score(texts):\n    return [0.02 + 0.2 * sum(w in {support.WORDS[1]} for w in t.split())"
         " + 0.35 * ('tools' in t) for t in texts]\n"
     )
-    flags = support.TABLE.replace("--model bag_of_words", "--base old.py:score")
+    flags = support.TABLE.replace("--model bag_of_words", "--base old_scorer.py:score")
     found = train(f"{flags} editor=gender")
     assert found["splits"]["test"]["acc_wg"] > found["history"][0]["splits"]["test"]["acc_wg"] + 0.15
     Path("imported").unlink()
     refused("cdplugin predict logs reviews.csv --out scored.csv", "--base")
     assert not Path("imported").exists()
-    assert shell("cdplugin predict logs reviews.csv --base old.py:score --out scored.csv") == 0
+    assert shell("cdplugin predict logs reviews.csv --base old_scorer.py:score --out scored.csv") == 0
     ids, saved = support.saved_probabilities("logs")
     np.testing.assert_allclose(pd.read_csv("scored.csv").p_good[ids], saved[:, 1], atol=1e-5)
 
@@ -244,7 +244,7 @@ def test_given_training_rows_never_fit_the_repair_and_need_no_score():
     assert run.results["data"]["rows"] == {"train": 500, "val": 250, "test": 250}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_on_other_rows_in_memory_is_not_suspected_and_a_sweep_can_repair_it():
     base = fit(OLD, algorithm="ERM", log_dir="erm", **COLUMNS)
     assert SEEN not in " ".join(fit(rows(), base=base, **COLUMNS).results["warnings"])

@@ -110,7 +110,12 @@ def test_one_failure_stops_nothing_and_both_hosts_run(capsys):
         leaderboard("runs/s").status[:2].tolist() == ["ok", "ok"]
         and "needs an editor" in leaderboard("runs/s").status[2]
     )
-    assert sorted(path.name[-14:] for path in Path("runs/s").glob("*/*.pt*")) == ["best_model.pth"] * 2
+    assert sorted(path.name[-14:] for path in Path("runs/s").glob("*/*.pt*")) == [
+        "best_model.pth",
+        "best_model.pth",
+        "groups.pt",
+        "groups.pt",
+    ]
 
 
 @pytest.mark.slow
