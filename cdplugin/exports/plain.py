@@ -15,6 +15,7 @@ from cdplugin.models.frozen import FrozenFeatures
 from cdplugin.models.huggingface import ImageClassifier, encoder_class
 from cdplugin.models.huggingface_text import TextClassifier, Tokenize
 from cdplugin.models.pooled import PooledClassifier
+from cdplugin.models.preprocessing import TextPreprocess
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.groups import GroupModel
 from cdplugin.runs.record import RunRecord
@@ -46,6 +47,7 @@ class PlainModel:
         # With a dial, the network gives a logit for each group. A repair's base adds its scores' logs @ `on_base`.
         self.offsets: Tensor | None = None
         self.on_base: Tensor | None = None
+        self.on_tokens: Tensor | None = None  # what each id adds, where the attribute is read from a text's tokens
         self.trial_scores = np.random.default_rng(0).dirichlet(np.ones(len(record.classes)), 3).astype(np.float32)
         logits = self._dialled(model, groups) if groups else model.logits_of(self.trials)
         self._expected = logits / record.temperature
@@ -71,7 +73,9 @@ class PlainModel:
         if record.repair:
             readings[:, :n_classes] = np.log(self.trial_scores.clip(record.repair["floor"]))
             self.on_base, on_logits = torch.from_numpy(on_logits).float(), 0 * on_logits
-        model.widen(torch.from_numpy(on_logits), torch.from_numpy(weight @ on_contexts))
+        on_features = torch.from_numpy(weight @ on_contexts)
+        self.on_tokens = on_features.float() if isinstance(model.preprocess, TextPreprocess) else None
+        model.widen(torch.from_numpy(on_logits), on_features.T if self.on_tokens is None else 0.0)
         return class_logits(groups.flat_logits(readings), mix)
 
     def check(self, logits: np.ndarray) -> None:

@@ -120,8 +120,12 @@ def _with_dial(plain: PlainModel, offsets: torch.Tensor) -> DialledClassifier:
         kind, settings = "timm", library_settings(plain.spec.name, plain.record.config.model_kwargs)
         settings |= {"model_name": network.pretrained_cfg["architecture"], "num_classes": n_groups}
     dial = {"offsets": offsets.tolist(), "calibration": plain.record.temperature}
+    dial["n_tokens"] = 0 if plain.on_tokens is None else len(plain.on_tokens)
     config = DialledConfig(inner_class=kind, inner_settings=settings, pad_token_id=settings.get("pad_token_id"), **dial)
-    return DialledClassifier(config, network).eval()
+    dialled = DialledClassifier(config, network).eval()
+    if dialled.tokens is not None:
+        dialled.tokens.load_state_dict({"weight": plain.on_tokens})
+    return dialled
 
 
 def _write_text_model(plain: PlainModel, steps: Tokenize, folder: Path) -> str:

@@ -16,7 +16,7 @@ from cdplugin.data.spellings import ALWAYS_MISSING, MISSING_AMONG_NUMBERS, NUMBE
 from cdplugin.data.stored import FORMAT
 from cdplugin.data.writing import write_json
 from cdplugin.exports.plain import OPENING_IMAGES, PlainModel
-from cdplugin.models.dialled import summed_over_contexts
+from cdplugin.models.dialled import of_tokens, summed_over_contexts
 from cdplugin.models.huggingface_text import Tokenize
 from cdplugin.models.pixels import ImagePreprocess
 from cdplugin.models.preprocessing import Tokens
@@ -154,12 +154,16 @@ class _Calibrated(nn.Module):
         super().__init__()
         self.network, self.temperature = plain.network, plain.record.temperature  # the first holds the weights
         self.logits, self.names, self.offsets, self.on_base = graph.logits, names, plain.offsets, plain.on_base
+        self.on_tokens = plain.on_tokens
         self.floor = plain.record.repair and plain.record.repair["floor"]
 
     def forward(self, *tensors: Tensor) -> Tensor:
         feed = dict(zip(self.names, tensors, strict=True))
         scores = feed.pop(_BASE_SCORES, None)
         logits = self.logits(**feed)
+        if self.on_tokens is not None:
+            ids = feed["input_ids"]
+            logits = logits + of_tokens(self.on_tokens, ids, feed.get("attention_mask", ids >= 0))
         if scores is not None and self.on_base is not None:
             logits = logits + scores.clamp(min=self.floor).log() @ self.on_base
         if self.offsets is None:

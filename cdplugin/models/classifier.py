@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.kinds import IMAGE, TEXT
-from cdplugin.models.preprocessing import Preprocess, Vectors, to_device
+from cdplugin.models.preprocessing import Preprocess, TextPreprocess, Vectors, to_device
 
 _IMAGES_AT_ONCE, _VECTORS_AT_ONCE, _OTHERS_AT_ONCE = 32, 16_384, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -95,7 +95,12 @@ class Classifier(nn.Module):
         return np.concatenate(parts, dtype=float) if parts else np.empty((0, 0))
 
     def read(self, inputs: Iterable[Any]) -> Iterator[tuple[np.ndarray, Any]]:
-        """The logits of some inputs at a time, with the features that a head for the attribute reads."""
+        """The logits of some inputs at a time, with the features that a head for the attribute reads.
+
+        Those of a text are its tokens, since a network that was trained against the attribute loses it on the way.
+        """
+        if isinstance(self.preprocess, TextPreprocess):
+            return self._with_tokens(iter(inputs), self.preprocess)
         n_logits = 0
 
         def side_by_side(batch: Any) -> np.ndarray:
@@ -105,6 +110,14 @@ class Classifier(nn.Module):
             return np.hstack([logits, features])
 
         return ((both[:, :n_logits], both[:, n_logits:]) for both in self._in_parts(inputs, side_by_side))
+
+    @torch.no_grad()
+    def _with_tokens(self, inputs: Iterator[Any], steps: TextPreprocess) -> Iterator[tuple[np.ndarray, Any]]:
+        def logits_of(batch: Any) -> np.ndarray:
+            return self(to_device(batch, next(self.parameters()).device)).float().cpu().numpy()
+
+        for items in map(steps.once, iter(lambda: list(islice(inputs, _OTHERS_AT_ONCE)), [])):
+            yield steps.in_batches(items, TEXT.length_a_batch, logits_of), steps.counts(items)
 
     @torch.no_grad()
     def read_batch(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -117,10 +130,10 @@ class Classifier(nn.Module):
             features = logits[:, :0]
         return logits.float().cpu().numpy(), features.float().cpu().numpy()
 
-    def widen(self, on_logits: Tensor, on_features: Tensor) -> None:
-        """From now on it gives logits @ on_logits + features @ on_features, for the features of `read`."""
+    def widen(self, on_logits: Tensor, on_features: Tensor | float) -> None:
+        """From now on it gives logits @ on_logits + features @ on_features.T."""
         head = self.last_layer()
-        weight = on_logits.T @ head.weight.double() + on_features.T
+        weight = on_logits.T @ head.weight.double() + on_features
         if head.bias is not None:
             head.bias = nn.Parameter((head.bias.double() @ on_logits).float())
         head.weight, (head.out_features, head.in_features) = nn.Parameter(weight.float()), weight.shape

@@ -17,6 +17,13 @@ def summed_over_contexts(logits: Tensor, offsets: Tensor, temperature: float) ->
     return groups.reshape(-1, *offsets.shape).logsumexp(dim=2) / temperature
 
 
+def of_tokens(table: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
+    """The sum of each text's rows of `table`, over the root of its length."""
+    mask = mask.to(table.dtype)
+    weights = mask * mask.sum(dim=1, keepdim=True).rsqrt()
+    return (nn.functional.embedding(ids.clamp(min=0), table) * weights[..., None]).sum(dim=1)
+
+
 class DialledConfig(transformers.PretrainedConfig):
     """What lies between an input and the probability of each class.
 
@@ -24,13 +31,15 @@ class DialledConfig(transformers.PretrainedConfig):
         inner_class, inner_settings: The classifier of groups, as a class of transformers with its configuration. For
             "timm", the settings are the arguments of its create_model.
         offsets: What is added to each group's logit, as classes × contexts. It holds the log of the dial's mix.
+        n_tokens: How many token ids add to the groups' logits by themselves, or 0.
         calibration: The temperature by which the classes' logits are divided.
     """
 
     model_type = "dialled_classifier"
 
     def __init__(self, **settings: Any) -> None:
-        for name, default in {"inner_class": "", "inner_settings": {}, "offsets": [], "calibration": 1.0}.items():
+        defaults = {"inner_class": "", "inner_settings": {}, "offsets": [], "n_tokens": 0, "calibration": 1.0}
+        for name, default in defaults.items():
             setattr(self, name, settings.pop(name, default))
         super().__init__(**settings)
 
@@ -48,6 +57,7 @@ class DialledClassifier(transformers.PreTrainedModel):
         elif inner is None:
             kind = getattr(transformers, config.inner_class, PooledClassifier)
             self.inner = kind(kind.config_class.from_dict(config.inner_settings))
+        self.tokens = nn.Embedding(config.n_tokens, sum(map(len, config.offsets))) if config.n_tokens else None
         self.post_init()
         if inner is not None:  # only now, so that its weights stay
             self.inner = inner
@@ -62,5 +72,7 @@ class DialledClassifier(transformers.PreTrainedModel):
         tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         inputs = {name: tensor for name, tensor in (tokens | pixels).items() if tensor is not None}
         logits = self.inner(*inputs.values()) if self.config.inner_class == "timm" else self.inner(**inputs).logits
+        if self.tokens is not None:
+            logits = logits + of_tokens(self.tokens.weight, inputs["input_ids"], inputs["attention_mask"])
         offsets = torch.tensor(self.config.offsets).to(logits)
         return SequenceClassifierOutput(logits=summed_over_contexts(logits, offsets, self.config.calibration))

@@ -22,7 +22,7 @@ class Tokenize(TextPreprocess):
     """With a Hugging Face tokenizer. `prompt` goes before each text, or before the first of a pair."""
 
     def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool, has_segments: bool, prompt: str) -> None:
-        super().__init__(max_length)
+        super().__init__(max_length, max(tokenizer.get_vocab().values()) + 1)
         self.tokenizer, self.has_segments, self.prompt = tokenizer, has_segments, prompt
         markers = "|".join(re.escape(token) for token in tokenizer.all_special_tokens if len(token) > 1)
         self.hidden_markers = markers if hides_markers else ""  # a regular expression

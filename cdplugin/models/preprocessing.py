@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -87,8 +88,8 @@ class TextPreprocess(Preprocess):
     varies_in_length = True
     n_gpu_workers = 0
 
-    def __init__(self, max_length: int) -> None:
-        self.max_length = max_length
+    def __init__(self, max_length: int, n_ids: int) -> None:
+        self.max_length, self.n_ids = max_length, n_ids
         self._known: dict[str, Tensor] = {}
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
@@ -113,6 +114,14 @@ class TextPreprocess(Preprocess):
     def collate(self, items: list[Tensor]) -> Tokens:
         codes = pad_sequence(items, batch_first=True, padding_value=PAD).long()
         return Tokens.of_codes(codes, [item.shape[0] for item in items])
+
+    def counts(self, items: Sequence[Tensor]) -> sparse.csr_array:
+        """Texts × ids: how often each occurs, over the root of the text's length."""
+        lengths, ids = np.array(list(map(len, items))), torch.cat(list(items)).numpy() % SEGMENT
+        weights = np.repeat(np.float32(lengths**-0.5), lengths)
+        counts = sparse.csr_array((weights, ids, np.r_[0, lengths.cumsum()]), (len(items), self.n_ids))
+        counts.sum_duplicates()
+        return counts
 
     def padded(self, x: str) -> Tensor:
         ids = self(x)

@@ -2,16 +2,10 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import regex
-import torch
-from scipy import sparse
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Probability
@@ -31,7 +25,7 @@ class HashedWords(TextPreprocess):
     SECOND = "2:"
 
     def __init__(self, max_length: int, n_buckets: int, word_pattern: str) -> None:
-        super().__init__(max_length)
+        super().__init__(max_length, n_buckets)
         self.n_buckets = n_buckets
         try:
             self.word = regex.compile(word_pattern)
@@ -66,35 +60,13 @@ class _BagOfWords(nn.Module):
         return self.head((self.words(ids.clamp(min=0)) * weights[..., None]).sum(dim=1))
 
 
-class _Bag(Classifier):
-    """Its few features keep only what the label needs, so a head for the attribute reads the words themselves."""
-
-    def read(self, inputs: Iterable[Any]) -> Iterator[tuple[np.ndarray, Any]]:
-        words, head = self.network.words.weight.detach().cpu().numpy(), self.network.head
-        weight, bias = (tensor.detach().cpu().numpy() for tensor in (head.weight, head.bias))
-        stream: Iterator[Any] = iter(inputs)
-        while some := list(islice(stream, 1024)):
-            ids = cast(HashedWords, self.preprocess).encode(some)
-            lengths = np.array(list(map(len, ids)))
-            content = np.repeat(np.float32(lengths**-0.5), lengths), np.concatenate(ids), np.r_[0, lengths.cumsum()]
-            counts = sparse.csr_array(content, (len(some), len(words)))
-            counts.sum_duplicates()
-            yield counts @ words @ weight.T + bias, counts
-
-    def widen(self, on_logits: Tensor, on_features: Tensor) -> None:
-        words, head = self.network.words, self.network.head
-        head.weight = nn.Parameter(F.pad(head.weight, (0, on_features.shape[1])))
-        super().widen(on_logits, F.pad(torch.eye(on_features.shape[1]), (0, 0, words.embedding_dim, 0)).double())
-        self.network.words = nn.Embedding.from_pretrained(torch.cat([words.weight, on_features.float()], dim=1))
-
-
 def bag_of_words(
     spec: ModelSpec, *, n_buckets: Count = 2**15, width: Count = 4, word_pattern: str = BAG_PATTERN
 ) -> Classifier:
     """A linear model of hashed word counts, factored through a few features."""
     spec.require("text", "text_pair")
     network = _BagOfWords(n_buckets, max(width, spec.n_classes), spec.n_classes)
-    return _Bag(network, HashedWords(spec.max_token_length or 512, n_buckets, word_pattern))
+    return Classifier(network, HashedWords(spec.max_token_length or 512, n_buckets, word_pattern))
 
 
 def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:

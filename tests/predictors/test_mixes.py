@@ -210,7 +210,7 @@ def test_texts(kind, tiny_bert):
     flags = {
         "words": {"model": "bag_of_words"},
         "frozen": {"model": tiny_bert, "freeze_featurizer": True},
-        "tuned": {"model": tiny_bert, "n_epochs": 3, "lr": 3e-3, "algorithm": "ERM"},
+        "tuned": {"model": tiny_bert, "n_epochs": 3, "lr": 3e-3},
     }
     frame = pd.DataFrame(support.review_rows(2400))
     run, new = fit(frame[:1600], text="body", label="rating", attribute="topic", **flags[kind]), frame[1600:]
