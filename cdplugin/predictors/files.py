@@ -73,9 +73,8 @@ def predict_file(
         for chunk in chain([first], stream):
             faults = _faults(chunk, [] if schema else chunk.batch.rows(), spec.header)
             write([*_columns_of(chunk, header, schema), *_predicted(predictor, classes, chunk, faults)])
-            failed = np.flatnonzero(faults != "")
-            failures += [f"{chunk.table.where(row)}: {faults[row]}" for row in failed[: _MOST_NAMED - len(failures)]]
-            n_rows, n_failed = n_rows + len(faults), n_failed + len(failed)
+            failures = _with_first_failures(failures, chunk, faults)
+            n_rows, n_failed = n_rows + len(faults), n_failed + int((faults != "").sum())
             bar.update(len(faults))
         if n_failed == n_rows:
             raise UserError(f"{data} has no row to predict. {' '.join(failures)}")
@@ -87,15 +86,26 @@ def predict_file(
 def sample_of(run: Run, data: Path, **options: object) -> Sample:
     """Of the rows that `predict_file` would predict."""
     sample, (spec, first, stream) = Sample(run.groups), _opened(run, data, options)
+    n_rows, failures = 0, list[str]()
+
+    def readings(chunk: Chunk, faults: np.ndarray, is_drawn: np.ndarray) -> np.ndarray:
+        own = np.where(is_drawn, "", "it is not drawn.").astype(object)
+        found = run.for_rows(lambda: chunk.table.only(own == "")).readings_of(_inputs(chunk, own))
+        faults[is_drawn] = own[is_drawn]
+        return found
+
     for chunk in chain([first], stream):
         faults = _faults(chunk, [] if chunk.source.schema else chunk.batch.rows(), spec.header)
-        sample.add(faults == "", partial(_readings, run, chunk))
+        sample.add(faults == "", partial(readings, chunk, faults))
+        n_rows, failures = n_rows + len(faults), _with_first_failures(failures, chunk, faults)
+    if failures:
+        log.warning("%d of %d rows do not count for the mix. %s", n_rows - sample.n_rows, n_rows, " ".join(failures))
     return sample
 
 
-def _readings(run: Run, chunk: Chunk, is_drawn: np.ndarray) -> np.ndarray:
-    faults = np.where(is_drawn, "", "it is not drawn.").astype(object)
-    return run.for_rows(lambda: chunk.table.only(faults == "")).readings_of(_inputs(chunk, faults))
+def _with_first_failures(failures: list[str], chunk: Chunk, faults: np.ndarray) -> list[str]:
+    failed = np.flatnonzero(faults != "")[: _MOST_NAMED - len(failures)]
+    return [*failures, *(f"{chunk.table.where(row)}: {faults[row]}" for row in failed)]
 
 
 def _opened(predictor: Predictor, data: Path, options: dict[str, object]) -> tuple[TableSpec, Chunk, Iterator[Chunk]]:

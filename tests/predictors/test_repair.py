@@ -94,7 +94,10 @@ def test_a_column_of_scores_through_every_command(capsys, refused):
     assert shell("cdplugin predict logs new.csv --out scored.csv") == 0
     assert pd.read_csv("scored.csv").pred_2.dropna().tolist() == run.predict(new.drop(3))
     capsys.readouterr()
-    assert shell("cdplugin monitor logs new.csv --json") == 0 and json.loads(capsys.readouterr().out)["n"] == 999
+    assert shell("cdplugin monitor logs new.csv --json") == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["n"] == 999 and "1 of 1000 rows do not count" in printed.err
+    assert "line 5: 'p_good' holds no score" in printed.err
     assert 0.75 < scan(new, features="a,b,c", label="y", model=run)["accuracy"] < 0.9
     assert shell("cdplugin report logs") == 0
     assert pd.read_csv("logs/leaderboard.csv").method.tolist() == ["Repair (of p_good, max_cost=1)"]
