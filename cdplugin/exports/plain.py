@@ -64,12 +64,8 @@ class PlainModel:
         readings, mix = groups.read(parts), dialled_mix(groups.train_mix, record.dial["t"])
         on_logits, on_contexts = np.split(groups.calibration.weight.reshape(-1, mix.size), [n_classes])
         probe, weight = groups.probe, groups.probe.weight[:, :n_contexts].astype(float)
-        offsets = (
-            groups.calibration.bias
-            + np.log(mix)
-            + ((probe.bias - probe.centre @ weight) @ on_contexts).reshape(mix.shape)
-        )
-        self.offsets = torch.from_numpy(offsets).float()
+        of_the_probe = ((probe.bias - probe.centre @ weight) @ on_contexts).reshape(mix.shape)
+        self.offsets = torch.from_numpy(groups.calibration.bias + of_the_probe + np.log(mix)).float()
         if record.repair:
             readings[:, :n_classes] = np.log(self.trial_scores.clip(record.repair["floor"]))
             self.on_base, on_logits = torch.from_numpy(on_logits).float(), 0 * on_logits

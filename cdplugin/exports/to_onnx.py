@@ -177,10 +177,8 @@ def write_onnx(plain: PlainModel, folder: Path) -> str:
     feed, traced = graph.feed(plain.trials), graph.feed(plain.trials[:2])  # of another size, which must not be fixed
     own_inputs, code = list(feed), graph.code
     if plain.on_base is not None:
-        feed[_BASE_SCORES], traced[_BASE_SCORES] = (
-            torch.tensor(plain.trial_scores),
-            torch.tensor(plain.trial_scores[:2]),
-        )
+        feed[_BASE_SCORES] = torch.tensor(plain.trial_scores)
+        traced[_BASE_SCORES] = feed[_BASE_SCORES][:2]
         code += _ADDING_SCORES
     axes = {name: {0: "batch"} if x.is_floating_point() else {0: "batch", 1: "length"} for name, x in feed.items()}
     runtime = import_onnxruntime()

@@ -59,9 +59,8 @@ def table_for(given: Any, base_score: Any, inputs: Inputs, scored: Sequence[str]
         else:
             remedy = "Pass a DataFrame that has them" + (", or pass base_score." if inputs.scores else ".")
             raise UserError(f"This repair needs the column(s) {listing(inputs.beside)} too. {remedy}")
-    return Table.read(
-        given, [*(inputs.columns if inputs.encoding else ()), *inputs.beside], keeps_cells=True
-    ).with_class_names()
+    wanted = [*(inputs.columns if inputs.encoding else ()), *inputs.beside]
+    return Table.read(given, wanted, keeps_cells=True).with_class_names()
 
 
 def _feature_table(matrix: np.ndarray, encoding: FeatureEncoding) -> pd.DataFrame:

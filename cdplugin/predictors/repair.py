@@ -44,7 +44,7 @@ class Base:
         assert facts is not None
         if facts["kind"] == "scores" and given is not None:
             raise UserError(f"{run.name} reads its base's scores from {listing(facts['columns'])}. Drop base.")
-        if facts["kind"] == "code" and given is None:
+        if given is None and (facts["kind"] == "code" or (facts["kind"] == "folder" and Function.takes(facts["name"]))):
             raise UserError(
                 f"{run.name} repairs {facts['name']}, which is your own code and is not kept with the run. Give it "
                 "again, as load_run(FOLDER, base=model), or to predict and monitor as --base FILE.py:NAME."

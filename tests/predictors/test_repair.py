@@ -123,6 +123,8 @@ def test_a_function_of_texts_is_named_again_and_never_imported_from_the_run(refu
     assert found["splits"]["test"]["acc_wg"] > found["history"][0]["splits"]["test"]["acc_wg"] + 0.15
     Path("imported").unlink()
     refused("cdplugin predict logs reviews.csv --out scored.csv", "--base")
+    Path("logs/results.json").write_text(json.dumps(found | {"repair": found["repair"] | {"kind": "folder"}}))
+    refused("cdplugin predict logs reviews.csv --out scored.csv", "--base")
     assert not Path("imported").exists()
     assert shell("cdplugin predict logs reviews.csv --base old_scorer.py:score --out scored.csv") == 0
     ids, saved = support.saved_probabilities("logs")
