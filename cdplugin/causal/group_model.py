@@ -72,9 +72,7 @@ class Calibration:
             away = flat - expected
             return away @ away / 2 - weight @ logs[answers], away + np.concatenate(slopes)
 
-        with _threads().limit(
-            limits=1, user_api="blas"
-        ):  # the products are small, and threads would only wait for one another
+        with _threads().limit(limits=1, user_api="blas"):  # on such small products, threads only wait for one another
             found = minimize(loss_and_slope, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options={"ftol": 1e-7})
         matrix = matrix_of(found.x)
         return cls(np.tensordot(scaling, matrix[:-1], 1), matrix[-1])

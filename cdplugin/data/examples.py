@@ -62,9 +62,13 @@ class Inputs:
     def faults(self, table: Table) -> np.ndarray:
         """For each row, why it has no input, or ""."""
         if self.encoding is not None:
-            return self.encoding.faults(table)
-        is_empty = np.any([table.is_missing(name, is_text=True) for name in self.columns], axis=0)
-        return np.where(is_empty, "the input is empty.", "").astype(object)
+            faults = self.encoding.faults(table)
+        else:
+            is_empty = np.any([table.is_missing(name, is_text=True) for name in self.columns], axis=0)
+            faults = np.where(is_empty, "the input is empty.", "").astype(object)
+        for name in self.scores:
+            faults[~np.isfinite(table.numbers_or_nan(name))] = f"{name!r} holds no score."
+        return faults
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from .pooled import PooledClassifier
+from .pooled import PooledClassifier, given
 
 
 def summed_over_contexts(logits: Tensor, offsets: Tensor, temperature: float) -> Tensor:
@@ -69,8 +69,7 @@ class DialledClassifier(transformers.PreTrainedModel):
         token_type_ids: Tensor | None = None,
         **pixels: Tensor,
     ) -> Any:
-        tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        inputs = {name: tensor for name, tensor in (tokens | pixels).items() if tensor is not None}
+        inputs = given(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, **pixels)
         logits = self.inner(*inputs.values()) if self.config.inner_class == "timm" else self.inner(**inputs).logits
         if self.tokens is not None:
             logits = logits + of_tokens(self.tokens.weight, inputs["input_ids"], inputs["attention_mask"])

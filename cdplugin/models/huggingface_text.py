@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,10 +23,14 @@ class Tokenize(TextPreprocess):
     """With a Hugging Face tokenizer. `prompt` goes before each text, or before the first of a pair."""
 
     def __init__(self, tokenizer: Any, max_length: int, hides_markers: bool, has_segments: bool, prompt: str) -> None:
-        super().__init__(max_length, max(tokenizer.get_vocab().values()) + 1)
+        super().__init__(max_length)
         self.tokenizer, self.has_segments, self.prompt = tokenizer, has_segments, prompt
         markers = "|".join(re.escape(token) for token in tokenizer.all_special_tokens if len(token) > 1)
         self.hidden_markers = markers if hides_markers else ""  # a regular expression
+
+    @cached_property
+    def n_ids(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
         first, *second = [texts] if isinstance(texts[0], str) else zip(*texts, strict=True)

@@ -83,8 +83,7 @@ class PooledClassifier(transformers.PreTrainedModel):
         token_type_ids: Tensor | None = None,
         **pixels: Tensor,
     ) -> Any:
-        tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        inputs = {name: tensor for name, tensor in (tokens | pixels).items() if tensor is not None}
+        inputs = given(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, **pixels)
         return SequenceClassifierOutput(logits=self.classifier(self.embed(**inputs)))
 
     def embed(self, **inputs: Tensor) -> Tensor:
@@ -96,6 +95,10 @@ class PooledClassifier(transformers.PreTrainedModel):
         mask = mask * (position > self.config.n_skipped)
         pooled = torch.cat([_pooled(mode, hidden, mask, position) for mode in self.config.modes], dim=1)
         return self.layers(pooled)[:, : self.config.width]
+
+
+def given(**inputs: Tensor | None) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 
 
 def _pooled(mode: str, hidden: Tensor, mask: Tensor, position: Tensor) -> Tensor:

@@ -88,11 +88,15 @@ class TextPreprocess(Preprocess):
     varies_in_length = True
     n_gpu_workers = 0
 
-    def __init__(self, max_length: int, n_ids: int) -> None:
-        self.max_length, self.n_ids = max_length, n_ids
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
         self._known: dict[str, Tensor] = {}
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
+        raise NotImplementedError
+
+    @property
+    def n_ids(self) -> int:
         raise NotImplementedError
 
     def __call__(self, x: str) -> Tensor:

@@ -25,7 +25,7 @@ class HashedWords(TextPreprocess):
     SECOND = "2:"
 
     def __init__(self, max_length: int, n_buckets: int, word_pattern: str) -> None:
-        super().__init__(max_length, n_buckets)
+        super().__init__(max_length)
         self.n_buckets = n_buckets
         try:
             self.word = regex.compile(word_pattern)
@@ -33,6 +33,10 @@ class HashedWords(TextPreprocess):
             raise UserError(f"word_pattern is not a regular expression ({error}). Correct it, or drop it.") from None
         if self.word.groups > 1:
             raise UserError("word_pattern has several groups, so a match is no single word. Write them as (?:...).")
+
+    @property
+    def n_ids(self) -> int:
+        return self.n_buckets
 
     def encode(self, texts: list[Any]) -> list[list[int]]:
         return [[zlib.crc32(word.encode()) % self.n_buckets for word in self._words(x) or [""]] for x in texts]

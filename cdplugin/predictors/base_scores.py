@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_softmax
 
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
@@ -86,7 +85,7 @@ def scorer_of(config: RunConfig, model: object = None) -> ScoreBase | None:
         of_val = found[np.isin(rows, held_out["val"])]
         facts["floor"] = max(float(of_val[of_val > 0].min(initial=0.5)) / 2, _LOWEST_FLOOR)
         logits = np.full((len(dataset), len(labels.values)), np.nan)
-        logits[rows] = log_softmax(np.log(found.clip(facts["floor"])), axis=1)
+        logits[rows] = base.as_logits(found)
         for sign in _signs_of_having_seen(predictor, config, dataset, held_out, logits):
             log.warning(
                 "The base model seems to have been trained on these rows: %s. The repair then trusts it too much, and "

@@ -121,8 +121,6 @@ def _opened(predictor: Predictor, data: Path, options: dict[str, object]) -> tup
 def _faults(chunk: Chunk, rows: Sequence[Sequence[object]], has_header: bool) -> np.ndarray:
     """For each row, why it gets no prediction, or ""."""
     faults = chunk.inputs.faults(chunk.table)
-    for name in chunk.inputs.scores:
-        faults[~np.isfinite(chunk.table.numbers_or_nan(name))] = f"{name!r} holds no score."
     for row, (first, *others) in enumerate(rows):
         if isinstance(first, str) and _FOOTER.fullmatch(first) and not all(map(cell_text, others)):
             faults[row] = "it is a total or a footer."

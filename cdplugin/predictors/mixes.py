@@ -69,7 +69,7 @@ class Sample:
         """None, with a warning, where the run should predict as it does without adapting."""
         if not (doubt := self._too_few()):
             mix = estimated_mix(self._groups.flat_logits(self.readings))
-            if self._unlikeness(mix) <= 1:
+            if self._unlikeness(mix, self._copies()) <= 1:
                 return mix
         log.warning("%s They are predicted under the run's own mix, and not adapted to.", doubt or UNLIKE)
         return None
@@ -78,16 +78,14 @@ class Sample:
         """`predicted` gives the run's classes for some readings."""
         if doubt := self._too_few():
             raise UserError(f"{doubt} Gather more.")
-        groups, pred = self._groups, predicted(self.readings)
+        groups, pred, copies = self._groups, predicted(self.readings), self._copies()
         figures = expected_figures(groups.flat_logits(self.readings), pred)
-        unlike, bounds = self._unlikeness(figures.mix), dict[str, Any]()
+        unlike, bounds = self._unlikeness(figures.mix, copies), dict[str, Any]()
         if unlike > 1:
             log.warning("%s No figure is given. Label some of them, and audit the run on those.", UNLIKE)
             figures = Figures(np.nan, np.nan, figures.acc_by_group * np.nan, figures.mix * np.nan)
         else:
-            bounds = intervals_around(
-                figures, groups.heads(self.readings), pred, self._copies(), groups.other_calibrations
-            )
+            bounds = intervals_around(figures, groups.heads(self.readings), pred, copies, groups.other_calibrations)
             bounds["mix"] = self._by_key(bounds["mix"])
         return {
             "n": self.n_rows,
@@ -108,8 +106,8 @@ class Sample:
             return None
         return f"{self.n_rows} row(s) are too few to tell the mix of {n_groups} groups, which takes {needed}."
 
-    def _unlikeness(self, mix: np.ndarray) -> float:
-        return unlikeness(self.readings, self._copies(), self._groups.readings, self._groups.group, mix)
+    def _unlikeness(self, mix: np.ndarray, copies: np.ndarray) -> float:
+        return unlikeness(self.readings, copies, self._groups.readings, self._groups.group, mix)
 
     def _copies(self) -> np.ndarray:
         return copies_among(self.readings, self._groups.readings)

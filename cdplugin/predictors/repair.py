@@ -55,7 +55,10 @@ class Base:
         return base
 
     def logits_of(self, inputs: Iterable[Any], table: Table | None) -> np.ndarray:
-        return log_softmax(np.log(self.probabilities_of(inputs, table).clip(self.facts["floor"])), axis=1)
+        return self.as_logits(self.probabilities_of(inputs, table))
+
+    def as_logits(self, probabilities: np.ndarray) -> np.ndarray:
+        return log_softmax(np.log(probabilities.clip(self.facts["floor"])), axis=1)
 
     def probabilities_of(self, inputs: Iterable[Any], table: Table | None, labels: Column | None = None) -> np.ndarray:
         """`table` has the inputs' rows, if `reads_table`. `labels` let a score that is turned round be found."""

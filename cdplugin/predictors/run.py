@@ -33,14 +33,12 @@ from cdplugin.data.stored import GROUPS, MANIFEST, PREDICTIONS, RESULTS, SCHEMA,
 from cdplugin.data.tables import Table
 from cdplugin.evaluation.predictions import post_hoc_offsets
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable
-from cdplugin.models.frozen import restored_model
 from cdplugin.predictors.arguments import prepared, table_for
 from cdplugin.predictors.base import Answers, Predictor
 from cdplugin.predictors.mixes import Estimate, Sample, given_mix
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.groups import MOST_CLASSES, GroupModel
 from cdplugin.runs.record import RunRecord
-from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 _MODEL_FLAGS = ("model", "model_kwargs", "freeze_featurizer", "max_token_length", "target_resolution")
 log = logging.getLogger(__name__)
@@ -117,11 +115,7 @@ class Run(Predictor):
         else:
             column = config.dataset_kwargs.get(kind.option)
             self.inputs = Inputs(kind, record.data.get("input_columns") or ([str(column)] if column else []))
-        place = torch.device(device or best_device())
-        weights = model_weights(load_tensors(RunFolder(config).model_file("best")))
-        self.model = restored_model(record.model, config.model_kwargs, weights, place, folder)
-        restore_model(self.model, weights)
-        self.model.to(place).eval()
+        self.model = RunFolder(config).selected_model(record.model, torch.device(device or best_device()))
 
         self._table: Callable[[], Table | None] | None = None
         # With a mix, it predicts through its model of the groups.

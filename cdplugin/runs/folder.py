@@ -21,6 +21,8 @@ from cdplugin.datasets.identity import DataIdentity
 from cdplugin.datasets.inferred import as_given
 from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.datasets.preparation import Preparation
+from cdplugin.models.classifier import Classifier
+from cdplugin.models.frozen import restored_model
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.comparing import PATH_OPTIONS, check_same_run, with_defaults_of
 from cdplugin.runs.config import RunConfig
@@ -29,6 +31,7 @@ from cdplugin.runs.record import RunRecord, RunStart
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import with_batches_for
 from cdplugin.runs.upgrade import preparation_from
+from cdplugin.runs.weights import load_tensors, model_weights, restore_model
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,13 @@ class RunFolder:
         """A folder may have been copied from another disk, so a file that exists keeps its spelling."""
         plain = self.path / stored.without_colons(wilds_name)
         return plain if not self.allows_colons or os.path.exists(plain) else self.path / wilds_name
+
+    def selected_model(self, spec: ModelSpec, device: torch.device) -> Classifier:
+        """Built anew from its file, and ready to predict."""
+        weights = model_weights(load_tensors(self.model_file("best")))
+        model = restored_model(spec, self.config.model_kwargs, weights, device, self.path)
+        restore_model(model, weights)
+        return model.to(device).eval()
 
     def write_pred(self, logits: Mapping[str, np.ndarray | torch.Tensor], epoch: int | str) -> None:
         if self.config.save_pred:

@@ -28,13 +28,13 @@ def dialled(
 ) -> tuple[Dial, Logits]:
     """The setting that validation chooses, and each split's logits under it. Without `max_cost` the mix is flat."""
     flat_logits = {split: groups.flat_logits(own) for split, own in readings.items()}
-    flat_logits |= _out_of_fold(groups, cells, scorer, readings)
+    _take_out_of_fold(flat_logits, groups, cells, scorer, readings)
 
-    def logits_at(t: float, split: str) -> Logits:
-        return {split: class_logits(flat_logits[split], dialled_mix(groups.train_mix, t))}
+    def logits_at(t: float, split: str) -> np.ndarray:
+        return class_logits(flat_logits[split], dialled_mix(groups.train_mix, t))
 
     def curve(split: str) -> list[DialPoint]:
-        predictions = [scorer.predictions(split, logits_at(t, split)) for t in _SETTINGS]
+        predictions = [scorer.predictions(split, {split: logits_at(t, split)}) for t in _SETTINGS]
         weight = _to_the_training_mix(scorer, cells, split)
         return [_point(t, one, weight) for t, one in zip(_SETTINGS, predictions, strict=True)]
 
@@ -45,28 +45,27 @@ def dialled(
         t = Selection().best(allowed, lambda point: (point["acc_wg"], point["acc_avg"]))["t"]
         if (least := sizes[sizes > 0].min()) < _FEWEST_ROWS:
             log.warning("The smallest validation group has %d row(s), so the dial's setting is a rough one.", least)
-    logits = {split: logits_at(t, split)[split] for split in readings}
+    logits = {split: logits_at(t, split) for split in readings}
     score = flat(scorer.summary("val", logits, is_for_selection=True))[scorer.config.val_metric]
     return {"t": t, "val_score": score, "curves": curves}, logits
 
 
-def _out_of_fold(
-    groups: GroupModel, cells: Cells, scorer: Scorer, readings: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def _take_out_of_fold(
+    flat_logits: Logits, groups: GroupModel, cells: Cells, scorer: Scorer, readings: Mapping[str, np.ndarray]
+) -> None:
     """The rows that fit the calibration flatter it, so each gets one that has seen neither it nor its pair."""
     ids, val = scorer.dataset.rows.id, scorer.splits["val"]
     units, first = np.unique(ids[val], return_index=True)
     fold_of_unit = dealt(np.argsort(cells.group[val][first], kind="stable"))
     splits = [split for split in ("val", "val" + FLIPPED) if split in readings]
     folds = {split: fold_of_unit[np.searchsorted(units, ids[scorer.splits[split]]) % len(units)] for split in splits}
-    found = {split: groups.flat_logits(readings[split]) for split in splits}
+    may_calibrate = np.isin(val, cells.calibrating)
     for fold in range(N_FOLDS):
-        if (others := (folds["val"] != fold) & np.isin(val, cells.calibrating)).any():
+        if (others := (folds["val"] != fold) & may_calibrate).any():
             calibration = Calibration.fit(groups.heads(readings["val"][others]), cells.group[val][others], cells.shape)
             for split in splits:
                 asked = folds[split] == fold
-                found[split][asked] = calibration.flat_logits(groups.heads(readings[split][asked]))
-    return found
+                flat_logits[split][asked] = calibration.flat_logits(groups.heads(readings[split][asked]))
 
 
 def _to_the_training_mix(scorer: Scorer, cells: Cells, split: str) -> np.ndarray:

@@ -191,10 +191,10 @@ class TrainingRun:
         return Results(self.scorer, self.config, self._data, self.spec, needs, hardware, self._log.warnings, deployment)
 
     def _deployment(self) -> Deployment:
-        config, cells = self.config, Cells(self.scorer)
+        config = self.config
         is_kept = (config.save_best or config.eval_only) and self.folder.model_file("best").exists()
         is_wanted = (is_kept or config.is_dialled) and not config.is_stage and config.eval_epoch is None
-        if not self.reader or not is_wanted or cells.obstacle():
+        if not self.reader or not is_wanted or (cells := Cells(self.scorer)).obstacle():
             return Deployment()
         try:
             read = self.reader(self)

@@ -33,10 +33,9 @@ from cdplugin.hosts.wilds.settings import (
     domains_a_batch,
     their_algorithms,
 )
-from cdplugin.models.frozen import restored_model
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, arguments_of, checked_flags, peek
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.weights import check_whole, load_tensors, model_weights, restore_model
+from cdplugin.runs.weights import check_whole
 from cdplugin.training.group_fit import Read
 from cdplugin.training.processes import Processes
 from cdplugin.training.run import NOT_INHERITED, TrainingRun
@@ -264,10 +263,7 @@ class _FilePrefix(str):
 def _reader(run: TrainingRun) -> Read:
     """The selected model as a loaded run has it."""
     assert run.spec is not None
-    weights = model_weights(load_tensors(run.folder.model_file("best")))
-    model = restored_model(run.spec, run.config.model_kwargs, weights, run.processes.device, run.folder.path)
-    restore_model(model, weights)
-    model.to(run.processes.device).eval()
+    model = run.folder.selected_model(run.spec, run.processes.device)
     return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))
 
 
