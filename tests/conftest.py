@@ -68,6 +68,13 @@ def tiny_bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    from tests.models.encoders import save_image_text_model
+
+    return save_image_text_model(tmp_path_factory.mktemp("tiny_siglip"))
+
+
+@pytest.fixture(scope="session")
 def tiny_resnet(tmp_path_factory):
     import timm
 

@@ -203,6 +203,22 @@ def write_images(n=72, size=(40, 30)):
     return pd.read_csv(write_csv(rows, "images.csv"))
 
 
+def write_backdrops(n=500):
+    """A dog is a little redder than a cat, and mostly on blue where a cat is on green. Saved as backdrops.csv."""
+    rng, y = np.random.default_rng(0), np.arange(n) % 2
+    split = np.resize(["train"] * 6 + ["val"] * 2 + ["test"] * 2, n)
+    is_blue = np.where(rng.random(n) < np.where(split == "train", 0.88, 0.5), y, 1 - y)
+    Path("images").mkdir()
+    for i in range(n):
+        colour = [rng.normal(70 + 50 * y[i], 16), 200 - 150 * is_blue[i], 50 + 150 * is_blue[i]]
+        pixels = (colour + rng.normal(0, 6, 3) + rng.normal(0, 6, (8, 8, 3))).clip(0, 255)
+        Image.fromarray(pixels.astype(np.uint8)).save(f"images/{i}.png")
+    columns = {"pet": np.array(["cat", "dog"])[y], "place": np.array(["green", "blue"])[is_blue], "split": split}
+    table = pd.DataFrame({"file": [f"images/{i}.png" for i in range(n)], **columns})
+    table.to_csv("backdrops.csv", index=False)
+    return table
+
+
 def saved_probabilities(log_dir, calibrated=True):
     """The positions of a run's test rows in its table, and the probabilities of the logits that it saved for them."""
     saved = pd.read_csv(f"{log_dir}/predictions/test.csv")

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -36,18 +37,25 @@ class Counterfactuals(Algorithm):
     ) -> None:
         super().__init__(train)
         assert train.editor is not None
+        self.editor, self.n_contexts = train.editor, len(train.rows.z.values)
+        if self.editor.keeps_attribute:
+            self.n_contexts, self.requires = self.editor.n_contexts, frozenset({"editor"})
+            self.assumptions = train.by_id(np.ones((len(train.id), 1)))
+            return
         if not np.allclose(train.weight, 1):
             raise UserError(
                 "A group-balanced sampler changes which contexts are likely, and would reverse the bias. "
                 "Train on counterfactuals with --train_loader standard --uniform_over_groups false."
             )
-        self.editor, self.n_contexts = train.editor, len(train.rows.z.values)
         name, posterior = posteriors(
             source, train.context_model, train.editor, train.rows, train.examples(), condition_on_label
         )
         self.assumptions = train.by_id(assume(posterior) if assume else posterior)
         self._log_ambiguity(name, posterior, condition_on_label)
         self._log_trial(train, is_exact=name == "exact")
+
+    def _edited(self, example: Example, x: Any, target: int) -> Example:
+        return Example(example.id, x, example.y, example.z if self.editor.keeps_attribute else target)
 
     def _draw_contexts(self, example: Example, rng: np.random.Generator) -> tuple[int, int]:
         target = int(rng.random() * self.n_contexts)
@@ -99,7 +107,7 @@ class _Augmentation(Counterfactuals):
             return example
         assumed, target = self._draw_contexts(example, rng)
         x = self.editor(example.x, assumed=assumed, target=target, rng=rng)
-        return example if x is None else Example(example.id, x, example.y, target)
+        return example if x is None else self._edited(example, x, target)
 
 
 class GuessCDA(_Augmentation):

@@ -39,7 +39,7 @@ class LogitPairing(Counterfactuals):
             x = self.editor(example.x, assumed=assumed, target=assumed, rng=rng)
         if x is None or other is None:
             return [example, example]
-        return [example._replace(x=x), example._replace(x=other, z=target)]
+        return [example._replace(x=x), self._edited(example, other, target)]
 
     def objective(self, out: Outputs, batch: Batch) -> Tensor:
         row, counterfactual = out.views

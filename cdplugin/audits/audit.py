@@ -21,11 +21,13 @@ from cdplugin.core.global_state import restored_import_path
 from cdplugin.core.options import Missing, PriorKind
 from cdplugin.core.rows import Column, Rows
 from cdplugin.data.examples import Examples
-from cdplugin.data.kinds import TEXT, TEXT_PAIR
+from cdplugin.data.prompts import Prompting, check_prompts
 from cdplugin.data.records import Records
 from cdplugin.data.spec import TableSpec, named_columns
 from cdplugin.data.stored import RESULTS, SCHEMA
+from cdplugin.data.words import words_column
 from cdplugin.evaluation.copies import Copies
+from cdplugin.evaluation.parity import parity_gaps
 from cdplugin.evaluation.predictions import Predictions, has_pairs_within_flipped, post_hoc_offsets, read_predictions
 from cdplugin.evaluation.summary import Summary, details, group_name, summarise
 from cdplugin.predictors.base import Predictor
@@ -39,8 +41,11 @@ log = logging.getLogger(__name__)
 
 
 class Audit(Summary, total=False):
-    """A split's entry, with what an audit that runs the model adds to it (docs/formats.md)."""
+    """A split's entry, with what an audit adds to it (docs/formats.md)."""
 
+    demographic_parity: float
+    equalized_odds: float
+    prompts: Prompting
     model: str
     editors: dict[str, Findings]
     command: str | None
@@ -52,6 +57,9 @@ def audit(
     *,
     label: Any = None,
     attribute: Any = None,
+    attribute_words: Any = None,
+    attribute_prompts: Any = None,
+    prompt_model: str | None = None,
     score: Any = None,
     pred: Any = None,
     pair: Any = None,
@@ -74,6 +82,9 @@ def audit(
         data: A DataFrame or a path, whose columns the other arguments name. Without it they are arrays.
         label: The true labels. A flip test with `model` and `editor` does without.
         attribute: What predictions should ignore. Several are "a,b" as columns, and a dict or a matrix as arrays.
+        attribute_words: Words or phrases. Whether the text has any of them is an attribute.
+        attribute_prompts: Phrases, as a list or as "a forest|an ocean". The one that fits a row best is an attribute.
+        prompt_model: The model that scores those phrases, as for the dataset `table`.
         score: The probability of the label `positive`, or all that `predict_proba` returns.
         pred: The predicted labels. One of `score`, `pred` and `model` is needed.
         pair: Rows that share a value are counterfactuals, and give a flip rate.
@@ -97,11 +108,14 @@ def audit(
     is_given = score is not None or pred is not None
     if is_given == (model is not None):
         raise UserError("An audit needs predictions or a model, and not both. Give --score or --pred, or else --model.")
-    if is_given and (editors or image is not None):
+    if is_given and (editors or (image is not None and attribute_prompts is None)):
         raise UserError("--editor and --image can only serve a model. Name one with --model.")
     if label is None and not editors:
         raise UserError("There is nothing to score by. Give --label, or --editor for a flip test, or both.")
-    if (pair is not None or min_group_size is not None) and (label is None or attribute is None):
+    has_derived = attribute_words is not None or attribute_prompts is not None
+    if has_derived and label is None:
+        raise UserError("Groups are made of the attribute and the label, so this audit needs --label.")
+    if (pair is not None or min_group_size is not None) and (label is None or (attribute is None and not has_derived)):
         raise UserError("Groups and pairs are made by an attribute, so --pair and --min_group_size need --attribute.")
     if masks is not None and "background" not in editors:
         raise UserError("--masks is for --editor background. Add that, or drop it.")
@@ -112,6 +126,9 @@ def audit(
         data,
         label=label,
         attribute=attribute,
+        attribute_words=attribute_words,
+        attribute_prompts=attribute_prompts,
+        prompt_model=prompt_model,
         score=score_column(score, data),
         pred=pred,
         pair=pair,
@@ -126,8 +143,8 @@ def audit(
         masks=None if masks is None else str(masks),
     )
     if is_given:
-        examples = Examples.read(spec, prepare=partial(with_class_names, spec))
-        return _audit(examples, GivenPredictions(examples, score), positive, {})
+        examples, prompts = _with_derived(Examples.read(spec, prepare=partial(with_class_names, spec)))
+        return _audit(examples, GivenPredictions(examples, score), positive, {}) | prompts
 
     from cdplugin.predictors.kinds import predictor_for  # which brings torch along
 
@@ -135,13 +152,29 @@ def audit(
     examples = predictor.unseen(Examples.read(spec, predictor.inputs))
     if examples.inputs is None or not examples.inputs.columns:
         raise UserError("Name the column that the model reads, with --text or --image. Only a run knows its own.")
+    predictor.expect(examples.inputs.kind)
+    examples, prompts = _with_derived(examples)
     tests = {test.name: test for test in (FlipTest(one, examples) for one in editors)}
     if len(tests) < len(editors):
         raise UserError("Two editors have one name. Name each once.")
-    predictor.expect(examples.inputs.kind)
-    found = _audit(examples, predictor, positive, tests)
+    found = _audit(examples, predictor, positive, tests) | prompts
     flips, named = found.pop("editors", {}), [tests[name] for name in editors if isinstance(name, str)]
     return {**found, "model": predictor.name, "editors": flips, "command": _next_run(examples, predictor, named, flips)}
+
+
+def _with_derived(examples: Examples) -> tuple[Examples, Audit]:
+    """With the attributes that words and phrases give, and with what the phrases caught."""
+    spec, derived, found = examples.spec, [], Audit()
+    kind, classes = examples.inputs.kind if examples.inputs else None, (examples.labels or NO_LABELS).values
+    check_prompts(spec.attribute_prompts, spec.prompt_model, kind, classes)
+    if spec.attribute_words is not None:
+        derived.append(words_column(spec.attribute_words, examples.text_columns, examples.table.texts))
+    if spec.attribute_prompts is not None:
+        from cdplugin.training.prompted import prompted_column  # which brings torch along
+
+        column, found["prompts"] = prompted_column(examples)
+        derived.append(column)
+    return replace(examples, derived=derived) if derived else examples, found
 
 
 def _audit(examples: Examples, predictor: Predictor, positive: object, tests: Mapping[str, FlipTest]) -> Audit:
@@ -184,9 +217,9 @@ def _named(positive: object, examples: Examples) -> str | None:
 
 
 def _copies(examples: Examples) -> Copies | None:
-    if examples.inputs is None or examples.inputs.kind not in (TEXT, TEXT_PAIR):
+    if not examples.text_columns:
         return None
-    return Copies.of(list(map(" ".join, zip(*map(examples.table.texts, examples.inputs.columns), strict=True))))
+    return Copies.of(list(map(" ".join, zip(*map(examples.table.texts, examples.text_columns), strict=True))))
 
 
 def _summary(
@@ -200,7 +233,9 @@ def _summary(
         log.warning("Empty groups, left out of the worst group: %s.", listing(empty, 6))
     if summary.get("n_pairs") == 0:
         log.warning("No example appears in two contexts, so there is no flip rate.")
-    return cast(Audit, summary)
+    gaps = parity_gaps(predictions)
+    bounds = {**summary["intervals"], **{name: gap.interval for name, gap in gaps.items()}}
+    return cast(Audit, {**summary, **{name: gap.value for name, gap in gaps.items()}, "intervals": bounds})
 
 
 def _without_groups(figures: Mapping[str, object]) -> dict[str, object]:

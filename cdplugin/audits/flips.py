@@ -77,6 +77,10 @@ class FlipTest:
     def suits_training(self) -> bool:
         """Whether a run could be given this name as its editor, with the same label and attribute."""
         labels, attributes = self._examples.labels, self._examples.attributes
+        if labels is not None and self._editor.keeps_attribute:
+            return True
+        if self._examples.spec.attribute_prompts:  # a run would infer those groups, and the editor has its own
+            return False
         if labels is None or not attributes or self.name.startswith(f"{TOGGLE}:"):  # its words would be the attribute
             return False
         try:

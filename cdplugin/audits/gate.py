@@ -17,6 +17,7 @@ from cdplugin.data.writing import claim_outputs, write_output
 from cdplugin.evaluation.summary import Summary, figure, single_value
 
 _OF_AN_EDITOR = ("flip_rate", "editable", "mean_change")
+_OF_PARITY = ("demographic_parity", "equalized_odds")
 _FURTHER = ("n", "n_pairs", "acc_wc", "acc_by_group", "corr_within_y_debiased", "ece_scaled", "log_loss_scaled")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _ROUNDING = 1e-12  # so that 0.1 + 0.2 is at most 0.3
@@ -41,11 +42,11 @@ class Limit(NamedTuple):
             bound = math.nan
         if not metric or not math.isfinite(bound):
             raise UserError(f"--{side} takes METRIC=NUMBER, such as acc_wg=0.8, not {text!r}.")
-        known = known or dict.fromkeys([*registry.metrics.targets, *_OF_AN_EDITOR, *_FURTHER])
+        known = known or dict.fromkeys([*registry.metrics.targets, *_OF_AN_EDITOR, *_OF_PARITY, *_FURTHER])
         if metric not in known:
             raise unknown("metric", metric, known)
         is_ours = metric not in registry.metrics or registry.metrics.is_ours(metric)
-        is_a_share = is_ours and metric.startswith(("acc_", "corr_", "ece", "mix", *_OF_AN_EDITOR))
+        is_a_share = is_ours and metric.startswith(("acc_", "corr_", "ece", "mix", *_OF_AN_EDITOR, *_OF_PARITY))
         if is_a_share and not 0 <= bound <= 1:  # --max flip_rate=5 would pass anything
             raise UserError(f"{metric} lies from 0 to 1, so the limit {number} means nothing. Write 5% as 0.05.")
         return cls(side, metric, part or None, bound)
@@ -146,7 +147,7 @@ def _checks_of(limits: list[Limit], splits: Mapping[str, Audit]) -> list[Check]:
 def _what_it_needs(metric: str) -> str:
     if metric in _OF_AN_EDITOR:
         return " It needs an --editor that changes some rows" + (", or --pair." if metric == "flip_rate" else ".")
-    if metric in ("acc_wg", "acc_by_group") or metric.startswith("corr_"):
+    if metric in ("acc_wg", "acc_by_group", *_OF_PARITY) or metric.startswith("corr_"):
         return " It needs --label and --attribute."
     if metric in ("ece", "log_loss"):
         return " It needs --label, and probabilities."

@@ -6,6 +6,7 @@ from pathlib import Path
 from cdplugin.audits.audit import Audit
 from cdplugin.audits.flips import Findings, Flip, Side
 from cdplugin.core.errors import printable
+from cdplugin.data.prompts import catches_in_words
 from cdplugin.data.writing import write_output
 from cdplugin.editors.names import EDITORS
 from cdplugin.evaluation.readable import figure_rows, notes_on, readable, shown
@@ -26,6 +27,8 @@ def for_a_terminal(splits: Mapping[str, Audit]) -> str:
         parts = [readable(splits)]
     else:
         parts = ["\n".join(map(printable, [f"{last['model']} on {last['n']:,} rows.", *notes_on(splits)]))]
+    if prompts := last.get("prompts"):
+        parts.append("\n".join(map(printable, catches_in_words(prompts))))
     if editors := last.get("editors"):
         parts.append(as_text(_editors_table(editors)))
         parts += ["\n".join(_flip_lines(name, found["worst"])) for name, found in editors.items() if found["worst"]]
@@ -37,10 +40,11 @@ def for_a_terminal(splits: Mapping[str, Audit]) -> str:
 def write_page(splits: Mapping[str, Audit], checks: Sequence[tuple[bool, str]], gate: str, path: Path) -> None:
     """`checks` has each limit's verdict, after whether it holds. `gate` sums them up."""
     last = list(splits.values())[-1]
+    caught = catches_in_words(last["prompts"]) if "prompts" in last else []
     page = rendered(
         Path(__file__).with_name("page.html"),
         title=f"Audit of {last.get('model', 'predictions')}",
-        intro=[*(f"{name}: {summary['n']:,} rows." for name, summary in splits.items()), *notes_on(splits)],
+        intro=[*(f"{name}: {summary['n']:,} rows." for name, summary in splits.items()), *notes_on(splits), *caught],
         checks=checks,
         gate=gate,
         editors=_editors_table(last["editors"]) if last.get("editors") else None,

@@ -28,6 +28,9 @@ def add_to(commands: Any) -> None:
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--label", metavar="COLUMN")
     add("--attribute", metavar="COLUMN", help="several: a,b")
+    add("--attribute_words", metavar="WORDS", help="such as no,never: whether the text has one is an attribute")
+    add("--attribute_prompts", metavar="PHRASES", help="such as 'a forest|an ocean': the best fit is an attribute")
+    add("--prompt_model", metavar="MODEL", help="scores the phrases (default: SigLIP, or MiniLM for texts)")
     add("--label_map", metavar="MAP", help="such as 1-2:bad,4-5:good; other rows are dropped and counted")
     add("--pair", metavar="COLUMN", help="rows that share a value are counterfactuals")
     add("--threshold", type=typed_as(Share), metavar="T", help="a score or a share of raters is positive from here up")
@@ -37,7 +40,7 @@ def add_to(commands: Any) -> None:
     add_reading_flags(parser)
 
     add = parser.add_argument_group("to run a model").add_argument
-    add("--model", help="a Hugging Face classifier, a run's folder, or module:function")
+    add("--model", help="a Hugging Face classifier, a run's or an ONNX export's folder, or module:function")
     add("--text", metavar="COLUMN", help="for pairs: a,b; with --score or --pred, lets intervals allow for templates")
     add("--image", metavar="COLUMN")
     editor: Any = add("--editor", **several)

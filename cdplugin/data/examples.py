@@ -84,6 +84,7 @@ class Examples:
     cut: Sequence[str]  # the columns whose shares the threshold made 0 or 1
     n_unmapped: int  # rows that label_map dropped
     root_dir: str
+    derived: Sequence[Column] = ()  # attributes that come from the inputs, and not from a column
 
     @classmethod
     def read(
@@ -140,7 +141,8 @@ class Examples:
         return len(self.table)
 
     def only(self, is_kept: np.ndarray) -> Self:
-        return replace(self, uncut=self.uncut.only(is_kept), table=self.table.only(is_kept))
+        derived = [column.take(np.flatnonzero(is_kept)) for column in self.derived]
+        return replace(self, uncut=self.uncut.only(is_kept), table=self.table.only(is_kept), derived=derived)
 
     def check_learnable(self) -> None:
         """What training and a scan need, and an audit does not."""
@@ -163,7 +165,7 @@ class Examples:
 
     @cached_property
     def attributes(self) -> list[Column]:
-        return list(map(self._attribute, self.columns["attribute"]))
+        return [*map(self._attribute, self.columns["attribute"]), *self.derived]
 
     def _attribute(self, name: str) -> Column:
         """A row with an empty cell is unknown."""
@@ -179,6 +181,10 @@ class Examples:
     @property
     def pairs(self) -> np.ndarray | None:
         return self.table.pair_ids(self.spec.pair) if self.spec.pair else None
+
+    @property
+    def text_columns(self) -> Sequence[str]:
+        return self.inputs.columns if self.inputs and self.inputs.kind in (TEXT, TEXT_PAIR) else ()
 
     @property
     def other_columns(self) -> list[str]:

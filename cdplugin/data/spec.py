@@ -15,6 +15,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.options import Count, Index, Missing, Probability, Share, checked_options
 from cdplugin.data.formats import Reading
 from cdplugin.data.layouts import as_frame, class_names_of, is_by_split, is_table
+from cdplugin.data.prompts import BETWEEN
 from cdplugin.data.spellings import cell_text
 
 IN_MEMORY = "<DataFrame>"  # what a run stores as the path of such data
@@ -37,6 +38,9 @@ class TableSpec:
     label: str | None = None
     attribute: str | None = None
     attribute_words: str | None = None
+    attribute_property: str | None = None
+    attribute_prompts: str | None = None
+    prompt_model: str | None = None
     attribute_path: str | None = None
     continuous: str | None = None
     label_map: str | dict[object, object] | None = None
@@ -71,6 +75,10 @@ class TableSpec:
             given["label_map"] = json.dumps({cell_text(key): cell_text(name) for key, name in label_map.items()})
         if "attribute_words" in given:
             given["attribute_words"] = _joined(given["attribute_words"])
+        if not isinstance(phrases := given.get("attribute_prompts", ""), str):
+            if any(BETWEEN in str(phrase) for phrase in np.ravel(phrases)):
+                raise UserError(f"A phrase of attribute_prompts cannot hold {BETWEEN}, which stands between phrases.")
+            given["attribute_prompts"] = BETWEEN.join(map(str, np.ravel(phrases)))
         checked: dict[str, Any] = checked_options(cls, given, "table")
         spec = cls(**checked)
         has_a_file = any(isinstance(path, str | os.PathLike) for path in (spec.path, spec.val_path, spec.test_path))

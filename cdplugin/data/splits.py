@@ -184,3 +184,10 @@ def _follows(feature: _Feature, earlier: _Feature) -> bool:
     if feature.is_category:  # bands of the number
         return np.count_nonzero(steps) < feature.codes.max()
     return bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def even_sample(strata: np.ndarray, size: int) -> np.ndarray:
+    """Positions, in order, with as many of each stratum as it can give. They are the same every time."""
+    shuffled = np.random.default_rng(0).permutation(len(strata))
+    turn = pd.Series(shuffled).groupby(strata[shuffled]).cumcount().to_numpy()
+    return np.sort(shuffled[np.argsort(turn, kind="stable")[:size]])

@@ -3,14 +3,16 @@
 The patterns are for the `regex` module. Their users agree on the words, and differ in the punctuation that they count.
 """
 
+import logging
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
 
 import numpy as np
 import regex
 
 from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import Column
 from cdplugin.data.spellings import folded
 
 # Where a script has no spaces, only a dictionary could find the words, so each character stands for one.
@@ -41,6 +43,7 @@ PROBE_PATTERN = _with_pairs(_words(r"\S"))
 # For cues that a user names. Apostrophes stay in their word, and any mark counts but the two that write a list of cues.
 CUE_PATTERN = _words(r"[^,:]", ending=rf"(?:['’]{_LETTER}+)*")
 
+log = logging.getLogger(__name__)
 _compiled = cache(regex.compile)
 _SEAM = regex.compile(rf"(?=[{_UNSPACED}])(?!\p{{M}})(?<={_CHARACTER})")  # where no space would stand
 
@@ -106,3 +109,21 @@ def has_any(
         if not holds.any():
             absent.append(entry.strip())
     return found, absent
+
+
+def words_column(
+    listed: str, columns: Sequence[str], texts_of: Callable[[str], Sequence[str]], pattern: str = CUE_PATTERN
+) -> Column:
+    """The attribute that attribute_words gives. `columns` are those of the texts, if the inputs are texts."""
+    if not columns:
+        raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN (in audit, --text).")
+    found, absent = has_any(listed, columns, list(map(texts_of, columns)), pattern)
+    if found.all() or not found.any():
+        raise UserError(
+            f"{'Every' if found.any() else 'No'} row has one of attribute_words={listed}, so they tell no rows apart. "
+            "They are matched as whole words, in any letter case."
+        )
+    if absent:
+        log.warning("attribute_words lists %s, which no row has.", listing(absent))
+    log.info("%d of %d rows have one of attribute_words.", found.sum(), len(found))
+    return Column("has_words", ("no", "yes"), found.astype(np.int64))

@@ -58,11 +58,11 @@ class FlippedTest(AttributeDataset):
             with_attribute(dataset, attribute)
         if not hasattr(dataset, "rows"):
             raise UserError("Say which metadata field the editor changes, with attribute=NAME.")
-        if not dataset.rows.has_few_contexts:
-            raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
         self.original: Dataset = dataset
         self._stand_in_for(dataset)
         self.editor, self._kind, is_own = as_editor(editor), input_kind(dataset), editor is dataset.editor
+        if not dataset.rows.has_few_contexts and not self.editor.keeps_attribute:
+            raise UserError("An editor needs an attribute with a few named values, and this one has too many.")
         self._split_array = np.asarray(dataset.split_array, np.int64)
         self._flipped: list[_FlippedRow] = []
         for split in ["val", "test"] if val_flipped else ["test"]:
@@ -72,8 +72,10 @@ class FlippedTest(AttributeDataset):
         sources = np.array([*range(len(dataset)), *(row.source for row in self._flipped)])
         targets = np.array([row.target for row in self._flipped], np.int64)
         copied = dataset.rows.take(sources)
-        attributes = copied.attributes_at(np.r_[dataset.rows.z.codes, targets])
-        rows = Rows.build(copied.label, attributes, copied.strata, copied.id, copied.min_group_size)
+        rows = copied
+        if not self.editor.keeps_attribute:
+            attributes = copied.attributes_at(np.r_[dataset.rows.z.codes, targets])
+            rows = Rows.build(copied.label, attributes, copied.strata, copied.id, copied.min_group_size)
         inherited = [field for field in dataset.metadata_fields if field != "from_source_domain"]
         self._adopt(rows, {field: metadata_column(dataset, field).take(sources) for field in inherited})
 
@@ -102,6 +104,8 @@ class FlippedTest(AttributeDataset):
 
     def _have_moved(self, targets: np.ndarray, is_for_the_attribute: bool) -> np.ndarray:
         """Which flipped rows are known to have the attribute value of their target."""
+        if self.editor.keeps_attribute:
+            return np.zeros(len(targets), bool)
         if (contexts_of := getattr(self.original, "contexts_of", None)) and len(targets):  # the text itself tells
             return contexts_of([row.x for row in self._flipped]) == targets
         z = self.original.rows.z
@@ -110,7 +114,8 @@ class FlippedTest(AttributeDataset):
 
     def _add_split(self, split: str, tries_all: bool) -> None:
         rows, z, get_input = split_rows(self.original, split), self.original.rows.z, self.original.get_input
-        if (known := self.original.rows.is_known) is not None:  # an edit starts from the row's true context
+        known = self.original.rows.is_known
+        if known is not None and not self.editor.keeps_attribute:  # an edit starts from the row's true context
             rows = rows[known[rows]]
             if not len(rows):
                 log.warning("No %s row has an attribute label, so there is no flip rate.", split)
@@ -119,7 +124,9 @@ class FlippedTest(AttributeDataset):
         for row in rows.tolist():
             _, edits, changed = edits_of(self.editor, get_input, row, z, self._kind, f"row {row}", tries_all)
             for target, x, key in edits:
-                is_compared = bool(changed) and (key in changed or target == z.codes[row])
+                is_compared = bool(changed) and (
+                    key in changed or (target == z.codes[row] and not self.editor.keeps_attribute)
+                )
                 added.append(_FlippedRow(row, target, None if self._kind.is_in_files else x, key, is_compared))
             n_changed, n_declined = n_changed + bool(changed), n_declined + (not edits)
         self.notes |= {f"{split}_editable_share": n_changed / len(rows), f"{split}_declined": n_declined}

@@ -28,7 +28,7 @@ class InferredDataset(AttributeDataset):
         self._split_array = np.asarray(given.split_array, np.int64)
         is_train = np.isin(np.arange(len(given)), splits["train"])
         least: int | None = given.rows.min_group_size
-        if record["method"] in ("twins", "classes") and (least == 1 or not given.rows.has_few_contexts):
+        if record["method"] in ("twins", "classes", "prompts") and (least == 1 or not given.rows.has_few_contexts):
             least = None  # that was a default, and for other groups
         self._adopt(Rows.build(given.rows.label, attributes, (), given.rows.id, least, is_train), {})
         inferred = self._metadata_map.keys() - {"y", KNOWN_FIELD} if record["method"] != "classes" else ()

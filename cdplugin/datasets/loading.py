@@ -13,6 +13,7 @@ from cdplugin.core.options import checked_with_common, options_of
 from cdplugin.datasets.flipped import FlippedTest
 from cdplugin.datasets.interface import Dataset
 from cdplugin.datasets.preparation import Preparation
+from cdplugin.editors.names import is_perturbation
 
 Flags = Mapping[str, object]
 
@@ -48,7 +49,8 @@ def with_counterfactuals(
     dataset: Dataset, preparation: Preparation, *, editor: Any = None, val_flipped: bool = False
 ) -> Dataset:
     """Options that every dataset takes."""
-    if editor is not None and dataset.rows.is_known is not None and not dataset.rows.is_known.any():
+    has_none = dataset.rows.is_known is not None and not dataset.rows.is_known.any()
+    if editor is not None and has_none and not is_perturbation(editor):
         raise UserError("An editor changes a row's attribute, and this data has none. Name one, or drop editor=.")
     if isinstance(editor, str):
         editor = preparation.editor(editor, dataset)
@@ -86,6 +88,8 @@ def get_dataset(
     Example:
         get_dataset("colored_digits", correlation=0.9).get_subset("train")
     """
+    if options.get("attribute_prompts") is not None:
+        raise UserError("attribute_prompts is scored when a run starts. Give it to fit or run_expt.py instead.")
     return load_dataset(name, options, root_dir, download, version, split_scheme)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from cdplugin.core.errors import UserError
-from cdplugin.core.rows import Rows
+from cdplugin.core.rows import Column, Rows
 from cdplugin.data.examples import Examples
 from cdplugin.data.features import FeatureEncoding
+from cdplugin.data.properties import best_cut, measured
 from cdplugin.data.spellings import code_of
 from cdplugin.data.splits import (
     FORTY_FORTY_TWENTY,
@@ -160,6 +161,43 @@ class Preparation:
         if name not in self.facts:
             self.facts[name] = decide()
         return self.facts[name]
+
+
+class PropertyCut:
+    """A named property as an attribute of two values. A stored run keeps each row's, and measures nothing again."""
+
+    def __init__(self, examples: Examples, option: str, preparation: Preparation) -> None:
+        if option.rpartition(":")[2] in examples.columns["attribute"]:
+            raise UserError(f"attribute_property={option} has the name of another attribute. Rename that column.")
+        self._examples, self._option, self._facts = examples, option, preparation.facts
+        self._numbers = np.zeros(0) if "property" in self._facts else measured(examples, option)
+
+    def provisional(self) -> Column:
+        """For dealing the splits. It reads no label, since any row may become a test row."""
+        return self._column(self._facts.get("property") or self._cut(None))
+
+    def final(self, is_train: np.ndarray | None) -> Column:
+        """Cut where it is most tied to the label in the training rows. Without those, it stays as it was."""
+        if "property" not in self._facts:
+            self._facts["property"] = self._cut(is_train)
+        cut = self._facts["property"]
+        log.info("%s is cut at %g, with %d rows above.", self._option, cut["edge"], cut["above"].count("1"))
+        return self._column(cut)
+
+    def _cut(self, is_train: np.ndarray | None) -> dict[str, Any]:
+        numbers, labels = self._numbers, self._examples.labels
+        assert labels is not None
+        edge = best_cut(numbers) if is_train is None else best_cut(numbers[is_train], labels.codes[is_train])
+        if edge is None:
+            rows = "row" if is_train is None else "training row"
+            raise UserError(f"Every {rows} has the same {self._option}, so attribute_property tells no rows apart.")
+        return {"edge": edge, "above": "".join(np.where(numbers > edge, "1", "0"))}
+
+    def _column(self, cut: Mapping[str, Any]) -> Column:
+        if len(cut["above"]) != len(self._examples):
+            raise UserError(DATA_HAS_CHANGED)
+        values = f"up to {cut['edge']:g}", f"above {cut['edge']:g}"
+        return Column(self._option.rpartition(":")[2], values, np.array(list(cut["above"]), np.int64))
 
 
 def _as_letters(splits: np.ndarray) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,19 +11,20 @@ import numpy as np
 
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.rows import Column, Rows
+from cdplugin.core.rows import Rows
 from cdplugin.data.examples import Examples, no_attribute, parts_in
 from cdplugin.data.kinds import FEATURES, IMAGE, KINDS, TEXT, TEXT_PAIR
+from cdplugin.data.prompts import check_prompts
 from cdplugin.data.spec import TABLE_OPTIONS, TableSpec
 from cdplugin.data.spellings import folded
 from cdplugin.data.tables import Table
-from cdplugin.data.words import has_any
+from cdplugin.data.words import has_any, words_column
 from cdplugin.datasets.base import AttributeDataset
-from cdplugin.datasets.preparation import Preparation
+from cdplugin.datasets.preparation import Preparation, PropertyCut
 from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages, masks_of_table
 from cdplugin.editors.rewrites import pair_editor
 
-log = logging.getLogger(__name__)
+_NEED_EVERY_ATTRIBUTE = ("pair", "contexts", "holdout", "correlation")
 
 
 class TableDataset(AttributeDataset):
@@ -42,13 +42,23 @@ class TableDataset(AttributeDataset):
         inputs, table, attributes = examples.inputs, examples.table, list(examples.attributes)
         assert inputs is not None and examples.labels is not None
         if spec.attribute_words is not None:
-            attributes.append(_words_column(table, spec, inputs.columns, preparation.word_pattern()))
+            pattern = preparation.word_pattern()
+            attributes.append(words_column(spec.attribute_words, examples.text_columns, table.texts, pattern))
+        check_prompts(spec.attribute_prompts, spec.prompt_model, inputs.kind, examples.labels.values)
+        if spec.attribute_property is not None:
+            cut = PropertyCut(examples, spec.attribute_property, preparation)
+            attributes.append(cut.provisional())
         rows = Rows.build(examples.labels, attributes or [no_attribute(len(table))])
-        for name in ("pair", "contexts", "holdout", "correlation"):
+        for name in _NEED_EVERY_ATTRIBUTE:
             if options.get(name) is not None and rows.is_known is not None:
                 raise UserError(f"{name} needs an attribute on every row. Give one, or drop {name}.")
         pairs = _checked_pairs(table, spec.pair, rows, preparation) if spec.pair else np.arange(len(table))
         splits = preparation.splits(examples, rows, pairs)
+        if spec.attribute_property is not None:
+            has_shaped_splits = any(options.get(name) is not None for name in _NEED_EVERY_ATTRIBUTE)
+            rows = Rows.build(
+                rows.label, [*attributes[:-1], cut.final(None if has_shaped_splits else splits == "train")]
+            )
 
         if inputs.kind is FEATURES:
             inputs = replace(inputs, encoding=preparation.encoding(examples.uncut, inputs.columns, splits == "train"))
@@ -116,21 +126,6 @@ def _signature() -> inspect.Signature:
 
 
 TableDataset.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
-
-
-def _words_column(table: Table, spec: TableSpec, columns: Sequence[str], pattern: str) -> Column:
-    if not spec.text:
-        raise UserError("attribute_words looks for words in texts, so it needs text=COLUMN.")
-    found, absent = has_any(spec.attribute_words or "", columns, list(map(table.texts, columns)), pattern)
-    if found.all() or not found.any():
-        raise UserError(
-            f"{'Every' if found.any() else 'No'} row has one of attribute_words={spec.attribute_words}, so they tell "
-            "no rows apart. They are matched as whole words, in any letter case."
-        )
-    if absent:
-        log.warning("attribute_words lists %s, which no row has.", listing(absent))
-    log.info("%d of %d rows have one of attribute_words.", found.sum(), len(found))
-    return Column("has_words", ("no", "yes"), found.astype(np.int64))
 
 
 def _words_in(listed: str, columns: Sequence[str], pattern: str, texts: Sequence[str]) -> np.ndarray:

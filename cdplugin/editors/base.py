@@ -45,6 +45,7 @@ class Editor:
     reveals_context = False  # it defines `context_of`
     edits_own_context = False  # it leaves traces, such as seams, so edits are compared with one into the own context
     reads_attribute_labels = False  # those of other rows
+    keeps_attribute = False  # its contexts are never the attribute's values, and every row starts in the first
     may_change_label = False  # the true one, so that a flip need not be a fault
 
     @classmethod
@@ -173,7 +174,9 @@ def edits_of(
     `where` names the row in a refusal. Without `tries_all`, an editor that has variants draws one of them.
     """
     x, lists = editor.input_of(row, get_input), tries_all and editor.has_variants and not kind.is_in_files
-    if z is None:
+    if editor.keeps_attribute:
+        moves = [(0, target) for target in range(1, editor.n_contexts)]
+    elif z is None:
         moves = list(permutations(range(editor.n_contexts), 2)) or [(0, 0)]  # a table of rewrites may name one target
     else:
         own = int(z.codes[row])

@@ -12,6 +12,7 @@ from cdplugin.core.user_code import import_from_file_or_module, import_named
 from cdplugin.data.kinds import IMAGE, TEXT, InputKind
 from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages
 from cdplugin.editors.base import Editor, EditorLike, as_editor
+from cdplugin.editors.perturbations import Blur, Brightness, Case, Grey, Jpeg, Punctuation, Typos
 from cdplugin.editors.rewrites import RewriteTable
 from cdplugin.editors.simple import ColorEditor, SuffixEditor, WordToggle
 from cdplugin.editors.term_swap import IdentitySwap, NameSwap
@@ -24,6 +25,13 @@ EDITORS: dict[str, type[Editor]] = {
     "names": NameSwap,
     "identity": IdentitySwap,
     "background": BackgroundEditor,
+    "typos": Typos,
+    "case": Case,
+    "punctuation": Punctuation,
+    "brightness": Brightness,
+    "blur": Blur,
+    "grey": Grey,
+    "jpeg": Jpeg,
     TOGGLE: WordToggle,
     "words": WordList,
     "rewrites": RewriteTable,
@@ -41,7 +49,7 @@ def editor_for(given: str | EditorLike, kind: InputKind, rows: Rows | None, own:
         raise unknown("editor", given, editor_choices())
     if EDITORS[name].inputs is not kind:
         raise UserError(f"editor={name} edits {EDITORS[name].inputs.name}, but this dataset holds {kind.name}.")
-    if rows is not None and len(rows.z.values) < 2:
+    if rows is not None and len(rows.z.values) < 2 and not is_perturbation(name):
         raise UserError(f"editor={name} needs at least 2 attribute values, but the data has {listing(rows.z.values)}.")
     if name == "background" and isinstance(own, BackgroundEditor):  # only the data knows its masks
         return own
@@ -66,6 +74,11 @@ def audited_editor(
     if not rows.has_few_contexts:
         raise UserError("This editor moves each row to every value of the attribute, so that needs a few named values.")
     return editor, rows.z
+
+
+def is_perturbation(name: object) -> bool:
+    """Whether it names an editor that needs no attribute."""
+    return isinstance(name, str) and name in EDITORS and EDITORS[name].keeps_attribute
 
 
 def editor_choices() -> list[str]:

@@ -1,7 +1,10 @@
-"""Texts that are copies or near copies, as those from one template are, tell less than as many unrelated ones."""
+"""Near copies. Those from one template tell less than as many unrelated rows, and across splits they are a leak."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,8 @@ from cdplugin.data.words import words_of
 _FEWEST_SHARED_WORDS, _LEAST_OVERLAP = 3, 0.6
 _LONGEST_FRAME = 24  # words. Longer texts that differ in one word overlap enough to be found as a family.
 _N_BANDS, _HASHES_A_BAND = 24, 3
+_CHANGED_SHARE = 0.1  # of a near copy's words, or of its contrast
+_BITS_A_BAND = 28
 _UNSEEN = 0.5  # how many families, none of them in the sample, are taken to go against the rest
 
 
@@ -28,9 +33,8 @@ class Copies:
     def of(cls, texts: Sequence[str]) -> "Copies":
         """The time grows in step with the number of words."""
         text, distinct = pd.factorize(np.array(texts, object))
-        numbers: dict[str, int] = {}
-        words = [tuple(numbers.setdefault(word, len(numbers)) for word in words_of(one) or [one]) for one in distinct]
-        return cls(text, _families(words, len(numbers)), _frames(words))
+        words, n_words = _numbered(words_of(one) or [one] for one in distinct)
+        return cls(text, _families(words, n_words), _frames(words))
 
     def effective_size(self, rows: np.ndarray, outcome: np.ndarray) -> float:
         """How many independent rows would pin the share of `outcome` down as well as these do.
@@ -53,6 +57,59 @@ class Copies:
             doubt = (stdtrit(max(len(rows) / typical, 2), 0.975) / ndtri(0.975)) ** 2  # a few families tell it poorly
             effects.append(1 + (min(effect, typical) - 1) * doubt)
         return len(rows) / max(effects)
+
+
+def near_texts(earlier: Sequence[list[str]], later: Sequence[list[str]]) -> np.ndarray:
+    """For the words of each later text, the place of an earlier one that has nearly the same, or -1."""
+    texts, n_words = _numbered(words or [""] for words in (*earlier, *later))
+    framed, n_earlier = _frames(texts).tocoo(), len(earlier)
+    first_with = np.full(framed.shape[1], len(texts))
+    np.minimum.at(first_with, framed.col, framed.row)
+    by_frame = np.full(len(texts), len(texts))
+    np.minimum.at(by_frame, framed.row, first_with[framed.col])
+    place = {words: i for i, words in reversed(list(enumerate(texts)))}  # of equal texts only the first has frames
+    candidates = np.column_stack([by_frame[[place[words] for words in texts]], _earlier_candidates(texts, n_words)])
+
+    found = [
+        next((j for j in dict.fromkeys(own) if j < n_earlier and _are_near(words, texts[j])), -1)
+        for words, own in zip(texts[n_earlier:], candidates[n_earlier:].tolist(), strict=True)
+    ]
+    return np.array(found, np.int64)
+
+
+def _are_near(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """They differ in one word, or in a tenth of many."""
+    longest, shortest = max(len(one), len(other)), min(len(one), len(other))
+    n_changed = max(1, int(_CHANGED_SHARE * longest))
+    if shortest < max(longest - n_changed, _FEWEST_SHARED_WORDS) or len(set(one).difference(other)) > n_changed:
+        return False
+    if n_changed > 1:
+        return (Counter(one) & Counter(other)).total() >= longest - n_changed
+    n_at_ends = sum(len(list(takewhile(bool, map(eq, one[::way], other[::way])))) for way in (1, -1))
+    return n_at_ends >= max(longest - 1, _FEWEST_SHARED_WORDS)
+
+
+def near_thumbnails(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """The same for rows of pixels from 0 to 255. Only those on the same side of some random planes are compared."""
+    pixels, found = np.concatenate([earlier, later]).astype(np.float32), np.full(len(later), -1)
+    centred, rng = pixels - pixels.mean(axis=1, keepdims=True), np.random.default_rng(0)
+    tolerance = _CHANGED_SHARE * centred[len(earlier) :].std(axis=1)
+    centred -= centred.mean(axis=0)  # what all images share, such as a frame, would put them on one side
+    for _ in range(_N_BANDS):
+        sides = centred @ rng.standard_normal((pixels.shape[1], _BITS_A_BAND), np.float32) > 0
+        _, first, place = np.unique(sides @ 2 ** np.arange(_BITS_A_BAND), return_index=True, return_inverse=True)
+        candidate = first[place[len(earlier) :]]
+        asked = np.flatnonzero((found < 0) & (candidate < len(earlier)))
+        gaps = np.sqrt(np.square(pixels[len(earlier) + asked] - pixels[candidate[asked]]).mean(axis=1))
+        near = asked[gaps <= tolerance[asked]]
+        found[near] = candidate[near]
+    return found
+
+
+def _numbered(texts: Iterable[list[str]]) -> tuple[list[tuple[int, ...]], int]:
+    """With a number for each word, and how many there are."""
+    numbers: dict[str, int] = {}
+    return [tuple(numbers.setdefault(word, len(numbers)) for word in words) for words in texts], len(numbers)
 
 
 def _over_alike_pairs(values: np.ndarray, member: np.ndarray, sets: np.ndarray) -> float:

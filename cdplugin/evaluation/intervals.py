@@ -27,6 +27,8 @@ class Intervals(TypedDict, total=False):
     corr_within_y: dict[str, Interval]
     corr_within_y_debiased: dict[str, Interval]
     corr_within_y_largest: Interval
+    demographic_parity: Interval
+    equalized_odds: Interval
 
 
 def intervals(
@@ -47,7 +49,7 @@ def accuracy_intervals(predictions: Predictions) -> Intervals:
     members = np.split(groups.row[np.argsort(groups.group, kind="stable")], groups.sizes().cumsum())
 
     def size_of(rows: np.ndarray) -> float:
-        return _effective_size(rows, is_right[rows], predictions.id, predictions.copies)
+        return effective_size(rows, is_right[rows], predictions.id, predictions.copies)
 
     by_group = {groups.names[g]: (accuracies[g], size_of(members[g])) for g in np.flatnonzero(~np.isnan(accuracies))}
     return of_accuracies(is_right.mean(), size_of(np.arange(len(is_right))), by_group)
@@ -74,7 +76,7 @@ def of_accuracies(average: float, n: float, by_group: dict[str, tuple[float, flo
 
 
 def flip_interval(flips: Flips, ids: np.ndarray, copies: Copies | None) -> Interval:
-    n = _effective_size(flips.first_row, flips.is_flipped, ids, copies)
+    n = effective_size(flips.first_row, flips.is_flipped, ids, copies)
     return wilson(flips.rate * n, n)
 
 
@@ -97,7 +99,7 @@ def wilson(successes: float, n: float) -> Interval:
     return [low, high]
 
 
-def _effective_size(rows: np.ndarray, outcome: np.ndarray, ids: np.ndarray, copies: Copies | None) -> float:
+def effective_size(rows: np.ndarray, outcome: np.ndarray, ids: np.ndarray, copies: Copies | None) -> float:
     """Of some rows, given the outcome of each. Rows that share an id are taken always to agree, as by Kish."""
     by_id = len(rows) ** 2 / max(int((np.unique(ids[rows], return_counts=True)[1] ** 2).sum()), 1)
     return by_id if copies is None else min(by_id, copies.effective_size(rows, outcome))

@@ -72,6 +72,8 @@ def _lines(summaries: list[Summary]) -> Iterator[_Line]:
     for y in list(last.get("corr_within_y", ()))[:_MOST_CLASSES_SHOWN]:
         yield _Line(f"|corr| within y={y}", "corr_within_y", y, expected=has_attribute)
         yield _Line("  without its bias", "corr_within_y_debiased", y)
+    yield _Line("demographic parity gap", "demographic_parity")
+    yield _Line("equalised odds gap", "equalized_odds")
     yield _Line("flip rate", "flip_rate")
     if "ece_scaled" in last:  # as are the probabilities that a run gives
         yield _Line("calibration error", "ece_scaled")

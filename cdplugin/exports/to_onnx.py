@@ -22,6 +22,7 @@ from cdplugin.models.pixels import ImagePreprocess
 from cdplugin.models.preprocessing import Tokens
 from cdplugin.models.small import HashedWords, Vectors
 
+GRAPH, STEPS, TOKENIZER = "model.onnx", "preprocessing.json", "tokenizer.json"
 _USAGE = """```python
 import json
 
@@ -67,7 +68,8 @@ import zlib
 rows = []
 for x in inputs:
     texts = [unicodedata.normalize("NFC", text) for text in ([x] if isinstance(x, str) else x)]
-    found = [regex.findall(steps["word_pattern"], text.lower())[: steps["max_length"] // len(texts)] for text in texts]
+    texts = [text if steps["cased"] else text.lower() for text in texts]
+    found = [regex.findall(steps["word_pattern"], text)[: steps["max_length"] // len(texts)] for text in texts]
     words = [prefix + word for prefix, own in zip(steps["prefixes"], found) for word in own] or [""]
     rows.append([zlib.crc32(word.encode()) % steps["n_buckets"] for word in words])
 feed = {"input_ids": np.array([row + [-1] * (max(map(len, rows)) - len(row)) for row in rows])}"""
@@ -132,10 +134,10 @@ for x in inputs:
     rows.append(row)
 feed = {"features": np.array(rows, np.float32)}"""
 
-_BASE_SCORES = "base_scores"
+BASE_SCORES = "base_scores"
 _ADDING_SCORES = f"""
 scores = np.full((len(inputs), len(steps["classes"])), 1 / len(steps["classes"]))  # put your model's here
-feed["{_BASE_SCORES}"] = np.array(scores, np.float32)  # its probability of each of steps["classes"], for each input"""
+feed["{BASE_SCORES}"] = np.array(scores, np.float32)  # its probability of each of steps["classes"], for each input"""
 
 
 class _Graph(NamedTuple):
@@ -159,7 +161,7 @@ class _Calibrated(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensor:
         feed = dict(zip(self.names, tensors, strict=True))
-        scores = feed.pop(_BASE_SCORES, None)
+        scores = feed.pop(BASE_SCORES, None)
         logits = self.logits(**feed)
         if self.on_tokens is not None:
             ids = feed["input_ids"]
@@ -173,12 +175,12 @@ class _Calibrated(nn.Module):
 
 def write_onnx(plain: PlainModel, folder: Path) -> str:
     """Returns how to use the folder, in Markdown."""
-    graph, file = _graph(plain, folder), str(folder / "model.onnx")
+    graph, file = _graph(plain, folder), str(folder / GRAPH)
     feed, traced = graph.feed(plain.trials), graph.feed(plain.trials[:2])  # of another size, which must not be fixed
     own_inputs, code = list(feed), graph.code
     if plain.on_base is not None:
-        feed[_BASE_SCORES] = torch.tensor(plain.trial_scores)
-        traced[_BASE_SCORES] = feed[_BASE_SCORES][:2]
+        feed[BASE_SCORES] = torch.tensor(plain.trial_scores)
+        traced[BASE_SCORES] = feed[BASE_SCORES][:2]
         code += _ADDING_SCORES
     axes = {name: {0: "batch"} if x.is_floating_point() else {0: "batch", 1: "length"} for name, x in feed.items()}
     runtime = import_onnxruntime()
@@ -204,7 +206,7 @@ def write_onnx(plain: PlainModel, folder: Path) -> str:
     plain.check(logits)
     classes = typed_classes(plain.record.classes, plain.record.class_type)
     described = {"format": FORMAT, "classes": classes, "kind": plain.spec.modality, "inputs": own_inputs}
-    write_json(folder / "preprocessing.json", described | graph.steps)
+    write_json(folder / STEPS, described | graph.steps)
     imports, _, preparing = code.partition("\n\n")
     return _USAGE.format(imports=imports, example=_EXAMPLES[plain.spec.modality], preparing=preparing)
 
@@ -217,7 +219,7 @@ def _graph(plain: PlainModel, folder: Path) -> _Graph:
     if isinstance(own, Tokenize):
         return _of_tokens(plain, own, folder)
     if isinstance(own, HashedWords):
-        words = {"word_pattern": own.word.pattern, "prefixes": ["", own.SECOND]}
+        words = {"word_pattern": own.word.pattern, "cased": own.cased, "prefixes": ["", own.SECOND]}
         return _Graph(
             lambda inputs: {"input_ids": own.collate(own.once(inputs)).ids},
             lambda input_ids: plain.network(Tokens(input_ids, [])),  # a bare tensor's length would be traced as fixed
@@ -249,7 +251,7 @@ def _of_tokens(plain: PlainModel, own: Tokenize, folder: Path) -> _Graph:
         return {name: encoded[name] for name in tokenizer.model_input_names}
 
     feed(plain.trials)
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))  # it pads and cuts as it just did
-    steps: dict[str, object] = {"tokenizer": "tokenizer.json", "max_length": own.max_length}
+    tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))  # it pads and cuts as it just did
+    steps: dict[str, object] = {"tokenizer": TOKENIZER, "max_length": own.max_length}
     steps |= {"prompt": own.prompt, "hidden_markers": own.hidden_markers}
     return _Graph(feed, lambda **tensors: plain.network(**tensors).logits, steps, _TOKENIZING)

@@ -21,7 +21,7 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused
 from cdplugin.data.images import DeferredImage, StoredImages
-from cdplugin.data.kinds import IMAGE, KINDS
+from cdplugin.data.kinds import IMAGE, KINDS, InputKind
 from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
 from cdplugin.models.building import ModelOptions, build_model, located, pinned
 from cdplugin.models.classifier import Classifier
@@ -29,6 +29,7 @@ from cdplugin.models.feature_cache import Encoder, FeatureCache, cache_name
 from cdplugin.models.preprocessing import Preprocess
 from cdplugin.models.spec import ModelSpec, TrainedSpec
 
+PROBE_ENCODER = "facebook/dinov2-small"  # for a probe on images, where no model is named
 _Keyed = list[tuple[Any, Any]]  # inputs or their row numbers, each after its key. An unread file's key may be None.
 _Ready = Iterator[tuple[bytes, Tensor]]  # they may still be in the making
 _Preprocessed = Callable[[_Keyed], AbstractContextManager[_Ready]]
@@ -160,6 +161,11 @@ class FrozenFeatures(Preprocess):
         if features := self._encoder(distinct()):
             self._cache.add(list(new), np.stack(features))
         return keys
+
+
+def default_features(name: str, kind: InputKind, device: torch.device, cache: Path | None) -> FrozenFeatures:
+    """As a run on a table computes them when it is given no other flag, so that the two share a cache."""
+    return FrozenFeatures(ModelSpec(name, 2, kind.name, transform=str(kind.defaults["transform"])), {}, device, cache)
 
 
 class _Standardise(nn.Module):

@@ -22,7 +22,7 @@ from cdplugin.models.sentence_embedding import SentenceModel, is_sentence_model
 from cdplugin.models.spec import DEFAULT_LENGTH, POOLED, ModelSpec
 
 # By model type, the class that gives an image's embedding. The first also read texts, and have a classifier.
-_IMAGE_TOWERS = {
+IMAGE_TOWERS = {
     "clip": "CLIPVisionModelWithProjection",
     "metaclip_2": "MetaClip2VisionModelWithProjection",
     "siglip": "SiglipVisionModel",
@@ -50,12 +50,12 @@ class HuggingFace(Family[Checkpoint]):
         stated = self.source.config
         kind, saved_as = stated.get("model_type"), (stated.get("architectures") or [""])[0]
         if spec.modality == "image":
-            has_embedding = kind in _IMAGE_ENCODERS or (spec.is_frozen and kind in _IMAGE_TOWERS)
+            has_embedding = kind in _IMAGE_ENCODERS or (spec.is_frozen and kind in IMAGE_TOWERS)
             is_classifier = saved_as.endswith("ForImageClassification")  # which was trained on what its head reads
             spec = spec.filled(pooling="image_embedding" if has_embedding and not is_classifier else "plain")
             if spec.image_size is not None:
                 return spec
-            with _reading(spec):
+            with reading(spec):
                 config = self._config(spec, settings)
                 return _with_processors_pixels(
                     spec, config, self._processor(), lambda: self._network(spec, config, pretrained=False)[0]
@@ -67,7 +67,7 @@ class HuggingFace(Family[Checkpoint]):
         return spec.filled(pooling=pooling, prompt="", longest_text=DEFAULT_LENGTH)
 
     def build(self, spec: ModelSpec, settings: Settings, pretrained: bool, packed: bool) -> Classifier:
-        with _reading(spec):
+        with reading(spec):
             config = self._config(spec, settings)
             their_classes = [str(name) for _, name in sorted(config.id2label.items())]
             config.num_labels = spec.n_classes
@@ -82,7 +82,7 @@ class HuggingFace(Family[Checkpoint]):
 
     def as_it_is(self, spec: ModelSpec) -> Classifier | None:
         spec = self.published(spec, {})
-        with _reading(spec):
+        with reading(spec):
             config = self._config(spec, {})
             network, absent = self._network(spec, config, pretrained=True)
             if spec.pooling != "plain" or absent:
@@ -158,10 +158,10 @@ def encoder_class(config: Any) -> tuple[Any, Any]:
     import transformers
 
     kind = config.model_type
-    name = (_IMAGE_TOWERS | _IMAGE_ENCODERS | _TEXT_ENCODERS).get(kind)
+    name = (IMAGE_TOWERS | _IMAGE_ENCODERS | _TEXT_ENCODERS).get(kind)
     if (config.architectures or [""])[0].endswith("VisionModelWithProjection"):
         name = config.architectures[0]
-    if kind in _IMAGE_TOWERS:
+    if kind in IMAGE_TOWERS:
         if hasattr(config, "projection_dim"):  # the tower's own is often left at its default
             config.vision_config.projection_dim = config.projection_dim
         config = config.vision_config
@@ -185,7 +185,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(spec: ModelSpec) -> Iterator[None]:
+def reading(spec: ModelSpec) -> Iterator[None]:
     try:
         with quietly():
             yield

@@ -35,8 +35,8 @@ class Tokenize(TextPreprocess):
     def encode(self, texts: list[Any]) -> list[list[int]]:
         first, *second = [texts] if isinstance(texts[0], str) else zip(*texts, strict=True)
         encoded = self.tokenizer(
-            [self.prompt + self._without_markers(text) for text in first],
-            *([self._without_markers(text) for text in side] for side in second),
+            [self.prompt + without_markers(text, self.hidden_markers) for text in first],
+            *([without_markers(text, self.hidden_markers) for text in side] for side in second),
             truncation=True,
             max_length=self.max_length,
             return_token_type_ids=self.has_segments,
@@ -47,11 +47,10 @@ class Tokenize(TextPreprocess):
             codes = [[id + SEGMENT * segment for id, segment in zip(*row, strict=True)] for row in rows]
         return [row or [self.tokenizer.pad_token_id] for row in codes]
 
-    def _without_markers(self, text: str) -> str:
-        """split_special_tokens is not enough: T5 has them among its word pieces too."""
-        if not self.hidden_markers:
-            return text
-        return re.sub(self.hidden_markers, lambda found: f"{found[0][:-1]} {found[0][-1]}", text)
+
+def without_markers(text: str, markers: str) -> str:
+    """`markers` is a regular expression. split_special_tokens is not enough: T5 has them among its word pieces too."""
+    return re.sub(markers, lambda found: f"{found[0][:-1]} {found[0][-1]}", text) if markers else text
 
 
 class TextClassifier(Classifier):

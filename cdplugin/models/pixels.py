@@ -1,6 +1,6 @@
 """Images as tensors, by the same steps as WILDS's transforms of the same names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -34,8 +34,6 @@ class ImagePreprocess(Preprocess):
     """Resizes, crops and normalises. For training it may also flip and crop at random."""
 
     def __init__(self, spec: ModelSpec, default_resolution: Sequence[int] = ()) -> None:
-        from torchvision import transforms  # slow to import, and no text model needs it
-
         spec.require("image")
         self.resolution = tuple(spec.target_resolution or spec.image_size or default_resolution)
         self.mean, self.std = mean, std = spec.mean or IMAGENET_MEAN, spec.std or IMAGENET_STD
@@ -53,20 +51,32 @@ class ImagePreprocess(Preprocess):
             if original and min(original) != max(original):
                 self.steps.append(("center_crop", (min(original), min(original))))
             self.steps.append(("resize", self.resolution))
-        steps = [
-            partial(_resized, size=(width, height)) if name == "resize" else transforms.CenterCrop((height, width))
-            for name, (height, width) in self.steps
-        ]
-        weak = [transforms.RandomHorizontalFlip(), transforms.RandomCrop(self.resolution)]
-        finish = [partial(_normalised, mean=np.array(mean, np.float32), std=np.array(std, np.float32))]
-        self._plain = transforms.Compose([*steps, *finish])
-        self._training = transforms.Compose([*steps, *weak, *finish]) if spec.weak_augmentation else self._plain
+        self._plain = pipeline_of(self.steps, mean, std)
+        self._training = pipeline_of(self.steps, mean, std, self.resolution if spec.weak_augmentation else None)
 
     def __call__(self, x: Image.Image) -> Tensor:
         return self._plain(x)
 
     def for_training(self, x: Image.Image) -> Tensor:
         return self._training(x)
+
+
+def pipeline_of(
+    steps: Sequence[tuple[str, Sequence[int]]],
+    mean: Sequence[float],
+    std: Sequence[float],
+    random_crop: Sequence[int] | None = None,
+) -> Callable[[Image.Image], Tensor]:
+    """From an `ImagePreprocess`'s `steps`. A random crop comes with a random flip."""
+    from torchvision import transforms  # slow to import, and no text model needs it
+
+    fixed = [
+        partial(_resized, size=(width, height)) if name == "resize" else transforms.CenterCrop((height, width))
+        for name, (height, width) in steps
+    ]
+    weak = [transforms.RandomHorizontalFlip(), transforms.RandomCrop(random_crop)] if random_crop else []
+    finish = partial(_normalised, mean=np.array(mean, np.float32), std=np.array(std, np.float32))
+    return transforms.Compose([*fixed, *weak, finish])
 
 
 def fitted_scale(spec: ModelSpec, resolution: Sequence[int]) -> float:

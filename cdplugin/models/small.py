@@ -24,9 +24,9 @@ class HashedWords(TextPreprocess):
 
     SECOND = "2:"
 
-    def __init__(self, max_length: int, n_buckets: int, word_pattern: str) -> None:
+    def __init__(self, max_length: int, n_buckets: int, word_pattern: str, cased: bool = False) -> None:
         super().__init__(max_length)
-        self.n_buckets = n_buckets
+        self.n_buckets, self.cased = n_buckets, cased
         try:
             self.word = regex.compile(word_pattern)
         except regex.error as error:
@@ -43,8 +43,8 @@ class HashedWords(TextPreprocess):
 
     def _words(self, x: str | tuple[str, str]) -> list[str]:
         if isinstance(x, str):
-            return self.word.findall(x.lower())[: self.max_length]
-        first, second = (self.word.findall(text.lower())[: self.max_length // 2] for text in x)
+            return self.word.findall(x if self.cased else x.lower())[: self.max_length]
+        first, second = (self.word.findall(text if self.cased else text.lower())[: self.max_length // 2] for text in x)
         return [*first, *(self.SECOND + word for word in second)]
 
 
@@ -65,12 +65,12 @@ class _BagOfWords(nn.Module):
 
 
 def bag_of_words(
-    spec: ModelSpec, *, n_buckets: Count = 2**15, width: Count = 4, word_pattern: str = BAG_PATTERN
+    spec: ModelSpec, *, n_buckets: Count = 2**15, width: Count = 4, word_pattern: str = BAG_PATTERN, cased: bool = False
 ) -> Classifier:
     """A linear model of hashed word counts, factored through a few features."""
     spec.require("text", "text_pair")
     network = _BagOfWords(n_buckets, max(width, spec.n_classes), spec.n_classes)
-    return Classifier(network, HashedWords(spec.max_token_length or 512, n_buckets, word_pattern))
+    return Classifier(network, HashedWords(spec.max_token_length or 512, n_buckets, word_pattern, cased))
 
 
 def small_cnn(spec: ModelSpec, *, width: Count = 16) -> Classifier:

@@ -27,8 +27,8 @@ class HuggingFaceClassifier(Predictor):
         self.name, self.flags = str(given), {"model": str(given)}
         if self.name.endswith(".py"):
             raise UserError(f"Name the function too, as in {given}:predict.")
-        if Path(given, "model.onnx").is_file():
-            raise UserError(f"{given} is an ONNX export. Name the run that it came from, which predicts the same.")
+        if Path(given).suffix == ".onnx":
+            raise UserError(f"Name the folder of {given}, which says how the model is fed.")
         if Path(given).is_file() or Path(given).suffix in (".joblib", ".pkl", ".pickle"):
             raise UserError(
                 f"{given} is not loaded, since a saved model could run code. Load it in a file of your own, "

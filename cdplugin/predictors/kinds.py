@@ -8,10 +8,12 @@ from cdplugin.core.errors import UserError
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.function import Function
 from cdplugin.predictors.huggingface import HuggingFaceClassifier
+from cdplugin.predictors.onnx import OnnxExport
 from cdplugin.predictors.repair import Base
 from cdplugin.predictors.run import Run
 
-PREDICTORS: list[type[Predictor]] = [Run, Function, HuggingFaceClassifier]  # the first that takes a model gets it
+# The first that takes a model gets it.
+PREDICTORS: list[type[Predictor]] = [Run, OnnxExport, Function, HuggingFaceClassifier]
 
 
 def predictor_for(given: Any) -> Predictor:

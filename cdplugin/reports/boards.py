@@ -13,6 +13,7 @@ from cdplugin.reports.methods import Method, mean_of, methods_of
 from cdplugin.runs.comparing import PATH_OPTIONS
 from cdplugin.runs.record import RunRecord
 
+_OF_PROMPTS = ("attribute_prompts", "prompt_model")
 _METRIC_WORDS = {
     "acc_wg": "worst-group accuracy",
     "acc_avg": "average accuracy",
@@ -59,7 +60,8 @@ class Board:
 
         def likeness(erm: Method) -> tuple[bool, ...]:
             config = erm.first.config
-            labels = config.attribute_labels == own.attribute_labels, config.attribute_labels == "all"
+            budget = config.attribute_labels, config.prompts
+            labels = budget == (own.attribute_labels, own.prompts), budget == ("all", None)
             return *labels, bool(config.wilds_dir) == bool(own.wilds_dir), config.solver == own.solver
 
         return max((one for one in self.methods if one.is_erm), key=likeness, default=None)
@@ -125,6 +127,7 @@ class Board:
         facts = [
             f"{key}={Path(str(value)).name if key in (*PATH_OPTIONS, 'masks') else value}"
             for key, value in config.given_options("dataset_kwargs").items()
+            if key not in _OF_PROMPTS or _prompted_groups(self.record)
         ]
         if "split" in data:
             facts.append(f"{data['split']} split")
@@ -157,11 +160,19 @@ def _shared_code(record: RunRecord) -> dict[str, object]:
     return {part: digest for part, digest in record.config.code.items() if part in ("dataset", "model", "editor")}
 
 
+def _prompted_groups(record: RunRecord) -> list[object]:
+    """What made the test groups, if phrases did."""
+    is_so = record.inference_method == "prompts" and record.splits["test"].get("n_inferred")
+    return [record.config.dataset_kwargs.get(name) for name in _OF_PROMPTS] if is_so else []
+
+
 def _data_and_model(record: RunRecord) -> str:
     config, model = record.config, record.model
     data = config.dataset, config.frac, record.data["fingerprint"], config.dataset_kwargs.get("min_group_size")
     encoder = config.model, config.freeze_featurizer, model and model.identity, preprocessing_of(model) if model else {}
-    return json.dumps([*data, record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True)
+    return json.dumps(
+        [*data, *_prompted_groups(record), record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True
+    )
 
 
 def _comparable(run: Run) -> str:

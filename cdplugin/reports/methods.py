@@ -34,7 +34,8 @@ class Budget(NamedTuple):
 
 FOR_TRAINING = Budget((0, 0), "attribute labels for training")
 FOR_VALIDATION = Budget((1, 0), "attribute labels for validation only")
-NO_LABELS = Budget((3, 0), "no attribute labels")
+PHRASES = Budget((3, 0), "phrases in place of attribute labels")
+NO_LABELS = Budget((3, 1), "no attribute labels")
 DOMAINS = Budget((4, 0), "domain labels")
 NOT_STATED = Budget((5, 0), "labels that the source does not state")
 
@@ -93,6 +94,8 @@ class Method:
         if is_constant or not self.first.record.is_validation_held_out:
             return None
         if reads_attribute(self.first.metric) and self.first.split("val").get("n_inferred"):
+            if prompts := self.first.config.prompts:
+                return f"on groups inferred from attribute_prompts={prompts}"
             return f"on groups inferred under attribute_labels={self.first.config.attribute_labels}"
         return "on true groups"
 
@@ -125,6 +128,8 @@ class Method:
 
     @property
     def budget(self) -> Budget:
+        if self.first.config.prompts:
+            return PHRASES
         if not self.n_labels:
             return NO_LABELS if self.labels else DOMAINS
         n_rows = self.first.record.data["rows"]
@@ -136,7 +141,7 @@ class Method:
 
     @property
     def needs(self) -> str:
-        labels = [in_words(self.labels)] if self.n_labels else []
+        labels = [in_words(self.labels)] if self.n_labels else ["phrases"] if self.first.config.prompts else []
         return ", ".join(labels + [word for word in self.first.record.needs if word != "attribute labels"])
 
 
@@ -187,7 +192,9 @@ def _name(run: Run, also: Collection[str] = (), with_labels: bool = True) -> str
         variant = [f"of {Path(config.repaired).name}", *(word for word in variant if not word.startswith("prior="))]
     if config.max_cost is not None:
         variant.append(f"max_cost={config.max_cost:g}")
-    if with_labels and config.attribute_labels != "all":
+    if with_labels and config.prompts and not run.record.splits["test"].get("n_inferred"):  # or the board says so
+        variant.append(f"prompts={config.prompts}")
+    elif with_labels and config.attribute_labels != "all":
         variant.append(f"labels={config.attribute_labels}")
     if config.wilds_dir:
         variant.append("in WILDS")

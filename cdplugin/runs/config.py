@@ -161,6 +161,12 @@ class RunConfig:
         return self.base or (str(scores) if scores else None)
 
     @property
+    def prompts(self) -> str | None:
+        """The phrases that stand in for attribute labels, if any do."""
+        phrases = self.dataset_kwargs.get("attribute_prompts") if self.dataset == "table" else None
+        return None if phrases is None else str(phrases)
+
+    @property
     def is_dialled(self) -> bool:
         """Whether the run predicts through its group model."""
         return self.max_cost is not None or self.repaired is not None

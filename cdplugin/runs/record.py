@@ -119,9 +119,10 @@ class DataFacts(TypedDict, total=False):
 class Inference(TypedDict):
     """How the attribute was inferred."""
 
-    method: Literal["probe", "twins", "editor", "classes"]
+    method: Literal["probe", "twins", "editor", "classes", "prompts"]
     probe: NotRequired[object]
     twins: NotRequired[object]
+    prompts: NotRequired[object]
     labels: dict[str, int]
     hides_labels: NotRequired[bool]
 
@@ -228,7 +229,7 @@ class RunRecord(_Stored):
     def only_balances_classes(self) -> bool:
         """Whether the run had no attribute to train with, and was not asked to infer one."""
         infers = self.config.infer_attribute or self.config.attribute_labels == "none"
-        return self.inference_method == "classes" and not infers
+        return self.inference_method == "classes" and not infers and "editor" not in self.requires
 
     @property
     def has_classes_alone(self) -> bool:

@@ -11,14 +11,18 @@ from scipy.stats import hypergeom
 from cdplugin.core.rows import Column
 from cdplugin.data.words import joined, words_of
 from cdplugin.evaluation.intervals import exact_bounds
-from cdplugin.scans.cues import Cue, CueKind, Cues, Matrix, ScannedRows
+from cdplugin.scans.cues import Cue, CueKind, Cues, Matrix
+from cdplugin.scans.rows import ScannedRows, ShownRow
 
 _MOST_SUGGESTED, _MOST_CONSIDERED = 20, 200
 _LEAST_Z = 2.0
 _ALIKE = 0.6  # the absolute correlation of two cues' rows from which they are one
 _CLEARLY_STRONGER = 1.1
+# What a cue's strength counts for in the order. A footer also makes a text longer, and is the better name for that.
+# Clusters come from what the model reads, so even those of the subject itself go with its mistakes.
+_WEIGHT_OF_KIND = {"property": 0.9, "cluster": 0.6}
 _FALSE_ALARM_RATE = 0.05
-_EXAMPLES_A_SIDE, _MOST_ALIKE, _MOST_CELLS_SHOWN, _LONGEST_CELL = 3, 6, 3, 80
+_EXAMPLES_A_SIDE, _MOST_ALIKE = 3, 6
 
 
 class Share(TypedDict):
@@ -29,17 +33,11 @@ class Share(TypedDict):
     interval: list[float] | None
 
 
-class Example(TypedDict):
-    """A row, with its text or a thumbnail."""
+class Example(ShownRow):
+    """A row beside a cue."""
 
-    row: int
-    where: str
-    label: str
     pred: str
     has_cue: bool
-    cells: dict[str, str]
-    text: NotRequired[str]
-    png: NotRequired[str]
 
 
 class Candidate(TypedDict):
@@ -57,6 +55,8 @@ class Candidate(TypedDict):
     accuracy: dict[str, Share]
     examples: list[Example]
     typical: list[Example]
+    words: NotRequired[list[str]]
+    words_outside: NotRequired[list[str]]
     options: NotRequired[dict[str, str]]
     command: NotRequired[str | None]
 
@@ -154,7 +154,7 @@ def candidates(cues: Cues, rows: ScannedRows, pred: Column) -> list[tuple[Sugges
     p_values = holm(np.array([counts.p_value(i, one.tied_class) for i, one in enumerate(suggested)])).tolist()
     tested = zip(suggested, strengths, p_values, strict=True)
     found = [(one, _entry(one, rows, pred, strength, p_value)) for one, strength, p_value in tested]
-    return sorted(found, key=lambda pair: -pair[1]["strength"])
+    return sorted(found, key=lambda pair: -pair[1]["strength"] * _WEIGHT_OF_KIND.get(pair[0].cue.kind, 1))
 
 
 def _suggestions(cues: Cues, counts: Counts) -> list[Suggestion]:
@@ -170,9 +170,8 @@ def _suggestions(cues: Cues, counts: Counts) -> list[Suggestion]:
         alike = [word for word in words if word is not None and tied_class[word] == tied_class[index]]
         return any(strength[index] < _CLEARLY_STRONGER * strength[word] for word in alike)
 
-    ranked = [
-        i for i in np.argsort(-strength, kind="stable").tolist() if strength[i] > _LEAST_Z and not adds_nothing(i)
-    ]
+    order = np.argsort(-strength * [_WEIGHT_OF_KIND.get(cue.kind, 1) for cue in cues.cues], kind="stable").tolist()
+    ranked = [i for i in order if strength[i] > _LEAST_Z and not adds_nothing(i)]
     for index in ranked[:_MOST_CONSIDERED]:
         new = Suggestion(cues.cues[index], int(tied_class[index]), cues.rows_with(index))
         position = next((i for i, old in enumerate(kept) if _are_alike(old, new)), None)
@@ -271,15 +270,5 @@ def _share(is_so: np.ndarray) -> Share:
 
 
 def _example(row: int, one: Suggestion, rows: ScannedRows, pred: Column) -> Example:
-    table, kind = rows.table.only(np.arange(len(rows)) == row), rows.inputs.kind
-    names = [name for name in rows.examples.other_columns if not table.holds_objects(name)]
-    names.sort(key=lambda name: name != one.cue.field)
-    example: Example = {
-        "row": int(table.positions[0]),
-        "where": table.where(0),
-        "label": rows.classes[rows.y[row]],
-        "pred": pred.values[pred.codes[row]],
-        "has_cue": bool(one.rows[row]),
-        "cells": {name: table.texts(name)[0][:_LONGEST_CELL] for name in names[:_MOST_CELLS_SHOWN]},
-    }
-    return cast(Example, {**example, **kind.preview(kind.load(rows.cells[row]))})
+    found = {"pred": pred.values[pred.codes[row]], "has_cue": bool(one.rows[row])}
+    return cast(Example, {**rows.shown(row, one.cue.field), **found})

@@ -1,7 +1,6 @@
-"""The rows that a scan reads, and the cues that it tries on them."""
+"""The cues that a scan tries."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,59 +10,18 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer
 
-from cdplugin.core.errors import UserError, listing
+from cdplugin.core.errors import listing
 from cdplugin.core.rows import MOST_JOINT_VALUES
-from cdplugin.data.examples import Examples
-from cdplugin.data.spellings import folded
-from cdplugin.data.splits import stratified_splits
-from cdplugin.data.words import joined, length_of, words_of
+from cdplugin.data.properties import PROPERTIES, best_cut
+from cdplugin.data.words import joined
+from cdplugin.scans.rows import FEWEST_ROWS, ScannedRows
 
 Matrix: TypeAlias = np.ndarray | sparse.sparray
-CueKind = Literal["word", "phrase", "length", "column", "cluster"]
-FEWEST_ROWS = 10  # of a class or a cue
+CueKind = Literal["word", "phrase", "property", "column", "cluster"]
 _MOST_WORDS = 50_000  # and phrases, in one column
 _CLUSTER_COUNTS = (2, 4, 8)
 _N_COMPONENTS = 32
-
-log = logging.getLogger(__name__)
-
-
-class ScannedRows:
-    """Examples in two halves. Cues are looked for at the positions `suggesting`, and tested at `confirming`."""
-
-    def __init__(self, examples: Examples) -> None:
-        examples.check_learnable()
-        assert examples.inputs is not None and examples.labels is not None
-        self.examples, self.inputs, self.table = examples, examples.inputs, examples.uncut
-        self.labels, self.y, self.classes = examples.labels, examples.labels.codes, examples.labels.values
-        self.notes: list[str] = []
-        if "split" in map(folded, examples.other_columns):
-            self.notes.append("The column split is scanned like any other. To leave its test rows out, add --split.")
-        used = self._used_rows(examples.given_splits(), examples.copies())
-        halves = stratified_splits(self.y[used], np.random.default_rng(0), pattern=["suggest", "confirm"])
-        self.suggesting, self.confirming = used[halves == "suggest"], used[halves == "confirm"]
-        self.cells = examples.cells(np.isin(np.arange(len(self)), self.suggesting))
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def _used_rows(self, splits: np.ndarray | None, first_copy: np.ndarray) -> np.ndarray:
-        used = np.arange(len(self))
-        if splits is not None and (splits == "test").any():
-            used = used[splits != "test"]
-            self.notes.append(f"The {len(self) - len(used):,} test rows are left out, so they can judge what follows.")
-        distinct = np.sort(used[np.unique(first_copy[used], return_index=True)[1]])
-        if len(distinct) < len(used):
-            self.notes.append(f"{len(used) - len(distinct):,} rows repeat an earlier input, and count once.")
-        sizes = np.bincount(self.y[distinct], minlength=len(self.classes))
-        if rare := [f"{self.classes[y]} ({sizes[y]})" for y in np.flatnonzero(sizes < FEWEST_ROWS)]:
-            if (sizes >= FEWEST_ROWS).sum() < 2:
-                raise UserError(
-                    f"A scan needs two classes with {FEWEST_ROWS} distinct rows each. These have fewer: "
-                    f"{listing(rare, 5)}."
-                )
-            log.warning("These classes have too few rows to show a cue: %s.", listing(rare, 5))
-        return distinct
+_TYPICAL_ROWS, _ROWS_AN_END = 6, 3
 
 
 class Cue(NamedTuple):
@@ -74,7 +32,7 @@ class Cue(NamedTuple):
     field: str | None = None  # the column that it lies in
     options: dict[str, str] | None = None  # those of `table` that make it the attribute, if no file is needed for that
     family: str | None = None  # of the cues in one family, only the strongest is shown
-    typical: tuple[int, ...] = ()  # the rows that are nearest to a cluster's centre
+    typical: tuple[int, ...] = ()  # the rows that are nearest to a cluster's centre, or at a property's two ends
 
 
 class Cues(NamedTuple):
@@ -100,15 +58,29 @@ class Cues(NamedTuple):
 
 
 def text_cues(rows: ScannedRows) -> Iterator[Cues]:
-    """The words, phrases and lengths of each text column."""
-    for column in rows.inputs.columns:
-        texts = rows.table.texts(column)
-        yield _words(list(map(words_of, texts)), column, prefix=f"{column}:" if len(rows.inputs.columns) > 1 else "")
-        yield Cues.of(_cuts("length", column, np.array(list(map(length_of, texts))), rows), len(rows))
+    """The words and phrases of each text column."""
+    for column, words in rows.words.items():
+        yield word_cues(words, column, prefix=f"{column}:" if len(rows.words) > 1 else "")
 
 
-def column_cues(rows: ScannedRows) -> Cues:
-    names = rows.examples.other_columns
+def property_cues(rows: ScannedRows) -> Cues:
+    """Each property is cut where it is most tied to the label in the suggesting rows, as a run cuts it."""
+
+    def masks() -> Iterator[tuple[Cue, np.ndarray]]:
+        for option, numbers in rows.properties.items():
+            (field, _, name), known = option.rpartition(":"), numbers[rows.suggesting]
+            if (edge := best_cut(known, rows.y[rows.suggesting])) is not None:
+                one, order = PROPERTIES[name], rows.suggesting[np.argsort(known, kind="stable")].tolist()
+                title, ends = f"{name} above {edge:g}{one.unit}", (*order[:_ROWS_AN_END], *order[-_ROWS_AN_END:])
+                column = field or (rows.inputs.columns[0] if len(rows.inputs.columns) == 1 else None)
+                yield Cue("property", title, column, {"attribute_property": option}, typical=ends), numbers > edge
+
+    return Cues.of(masks(), len(rows))
+
+
+def column_cues(rows: ScannedRows, leaking: Collection[str]) -> Cues:
+    """No row could show a model failing without a column that gives the label away."""
+    names = [name for name in rows.examples.other_columns if name not in leaking]
     cues = Cues.of((found for name in names for found in _of_column(name, rows)), len(rows))
     used = {cue.field for cue in cues.cues}
     if unused := [name for name in names if name not in used]:
@@ -130,13 +102,13 @@ def cluster_cues(rows: ScannedRows, features: np.ndarray) -> Cues:
             for cluster in range(k):
                 members = distances.argmin(axis=1) == cluster
                 shown = rows.suggesting[members[rows.suggesting]]
-                typical = tuple(shown[np.argsort(distances[shown, cluster])[:6]].tolist())
+                typical = tuple(shown[np.argsort(distances[shown, cluster])[:_TYPICAL_ROWS]].tolist())
                 yield Cue("cluster", f"cluster {cluster + 1} of {k}", typical=typical), members
 
     return Cues.of(masks(), len(rows))
 
 
-def _words(words: list[list[str]], field: str, prefix: str) -> Cues:
+def word_cues(words: list[list[str]], field: str, prefix: str = "") -> Cues:
     counter = CountVectorizer(
         analyzer=lambda own: [*own, *map(" ".join, pairwise(own))],
         binary=True,
@@ -154,12 +126,11 @@ def _words(words: list[list[str]], field: str, prefix: str) -> Cues:
     return Cues(cues, matrix)
 
 
-def _cuts(kind: CueKind, field: str, numbers: np.ndarray, rows: ScannedRows) -> Iterator[tuple[Cue, np.ndarray]]:
+def _cuts(field: str, numbers: np.ndarray, rows: ScannedRows) -> Iterator[tuple[Cue, np.ndarray]]:
     """Above each quartile. A row without a number is above none."""
     known = numbers[rows.suggesting][np.isfinite(numbers[rows.suggesting])]
     for edge in np.unique(np.quantile(known, [0.25, 0.5, 0.75], method="lower")) if len(known) else ():
-        name = f"over {edge:.0f} words" if kind == "length" else f"{field} above {edge:g}"
-        yield Cue(kind, name, field, family=f"{kind} {field}"), numbers > edge
+        yield Cue("column", f"{field} above {edge:g}", field, family=field), numbers > edge
 
 
 def _of_column(name: str, rows: ScannedRows) -> Iterator[tuple[Cue, np.ndarray]]:
@@ -170,16 +141,12 @@ def _of_column(name: str, rows: ScannedRows) -> Iterator[tuple[Cue, np.ndarray]]
     yield Cue("column", f"{name} is empty", name), is_empty
     numbers, counts = np.where(is_empty, np.nan, table.numbers_or_nan(name)), np.bincount(table.distinct(name)[0])
     if len(counts) > MOST_JOINT_VALUES and np.isfinite(numbers[~is_empty]).all():
-        yield from _cuts("column", name, numbers, rows)
+        yield from _cuts(name, numbers, rows)
         return
     if counts.max() < FEWEST_ROWS:  # such as ids and further texts
         return
     column = table.categories(name)
     sizes = np.bincount(column.codes)
-    n_cells = len(np.unique(column.codes * len(rows.classes) + rows.y))
-    if n_cells == len(sizes) and len(sizes) <= MOST_JOINT_VALUES:
-        rows.notes.append(f"The column {name} gives the label away, so no row could show a model failing without it.")
-        return
     is_plain = not is_empty.any() and len(sizes) <= MOST_JOINT_VALUES and not {",", "*"} & set(name)
     for code in np.flatnonzero(sizes >= FEWEST_ROWS):
         cue = Cue("column", f"{name} = {column.values[code]}", name, {"attribute": name} if is_plain else None)

@@ -6,11 +6,14 @@ from typing import NotRequired, TypedDict
 
 from cdplugin.core.errors import for_terminal, listing, printable
 from cdplugin.core.options import TOGGLE
+from cdplugin.data.properties import PROPERTIES
 from cdplugin.data.words import spans_of
 from cdplugin.data.writing import aligned, write_output
 from cdplugin.pages.html import Pieces, rendered
 from cdplugin.pages.tables import Cell, ReportTable
 from cdplugin.scans.candidates import Candidate, Example, Share
+from cdplugin.scans.leaks import Leak
+from cdplugin.scans.naming import Mistakes
 
 PAGE = "scan.html"
 _FAIR_CUES = (
@@ -21,7 +24,15 @@ _LEGEND = (
     "Tie is the share of rows with that label, with the cue and without it. The accuracies are the model's where cue "
     "and label disagree, in each of the two ways, and where they agree. Brackets are 95% intervals."
 )
-_MOST_PRINTED, _EXAMPLES_PRINTED = 10, 3
+_MOST_PRINTED, _EXAMPLES_PRINTED, _WORDS_PRINTED, _WORDS_IN_A_TITLE = 10, 3, 5, 3
+# The editor that confirms a property.
+_EDITORS = {
+    "capitals": "case",
+    "punctuation": "punctuation",
+    "brightness": "brightness",
+    "blur": "blur",
+    "saturation": "grey",
+}
 _EXCERPT = 110  # characters
 
 
@@ -31,6 +42,8 @@ class Scan(TypedDict):
     format: int
     candidates: list[Candidate]
     unconfirmed: list[Candidate]
+    mistakes: list[Mistakes]
+    leaks: list[Leak]
     data: str
     fields: list[str]
     model: str | None
@@ -63,8 +76,39 @@ def _nothing_found(scan: Scan) -> str:
 
 def _title_of(candidate: Candidate, scan: Scan) -> str:
     name = f'"{candidate["name"]}"' if candidate["kind"] in ("word", "phrase") else candidate["name"]
-    is_one_of_two = len(scan["fields"]) > 1 and candidate["kind"] != "column"
+    if words := candidate.get("words"):
+        return f"{name} ({', '.join(words[:_WORDS_IN_A_TITLE])})"
+    is_one_of_two = len(scan["fields"]) > 1 and candidate["kind"] != "column" and candidate["field"] is not None
     return f"{name} in {candidate['field']}" if is_one_of_two else name
+
+
+def _in_words(found: Candidate | Mistakes) -> str:
+    sides = {"more": found.get("words"), "less": found.get("words_outside")}
+    return "; ".join(f"{side} of {', '.join(words[:_WORDS_PRINTED])}" for side, words in sides.items() if words)
+
+
+def _property_of(candidate: Candidate) -> str | None:
+    return candidate["name"].split()[0] if candidate["kind"] == "property" else None
+
+
+def _ends_of(candidate: Candidate) -> list[tuple[str, list[Example]]]:
+    """A property's examples, under what each end is like. Those of a cluster have one heading."""
+    typical, name = candidate["typical"], _property_of(candidate)
+    if name is None:
+        return [("Typical members", typical)] if typical else []
+    one, half = PROPERTIES[name], len(typical) // 2
+    return [(f"The low end: {one.low}", typical[:half]), (f"The high end: {one.high}", typical[half:])]
+
+
+def _findings_of(scan: Scan) -> list[str]:
+    """What needs no confirmed cue, in paragraphs."""
+    leaks = []
+    for leak in scan["leaks"]:
+        pair = [row["where"] for row in leak["examples"][0]] if "examples" in leak else None
+        leaks.append(f"  {leak['summary']}" + (f" For example, see {pair[1]} and {pair[0]}." if pair else ""))
+    mistakes = [f"  {one['label']}: {_in_words(one)}" for one in scan["mistakes"][:_MOST_PRINTED]]
+    parts = {"Leaks:": leaks, "Beside the other images of its class, a mistake shows:": mistakes}
+    return ["\n".join(map(printable, [title, *lines])) for title, lines in parts.items() if lines]
 
 
 def _candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
@@ -90,12 +134,15 @@ def _candidates_table(scan: Scan, most: int | None = None) -> ReportTable:
 def for_a_terminal(scan: Scan) -> str:
     """It ends with the command for the strongest cue."""
     candidates, page = scan["candidates"], f"Page, with examples and each cue's command: {scan['page']}"
-    opening = "\n".join(map(printable, _summary_of(scan)))
+    opening = "\n\n".join(["\n".join(map(printable, _summary_of(scan))), *_findings_of(scan)])
     if not candidates:
-        return "\n\n".join([opening, printable(_nothing_found(scan))])
+        closing = [printable(f"Page, with examples: {scan['page']}")] if scan["leaks"] else []
+        return for_terminal("\n\n".join([opening, printable(_nothing_found(scan)), *closing]))
     table, first = _candidates_table(scan, _MOST_PRINTED), candidates[0]
     lines = [aligned([table.header, *([cell.text for cell in row] for row in table.rows)], left=3), *table.notes]
     for one in candidates[:_EXAMPLES_PRINTED]:
+        if words := _in_words(one):
+            lines.append(printable(f"Within a class, {one['name']} has {words}."))
         if one["alike"]:
             lines.append(printable(f"Merged into {_title_of(one, scan)}: {'; '.join(one['alike'])}"))
     if len(candidates) > _MOST_PRINTED:
@@ -104,9 +151,10 @@ def for_a_terminal(scan: Scan) -> str:
     for example in first["examples"][:_EXAMPLES_PRINTED]:
         shown = _excerpt(example, first) if scan["fields"] else ", ".join(map(": ".join, example["cells"].items()))
         examples.append(f"  {example['where']}, {example['label']} taken for {example['pred']}. {shown}")
-    closing = [printable(page)]
-    if first["kind"] in ("word", "phrase") and len(scan["fields"]) == 1:
+    closing, editor = [printable(page)], _EDITORS.get(_property_of(first) or "")
+    if first["kind"] in ("word", "phrase"):
         editor = shlex.quote(f"{TOGGLE}:{_as_written(first)}")
+    if editor and len(scan["fields"]) < 2:
         closing.append(printable(f"To confirm it in a model of yours, run cdplugin audit with --editor {editor}"))
     closing += [printable(f"To train against {_title_of(first, scan)}:"), first["command"] or ""]
     parts = [opening, "\n".join(lines), "\n".join(map(printable, examples)), _FAIR_CUES, "\n".join(closing)]
@@ -144,7 +192,11 @@ def write_page(scan: Scan, path: Path) -> None:
         intro=[*_summary_of(scan), _FAIR_CUES if scan["candidates"] else _nothing_found(scan)],
         table=_candidates_table(scan),
         sections=[(_title_of(one, scan), one) for one in scan["candidates"]],
+        leaks=scan["leaks"],
+        mistakes=scan["mistakes"],
         marked=_marked,
+        in_words=_in_words,
+        ends_of=_ends_of,
     )
     write_output(path, page)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.stats import rankdata
 from sklearn.linear_model import LogisticRegression
 
 from cdplugin.causal.crossfit import dealt, out_of_sample
@@ -22,17 +24,20 @@ from cdplugin.data.kinds import FEATURES, IMAGE, unit_scaled
 from cdplugin.data.spec import TableSpec
 from cdplugin.data.stored import FEATURE_CACHE, FORMAT
 from cdplugin.data.writing import claim_outputs, csv_text, write_text
-from cdplugin.models.building import pinned
-from cdplugin.models.frozen import FrozenFeatures
-from cdplugin.models.spec import ModelSpec
+from cdplugin.models.frozen import PROBE_ENCODER, default_features
+from cdplugin.models.phrases import IMAGE_TEXT_MODEL, ImageTextModel
 from cdplugin.predictors.base import Predictor
 from cdplugin.predictors.classes import matched_answers
 from cdplugin.predictors.kinds import predictor_for
 from cdplugin.runs.flags import training_command
 from cdplugin.scans.candidates import Suggestion, candidates
-from cdplugin.scans.cues import Cues, Matrix, ScannedRows, cluster_cues, column_cues, text_cues
+from cdplugin.scans.cues import Cue, Cues, Matrix, cluster_cues, column_cues, property_cues, text_cues
+from cdplugin.scans.leaks import leaks_in
+from cdplugin.scans.naming import of_images, of_texts, options_in_words
 from cdplugin.scans.report import PAGE, Scan, write_page
+from cdplugin.scans.rows import ScannedRows
 
+_IMAGE_MODEL, _NO_MODEL = str(IMAGE.defaults["model"]), "none"
 _N_FOLDS = 3
 _INVERSE_PENALTY = 3.0
 
@@ -47,6 +52,8 @@ def scan(
     features: Any = None,
     model: Any = None,
     encoder: str | None = None,
+    prompt_model: str | None = None,
+    vocabulary: str | Sequence[str] = (),
     split: Any = None,
     label_map: Any = None,
     threshold: Share | None = None,
@@ -63,12 +70,15 @@ def scan(
         label, text, image, features: Columns or arrays, as in `fit`.
         model: A run or its folder, a Hugging Face classifier, or a function from a list of inputs to their labels.
             An object with such a `predict`, as in scikit-learn, works too. By default a quick model is fitted.
-        encoder: For images, the pretrained model whose features are clustered, and on which the quick model is fitted.
+        encoder: The pretrained model whose features are clustered, and on which the quick model is fitted.
+            Images have a default, and texts are clustered only if one is named.
+        prompt_model: For images, the image-text model that finds words for clusters and mistakes, or "none".
+        vocabulary: Further words or phrases for it to try, as a list or as "a ruler,a watermark".
         split: A column that marks test rows, which are then left out.
         label_map, threshold, missing, encoding, header: As for the dataset `table`.
-        out: A folder for the page, and for the file that makes a length or a cluster an attribute.
+        out: A folder for the page, and for the file that makes a cluster an attribute.
             Without one there is no page, and that file goes into the folder cues of `root_dir`.
-        root_dir: Where the features of images are cached.
+        root_dir: Where features are cached.
 
     Example:
         first = scan(reviews, text="body", label="rating")["candidates"][0]
@@ -77,36 +87,59 @@ def scan(
     columns = {"label": label, "text": text, "image": image, "features": features, "split": split}
     reading = {"missing": missing, "encoding": encoding, "header": header}
     spec = TableSpec.of(data, **columns, **reading, label_map=label_map, threshold=threshold)
-    if encoder is not None and not spec.image:
-        raise UserError("An encoder is for images, and this scan has none. Drop it.")
-    inputs = [Path(one) for one in (data, model, encoder) if isinstance(one, str | os.PathLike)]
+    listed = vocabulary.split(",") if isinstance(vocabulary, str) else vocabulary
+    own_words = [" ".join(word.split()) for word in map(str, listed) if word.strip()]
+    if encoder is not None and not (spec.image or spec.text):
+        raise UserError("An encoder is for images or texts, and this scan has neither. Drop it.")
+    if (prompt_model is not None or own_words) and not spec.image:
+        raise UserError("prompt_model and vocabulary are for images, and this scan has none. Drop them.")
+    if own_words and prompt_model == _NO_MODEL:
+        raise UserError("Only an image-text model reads the vocabulary. Drop one of the two.")
+    inputs = [Path(one) for one in (data, model, encoder, prompt_model) if isinstance(one, str | os.PathLike)]
     claim_outputs([None if out is None else Path(out, PAGE)], inputs=inputs)
 
-    rows = ScannedRows(Examples.read(spec, every_column=True, root_dir=root_dir))
-    predictor, encoder = None if model is None else predictor_for(model), encoder or str(IMAGE.defaults["model"])
+    rows, cache = ScannedRows(Examples.read(spec, every_column=True, root_dir=root_dir)), Path(root_dir, FEATURE_CACHE)
+    predictor = None if model is None else predictor_for(model)
     if predictor:
         predictor.expect(rows.inputs.kind)
-    matrix: Any = None if spec.text and predictor else _features_of(rows, encoder, root_dir)
+    image_text = _image_text_model(prompt_model, rows, cache) if spec.image else None
+    has_clusters = bool(encoder or not spec.text)
+    matrix: Any = _features_of(rows, encoder, cache) if has_clusters or not predictor else None
     pred = _predictions_of(predictor, rows) if predictor else _quick_predictions(rows, matrix)
-    cues = Cues.joined([*(text_cues(rows) if spec.text else [cluster_cues(rows, matrix)]), column_cues(rows)])
+    leaks, is_wrong = leaks_in(rows), pred.codes != rows.y
+    clusters = [cluster_cues(rows, matrix)] if has_clusters else []
+    of_columns = column_cues(rows, leaking=[leak["column"] for leak in leaks if "column" in leak])
+    cues = Cues.joined([property_cues(rows), *text_cues(rows), *clusters, of_columns])
     tested = candidates(cues, rows, pred)
+
+    describer = of_images(rows, is_wrong, image_text, own_words) if image_text else None
+    if has_clusters and not spec.image:
+        describer = of_texts(rows)
+    for one, entry in tested:
+        if describer and one.cue.kind == "cluster":
+            entry["words"], entry["words_outside"] = words = describer.telling(one.rows)
+            if image_text and entry["confirmed"]:
+                in_words = options_in_words(words, one, is_wrong, describer.sample, rows, image_text)
+                one.cue = one.cue._replace(options=in_words)
 
     confirmed = [(one, entry) for one, entry in tested if entry["confirmed"]]
     folder = Path(root_dir, "cues").absolute() if out is None else Path(out)  # a run goes on reading the file
     of_cues = _attribute_options([one for one, _ in confirmed], rows, folder, inputs)
-    flags = {"algorithm": "PriorCorrectedERM", **_model_flags(rows, predictor, encoder, root_dir)}
     for (one, entry), options in zip(confirmed, of_cues, strict=True):
         entry["options"], entry["command"] = options, None
         if isinstance(spec.path, str):
+            flags = {"algorithm": "PriorCorrectedERM", **_model_flags(one.cue, rows, predictor, encoder, root_dir)}
             entry["command"] = training_command(one.cue.name, spec.options() | options, flags)
     found: Scan = {
         "format": FORMAT,
         "candidates": [entry for _, entry in confirmed],
         "unconfirmed": [entry for _, entry in tested if not entry["confirmed"]],
+        "mistakes": describer.mistakes(rows, is_wrong) if describer and spec.image else [],
+        "leaks": leaks,
         "data": Path(spec.path).name if isinstance(spec.path, str) else "the data",
         "fields": list(rows.inputs.columns) if spec.text else [],
         "model": None if predictor is None else predictor.name,
-        "accuracy": float(1 - (pred.codes != rows.y)[rows.confirming].mean()),
+        "accuracy": float(1 - is_wrong[rows.confirming].mean()),
         "rows": {"suggesting": len(rows.suggesting), "confirming": len(rows.confirming)},
         "n_cues": len(cues.cues),
         "notes": rows.notes,
@@ -130,15 +163,35 @@ def _predictions_of(predictor: Predictor, rows: ScannedRows) -> Column:
     return replace(matched.labels, codes=codes)
 
 
-def _features_of(rows: ScannedRows, encoder: str, root_dir: str) -> Matrix:
-    """Images go through the frozen encoder, whose cache a later run shares."""
+def _image_text_model(name: str | None, rows: ScannedRows, cache: Path) -> ImageTextModel | None:
+    """A scan does without the default one if that cannot be had, but not without one that was named."""
+    try:
+        if name != _NO_MODEL:
+            return ImageTextModel(name or IMAGE_TEXT_MODEL, best_device(), cache)
+        cause = "no image-text model was asked for"
+    except UserError:
+        if name is not None:
+            raise
+        cause = f"{IMAGE_TEXT_MODEL} could not be fetched. Name its folder, or another such model, as --prompt_model"
+    rows.notes.append(f"The words for clusters and mistakes are left out, since {cause}.")
+    return None
+
+
+def _features_of(rows: ScannedRows, encoder: str | None, cache: Path) -> Matrix:
+    """A later run shares the frozen encoder's cache."""
     kind = rows.inputs.kind
-    if kind is not IMAGE:
-        return kind.scaled_features(map(kind.load, rows.cells), rows.suggesting)
-    spec = pinned(ModelSpec(encoder, len(rows.classes), IMAGE.name, transform=str(IMAGE.defaults["transform"])), {})
-    frozen = FrozenFeatures(spec, {}, best_device(), Path(root_dir) / FEATURE_CACHE)
-    matrix = frozen.of_rows(np.arange(len(rows)), rows.examples.input_at, rows.examples.images[1])
-    return unit_scaled(matrix.numpy(), rows.suggesting)
+    if encoder := encoder or (_IMAGE_MODEL if kind is IMAGE else None):
+        frozen, files = (
+            default_features(encoder, kind, best_device(), cache),
+            rows.examples.images[1] if kind is IMAGE else None,
+        )
+        return unit_scaled(frozen.of_rows(np.arange(len(rows)), rows.examples.input_at, files).numpy(), rows.suggesting)
+    features = kind.scaled_features(map(kind.load, rows.cells), rows.suggesting)
+    if kind is FEATURES:
+        return features
+    # Counts of words in small letters hide what most models of text can see.
+    ranks = rankdata(np.column_stack(list(rows.properties.values())), axis=0) / len(rows)
+    return sparse.hstack([features, (ranks - 0.5).astype(np.float32)], format="csr")
 
 
 def _quick_predictions(rows: ScannedRows, features: Matrix) -> Column:
@@ -158,14 +211,23 @@ def _quick_predictions(rows: ScannedRows, features: Matrix) -> Column:
     return replace(rows.labels, codes=codes)
 
 
-def _model_flags(rows: ScannedRows, predictor: Predictor | None, encoder: str, root_dir: str) -> dict[str, object]:
-    """A model like the one that was scanned."""
+def _model_flags(
+    cue: Cue, rows: ScannedRows, predictor: Predictor | None, encoder: str | None, root_dir: str
+) -> dict[str, object]:
+    """A model like the one that was scanned, unless the cue needs more of a default one.
+
+    The probe that spreads phrases reads the run's encoder. A bag of words sees no overlap.
+    """
     place = {} if root_dir == "data" else {"root_dir": root_dir}
     if predictor is not None and predictor.flags:
         return {**predictor.flags, **place}
-    if rows.inputs.kind is IMAGE:
+    for_images = PROBE_ENCODER if "attribute_prompts" in (cue.options or {}) else _IMAGE_MODEL
+    if encoder := encoder or (for_images if rows.inputs.kind is IMAGE else None):
         return {"model": encoder, "freeze_featurizer": True, **place}
-    return {} if rows.inputs.kind is FEATURES else {"model": "bag_of_words"}
+    name = (cue.options or {}).get("attribute_property", "").rpartition(":")[2]
+    if rows.inputs.kind is FEATURES or name == "overlap":
+        return {}
+    return {"model": "bag_of_words", **({"model_kwargs": {"cased": True}} if name == "capitals" else {})}
 
 
 def _attribute_options(

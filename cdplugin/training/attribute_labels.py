@@ -13,10 +13,11 @@ from cdplugin.causal.attribute_probe import Twins, best_probed
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.causal.crossfit import Features
 from cdplugin.core import registry
-from cdplugin.core.errors import UserError, listing, printable
+from cdplugin.core.errors import UserError, listing
 from cdplugin.core.rows import Column
 from cdplugin.data.examples import no_attribute
 from cdplugin.data.kinds import IMAGE, unit_scaled
+from cdplugin.data.prompts import phrases_in
 from cdplugin.data.stored import ATTRIBUTES, FEATURE_CACHE, FORMAT, check_format
 from cdplugin.datasets.base import FLIPPED
 from cdplugin.datasets.flipped import unflipped
@@ -24,22 +25,25 @@ from cdplugin.datasets.inferred import InferredDataset, has_labelled_test
 from cdplugin.datasets.interface import Dataset, Splits, input_kind
 from cdplugin.editors.base import Editor, Example
 from cdplugin.models.frozen import FrozenFeatures
+from cdplugin.models.phrases import phrase_model
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.run_log import recorded_warnings
 from cdplugin.runs.settings import precision_on
 from cdplugin.runs.weights import load_tensors, save_tensors
+from cdplugin.training.prompted import PROMPTED, Source, in_brief, prompted
 from cdplugin.training.requirements import model_spec
 
 Inferred = tuple[list[Column], dict[str, object]]  # the attributes of every row, and facts for results.json
 _RELIABLE_ACCURACY, _FEWEST_LABELS_A_GROUP, _MOST_MINORITY = 0.75, 3, 0.25
-_ROWS_SHOWN, _MOST_CLASSES_SHOWN, _LONGEST_SHOWN = 3, 10, 120
+_ROWS_SHOWN, _MOST_CLASSES_SHOWN = 3, 10
 log = logging.getLogger(__name__)
 
 
 def lacks_labels(dataset: Dataset, config: RunConfig) -> bool:
     """Whether the run fills in an attribute. A stage is given its run's."""
-    return not config.is_stage and (config.attribute_labels != "all" or dataset.rows.is_known is not None)
+    hides_some = config.attribute_labels != "all" or config.prompts is not None
+    return not config.is_stage and (hides_some or dataset.rows.is_known is not None)
 
 
 def as_the_run_sees_it(
@@ -61,8 +65,10 @@ def as_the_run_sees_it(
         return dataset
     if folder.start and folder.start.infers_attributes and (folder.path / ATTRIBUTES).exists():
         return InferredDataset(dataset, splits, *_kept_attributes(folder.path / ATTRIBUTES))
-    editor = dataset.editor if "editor" in requires else None
-    if config.attribute_labels != "all":
+    editor = dataset.editor if "editor" in requires and dataset.editor and not dataset.editor.keeps_attribute else None
+    if config.prompts is not None:
+        _check_prompted(dataset, splits, config, editor)
+    elif config.attribute_labels != "all":
         _check_budget(dataset, splits, config, editor)
     is_visible = _visible_rows(dataset, splits, config)
     attributes = [_hidden(column, is_visible) for column in dataset.rows.attributes]
@@ -70,13 +76,17 @@ def as_the_run_sees_it(
     n_labels = {split: int(has_label[splits[split]].sum()) for split in ("train", "val")}
     inference = _Inference(dataset, splits, config, device)
     with recorded_warnings() as warnings:
-        if any(n_labels.values()):
+        if config.prompts is not None:
+            attributes, record = inference.by_prompts(phrases_in(config.prompts))
+        elif any(n_labels.values()):
             attributes, record = inference.by_probe(attributes)
         else:
             if has_label.any() and not has_labelled_test(dataset, splits):
                 log.warning("Only some test rows have an attribute. They cannot teach a probe, and are not used.")
-            attributes, record = inference.by_editor(editor) if editor else inference.without_labels()
-    record |= {"labels": n_labels, "hides_labels": config.attribute_labels != "all", "warnings": warnings}
+            attributes, record = (
+                inference.by_editor(editor) if editor else inference.without_labels("editor" in requires)
+            )
+    record |= {"labels": n_labels, "hides_labels": not is_visible.all(), "warnings": warnings}
     return InferredDataset(dataset, splits, *of_main_process((attributes, record)))  # rounding may differ between them
 
 
@@ -119,9 +129,26 @@ def _check_budget(dataset: Dataset, splits: Splits, config: RunConfig, editor: E
         )
 
 
+def _check_prompted(dataset: Dataset, splits: Splits, config: RunConfig, editor: Editor | None) -> None:
+    """The phrases stand in for every label, so any that the data has can only score the test rows."""
+    known, names = dataset.rows.is_known, listing([column.name for column in dataset.rows.attributes])
+    if config.infer_attribute or config.attribute_labels not in ("all", "none"):
+        flag = "--infer_attribute" if config.infer_attribute else f"--attribute_labels {config.attribute_labels}"
+        raise UserError(f"attribute_prompts and {flag} are two ways to fill in the attribute. Drop one.")
+    if editor:
+        raise UserError(f"{config.algorithm} edits between values of {names}, which attribute_prompts hides. Drop one.")
+    if known is not None and not known.any():
+        return
+    if not has_labelled_test(dataset, splits):
+        raise UserError(f"With attribute_prompts, {names} only scores the test rows, and some lack it. Drop one.")
+    if "val" + FLIPPED in splits and dataset.editor and not dataset.editor.keeps_attribute:
+        raise UserError(f"Flip rate on validation needs {names}, which attribute_prompts hides. Drop one.")
+    log.warning("The phrases stand in for %s in training and selection. Its labels only score the test rows.", names)
+
+
 def _visible_rows(dataset: Dataset, splits: Splits, config: RunConfig) -> np.ndarray:
     budget, val = config.attribute_labels, splits["val"]
-    is_visible = np.full(len(dataset), budget == "all")
+    is_visible = np.full(len(dataset), budget == "all" and config.prompts is None)
     if budget == "val":
         is_visible[np.concatenate([val, splits.get("val" + FLIPPED, val)])] = True
     elif isinstance(budget, int):
@@ -188,6 +215,20 @@ class _Inference:
             )
         return filled, {"method": "probe", "probe": qualities}
 
+    def by_prompts(self, phrases: list[str]) -> Inferred:
+        dataset, config = self.dataset, self.config
+        name, cache = config.dataset_kwargs.get("prompt_model"), Path(config.root_dir) / FEATURE_CACHE
+        model = phrase_model(None if name is None else str(name), input_kind(dataset), self.device, cache)
+
+        def shown(row: int) -> str:
+            return f"row {dataset.rows.id[row]}: {self._shown(row)}"
+
+        known = self.rows, self.y, dataset.rows.classes
+        source = Source(*known, dataset.get_input, dataset.stored_images, shown, self._features)
+        codes, found = prompted(phrases, model, source)
+        column = Column(PROMPTED, tuple(phrases), self._spread(codes), known=np.zeros(len(dataset), bool))
+        return [column], {"method": "prompts", "prompts": found}
+
     def by_editor(self, editor: Editor) -> Inferred:
         """An editor has contexts of its own, with which the twins' attribute would not agree."""
         dataset, model, rows = self.dataset, self.dataset.context_model, self.rows.tolist()
@@ -206,7 +247,7 @@ class _Inference:
         attributes = dataset.rows.attributes_at(self._spread(np.array(contexts)))
         return [replace(column, known=np.zeros(len(dataset), bool)) for column in attributes], {"method": "editor"}
 
-    def without_labels(self) -> Inferred:
+    def without_labels(self, is_augmented: bool) -> Inferred:
         """By the twins if the run asks for that. Otherwise every row has one value, which is no guess."""
         if self.config.infer_attribute or self.config.attribute_labels == "none":
             source, features = self._features(only_one=True).popitem()
@@ -216,7 +257,7 @@ class _Inference:
                 "No attribute could be inferred: XRM's twins found no minority rows in some class. The groups are the "
                 "classes, so a method can only balance those, and worst-class accuracy selects. Label some rows."
             )
-        else:
+        elif not is_augmented:
             log.warning(
                 "There is no attribute, so no shortcut is removed: the groups are the classes, and balancing them is "
                 "all that a method can do. Name an attribute, look for one with cdplugin scan, or try "
@@ -260,13 +301,13 @@ class _Inference:
             odd = np.flatnonzero((y == label) & (z != label))
             for i in odd[:: max(1, len(odd) // _ROWS_SHOWN)][:_ROWS_SHOWN]:
                 row = int(self.rows[i])
-                if dataset.stored_images:
-                    shown = str(dataset.stored_images.paths[row])
-                else:
-                    preview = input_kind(dataset).preview(dataset.get_input(row))
-                    shown = printable(preview.get("text", "an image")[:_LONGEST_SHOWN])
-                examples.append({"id": int(dataset.rows.id[row]), "label": name, "like": classes[z[i]], "shown": shown})
+                found = {"id": int(dataset.rows.id[row]), "label": name, "like": classes[z[i]]}
+                examples.append({**found, "shown": self._shown(row)})
         return examples
+
+    def _shown(self, row: int) -> str:
+        images = self.dataset.stored_images
+        return in_brief(str(images.paths[row]) if images else self.dataset.get_input(row))
 
     def _features(self, only_one: bool = False) -> dict[str, Features]:
         """By name, scaled on the training rows. A probe tries each kind. The twins read one, an encoder's if any."""

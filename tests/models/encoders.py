@@ -77,3 +77,39 @@ def replace_weights(file):
     save_file(
         {n: x + torch.randn(x.shape, generator=generator) for n, x in load_file(file).items()}, file, {"format": "pt"}
     )
+
+
+def save_image_text_model(folder, kind="siglip"):
+    """It has learned the words red, green, blue and grey for plain images. Some other words mean nothing to it."""
+    import tokenizers
+
+    colours = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "grey": (0.9, 0.9, 0.9)}
+    words = ["[UNK]", "[PAD]", "[END]", "the", "a", *colours, "lid", "lids", "cat", "dogs", "kettle", "x9"]
+    caption = "a photo of {}.".format
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single="$A [END]", special_tokens=[("[END]", 2)])
+    tokenizer = t.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="[UNK]", pad_token="[PAD]")
+    wide, size = {**TINY, "hidden_size": 32}, {"height": 8, "width": 8}
+    text = {**wide, "vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 2, "max_position_embeddings": 8}
+    towers = {"text_config": text, "vision_config": {"image_size": 8, "patch_size": 4, **wide}}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = t.SiglipModel(t.SiglipConfig(**towers)) if kind == "siglip" else t.CLIPModel(t.CLIPConfig(**towers))
+        phrases = list(map(caption, [*colours, *(f"a {name}" for name in colours), *words[9:]]))
+        ids = tokenizer(phrases, padding="max_length", max_length=8, return_tensors="pt")["input_ids"]
+        optimizer, centres = torch.optim.Adam(network.parameters(), 0.003), torch.tensor([*colours.values()])
+        for _ in range(120 * (kind == "siglip")):
+            drawn = torch.rand(64, 3)
+            out = network(input_ids=ids, pixel_values=(2 * drawn - 1)[:, :, None, None].expand(-1, -1, 8, 8))
+            fits = (0.5 - torch.cdist(drawn, centres) / 2).repeat(1, 2)
+            wanted = torch.cat([fits, torch.zeros(64, len(phrases) - 8)], dim=1)
+            optimizer.zero_grad()
+            (out.image_embeds @ out.text_embeds.T - wanted).square().mean().backward()
+            optimizer.step()
+    processor = (
+        t.SiglipImageProcessor(size=size) if kind == "siglip" else t.CLIPImageProcessor(size=size, crop_size=size)
+    )
+    for part in (network, tokenizer, processor):
+        part.save_pretrained(folder)
+    return str(folder)

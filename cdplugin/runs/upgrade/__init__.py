@@ -33,6 +33,14 @@ def upgrade(record: dict[str, Any], algorithm: str | None = None) -> dict[str, A
     return upgraded
 
 
+def upgraded_export(steps: dict[str, Any]) -> dict[str, Any]:
+    """An ONNX export's preprocessing.json. In format 1 its pattern for words was one for the module re."""
+    if steps["format"] > 1:
+        return steps
+    words = {"word_pattern": BAG_OF_WORDS_PATTERN, "cased": False} if "word_pattern" in steps else {}
+    return {"prompt": "", "hidden_markers": "", **steps, **words}
+
+
 def preparation_from(facts: Mapping[str, object]) -> "Preparation":
     """Gives a dataset the splits and the preprocessing of a run, from the `preparation` of its run.json."""
     from cdplugin.datasets.preparation import Preparation  # a report does without the datasets' imports

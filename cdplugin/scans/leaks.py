@@ -1,0 +1,109 @@
+"""What lets a model score well without learning: copies across splits, and columns that give the label away."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Literal, NotRequired, TypedDict
+
+import numpy as np
+import pandas as pd
+from sklearn.tree import DecisionTreeClassifier
+
+from cdplugin.core.rows import MOST_JOINT_VALUES
+from cdplugin.data.kinds import IMAGE
+from cdplugin.evaluation.copies import near_texts, near_thumbnails
+from cdplugin.scans.rows import FEWEST_ROWS, ScannedRows, ShownRow
+
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
+_PAIRS_SHOWN, _GIVES_AWAY = 3, 0.99
+
+
+class Leak(TypedDict):
+    """One finding (docs/formats.md). `pairs` are the numbers of all its rows, each after that of its earlier copy."""
+
+    kind: Literal["equal", "near", "conflict", "column"]
+    summary: str
+    n: int
+    splits: NotRequired[list[str]]
+    pairs: NotRequired[list[list[int]]]
+    examples: NotRequired[list[list[ShownRow]]]
+    column: NotRequired[str]
+    accuracy: NotRequired[float]
+
+
+def leaks_in(rows: ScannedRows) -> list[Leak]:
+    return [*_across_splits(rows), *_conflicts(rows), *_columns(rows)]
+
+
+def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
+    """Each row of a later split counts once against each earlier split."""
+    if rows.splits is None:
+        return
+    for earlier, later in combinations(_SPLITS, 2):
+        first, second = np.flatnonzero(rows.splits == earlier), np.flatnonzero(rows.splits == later)
+        if not len(first) or not len(second):
+            continue
+        first = first[np.unique(rows.first_copy[first], return_index=True)[1]]
+        equal = pd.Index(rows.first_copy[first]).get_indexer(rows.first_copy[second])
+        near = np.full(len(second), -1)
+        if rows.inputs.kind is IMAGE:
+            near = near_thumbnails(rows.thumbnails[first], rows.thumbnails[second])
+        elif rows.words:
+            sides = list(rows.words.values())
+            near = near_texts(*([[word for side in sides for word in side[i]] for i in own] for own in (first, second)))
+        near[equal >= 0] = -1
+        own, other = f"of the {len(second):,} {_SPLITS[later]} rows", f"a {_SPLITS[earlier]} row"
+        if n := (equal >= 0).sum():
+            summary = f"{n:,} {own} repeat {other}. A run leaves the earlier copy out, but your own model may know it."
+            yield {**_of_pairs("equal", summary, rows, first[equal], second, equal >= 0), "splits": [earlier, later]}
+        if n := (near >= 0).sum():
+            summary = f"{n:,} {own} nearly repeat {other}, which flatters every score. Move them to one split."
+            yield {**_of_pairs("near", summary, rows, first[near], second, near >= 0), "splits": [earlier, later]}
+
+
+def _conflicts(rows: ScannedRows) -> Iterator[Leak]:
+    if (differs := rows.y != rows.y[rows.first_copy]).any():
+        summary = f"{differs.sum():,} row(s) repeat an earlier input with another label, so no model gets both right."
+        yield _of_pairs("conflict", summary, rows, rows.first_copy, np.arange(len(rows)), differs)
+
+
+def _of_pairs(
+    kind: Literal["equal", "near", "conflict"],
+    summary: str,
+    rows: ScannedRows,
+    first: np.ndarray,
+    second: np.ndarray,
+    is_so: np.ndarray,
+) -> Leak:
+    pairs = np.column_stack([first, second])[is_so]
+    examples = [list(map(rows.shown, pair)) for pair in pairs[:_PAIRS_SHOWN].tolist()]
+    numbers = rows.table.positions[pairs].tolist()
+    return {"kind": kind, "summary": summary, "n": len(pairs), "pairs": numbers, "examples": examples}
+
+
+def _columns(rows: ScannedRows) -> Iterator[Leak]:
+    """A rule from the suggesting rows must get nearly every confirming row of every sizeable class right."""
+    y = rows.y[rows.confirming]
+    sizes = np.bincount(y)
+    for name in rows.examples.other_columns:
+        if (guessed := _guessed_from(name, rows)) is not None:
+            counts = sizes >= FEWEST_ROWS // 2
+            accuracy = float((np.bincount(y, guessed == y)[counts] / sizes[counts]).mean())
+            if accuracy >= _GIVES_AWAY:
+                summary = f"The column {name} gives the label away: alone, it is right on {accuracy:.1%} of a class."
+                yield {"kind": "column", "summary": summary, "n": len(y), "column": name, "accuracy": accuracy}
+
+
+def _guessed_from(name: str, rows: ScannedRows) -> np.ndarray | None:
+    """The label of each confirming row: by the commonest of its value, or for many numbers by a few cuts."""
+    table, fitted, asked = rows.table, rows.suggesting, rows.confirming
+    if table.holds_objects(name):
+        return None
+    values, numbers = table.distinct(name)[0], table.numbers_or_nan(name)
+    if values.max() >= MOST_JOINT_VALUES and np.isfinite(numbers[~table.is_missing(name)]).all():
+        ranks = pd.Series(numbers).rank(method="dense").fillna(0).to_numpy()[:, None]  # a tree rounds large numbers
+        tree = DecisionTreeClassifier(max_leaf_nodes=len(rows.classes) + 1, class_weight="balanced", random_state=0)
+        return tree.fit(ranks[fitted], rows.y[fitted]).predict(ranks[asked])
+    cells, counts = np.unique(values[fitted] * len(rows.classes) + rows.y[fitted], return_counts=True)
+    value, label = np.divmod(cells[np.argsort(counts, kind="stable")], len(rows.classes))
+    commonest = pd.Series(label).groupby(value).last()
+    return commonest.reindex(values[asked], fill_value=-1).to_numpy()
