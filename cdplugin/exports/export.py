@@ -74,6 +74,8 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
         summary += f" Its dial is at {record.dial['t']:g}{limit}. {' '.join(record.dial_in_words())}"
     if words := config.dataset_kwargs.get("attribute_words"):
         summary += f" has_words says whether a text holds one of these (attribute_words): {words}."
+    if config.prompts:
+        summary += f" Training took its attribute from these phrases (attribute_prompts): {config.prompts}."
     header, *rows = ([markdown_text(cell.strip()) for cell in row] for row in figure_rows(record.splits))
     table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
     limits = (

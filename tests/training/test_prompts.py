@@ -14,6 +14,7 @@ from cdplugin.core.errors import UserError
 from cdplugin.data.kinds import IMAGE, TEXT
 from cdplugin.data.prompts import check_prompts
 from cdplugin.models import phrases
+from cdplugin.training.prompted import assigned
 from tests import support
 from tests.models.encoders import save_image_text_model
 
@@ -136,7 +137,7 @@ def test_a_class_name_is_no_phrase(prompts, classes, restates):
         assert check_prompts(prompts, None, IMAGE, classes) is None
 
 
-def test_mistakes(on_pets, refused, tiny_resnet):
+def test_mistakes(on_pets, refused, tiny_resnet, tiny_siglip):
     table = support.write_backdrops(120)
     table.assign(code=(table.place == "blue") * 1, hue=np.where(table.pet == "cat", "green", "blue")).to_csv(
         "backdrops.csv", index=False
@@ -144,18 +145,20 @@ def test_mistakes(on_pets, refused, tiny_resnet):
     for options, phrase in [
         ("attribute_prompts=green", "different phrases"),
         ("'attribute_prompts=green|Green'", "different phrases"),
-        ("'attribute_prompts=green|blue|grey'", "'grey' fits 0"),
         ("'attribute_prompts=green|blue' --infer_attribute", "two ways"),
         ("prompt_model=x", "there are none"),
     ]:
         refused(f"run_expt.py --log_dir logs {on_pets(options)}", phrase)
     prompted = "run_expt.py --log_dir logs " + on_pets("'attribute_prompts=a green|a blue'")
-    refused(prompted.replace("label=pet", "label=code"), "restate the label", "all but 0")
-    refused(prompted.replace("label=pet", "label=hue").replace("a green|a blue", "green x9|blue kettle"), "restate")
-    refused(
-        prompted.replace("prompt_model=", f"prompt_model={tiny_resnet} min_group_size=").rpartition("min_group_size=")[
-            0
-        ]
-        + "'attribute_prompts=a|b'",
-        "SigLIP or CLIP",
-    )
+    by_code = prompted.replace("label=pet", "label=code")
+    refused(by_code, "restate the label", "all but 0")
+    refused(by_code.replace("a blue", "a blue|red"), "'red' fits 0")
+    refused(prompted.replace("label=pet", "label=hue").replace("a green|a blue", "green x9|blue x8"), "much the same")
+    refused(prompted.replace(f"prompt_model={tiny_siglip}", f"prompt_model={tiny_resnet}"), "SigLIP or CLIP")
+
+
+def test_a_phrase_that_scores_higher_on_every_row_does_not_take_them_all():
+    rng = np.random.default_rng(0)
+    y, z = rng.integers(2, size=600), (rng.random(600) < 0.15) * 1
+    scores = np.eye(2)[z] + [0, 0.8] + rng.normal(0, 0.2, (600, 2))
+    assert (scores.argmax(axis=1) == z).mean() < 0.85 and (assigned(["a", "b"], scores, y, 2) == z).mean() > 0.99
