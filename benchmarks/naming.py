@@ -56,7 +56,7 @@ def accuracies(run: Path, truth: pd.Series) -> str:
     return f"{is_right.groupby([test.y, truth[test.id].to_numpy()]).mean().min():.3f} ({is_right.mean():.3f})"
 
 
-def scan_and_train(name: str, table: pd.DataFrame, truth: pd.Series, folder: Path, **options: Any) -> dict[str, Any]:
+def scan_and_train(name: str, table: pd.DataFrame, truth: pd.Series, folder: Path, **options: Any) -> None:
     table.to_csv(path := folder / f"{name}.csv", index=False)
     found = cdplugin.scan(path, label="label", split="split", out=folder / name, **options)
     cues = [f"{cue['name']} {cue.get('words', [])[:5] or ''}".strip() for cue in found["candidates"][:3]]
@@ -68,7 +68,6 @@ def scan_and_train(name: str, table: pd.DataFrame, truth: pd.Series, folder: Pat
         erm = run_printed(command, folder / f"{name}_erm", "--algorithm=ERM", "--val_metric=acc_avg")
         ours = run_printed(command, folder / f"{name}_printed")
         print(f"  {found['candidates'][0]['options']}: ERM {accuracies(erm, truth)}, printed {accuracies(ours, truth)}")
-    return dict(found)
 
 
 def false_alarms(table: pd.DataFrame, n_shuffles: int, folder: Path, **options: Any) -> None:
@@ -156,9 +155,9 @@ def waterbirds(folder: Path, options: argparse.Namespace) -> None:
     birds = pd.read_csv("data/waterbirds_v1.0/metadata.csv")
     table = pd.DataFrame({"file": f"{Path('data/waterbirds_v1.0').resolve()}/" + birds.img_filename})
     table = table.assign(label=np.array(["landbird", "waterbird"])[birds.y], split=birds.split)
-    found = scan_and_train("birds", table, birds.place, folder, image="file", encoder=options.encoder)
+    scan_and_train("birds", table, birds.place, folder, image="file", encoder=options.encoder)
     for number, phrases in enumerate(["a forest|an ocean or a lake", "land|water"]):
-        run = with_phrases(folder / "birds.csv", phrases, found, folder / f"phrases_{number}")
+        run = with_phrases(folder / "birds.csv", phrases, options, folder / f"phrases_{number}")
         print(f"  {phrases}: {accuracies(run, birds.place)}", flush=True)
 
 
@@ -168,18 +167,18 @@ def bar(folder: Path, options: argparse.Namespace) -> None:
         [(str(f), f.name.rpartition("_")[0], f.parent.name) for f in files], columns=["file", "label", "split"]
     )
     nothing = pd.Series(0, table.index)  # so the groups are the classes
-    found = scan_and_train("bar", table, nothing, folder, image="file", encoder=options.encoder)
+    scan_and_train("bar", table, nothing, folder, image="file", encoder=options.encoder)
     for algorithm in ("ERM", "PriorCorrectedERM"):
-        run = with_phrases(folder / "bar.csv", BAR_PLACES, found, folder / algorithm, algorithm)
+        run = with_phrases(folder / "bar.csv", BAR_PLACES, options, folder / algorithm, algorithm)
         print(f"  The places as phrases, {algorithm}: {accuracies(run, nothing)}", flush=True)
 
 
 def with_phrases(
-    path: Path, phrases: str, found: dict[str, Any], folder: Path, algorithm: str = "PriorCorrectedERM"
+    path: Path, phrases: str, options: argparse.Namespace, folder: Path, algorithm: str = "PriorCorrectedERM"
 ) -> Path:
-    model = next(flag for flag in shlex.split(found["candidates"][0]["command"]) if flag.startswith("--model="))
-    flags = {"model": model.partition("=")[2], "freeze_featurizer": True, "algorithm": algorithm, "log_dir": folder}
-    flags |= {"val_metric": "acc_avg"} if algorithm == "ERM" else {}
+    model = options.encoder or "facebook/dinov2-small"
+    flags = {"model": model, "freeze_featurizer": True, "algorithm": algorithm, "log_dir": folder}
+    flags |= {"progress_bar": False} | ({"val_metric": "acc_avg"} if algorithm == "ERM" else {})
     cdplugin.fit(path, image="file", label="label", split="split", attribute_prompts=phrases, **flags)
     return folder
 

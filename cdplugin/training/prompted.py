@@ -28,7 +28,7 @@ from cdplugin.models.phrases import PhraseModel, phrase_model
 PROMPTED = "looks_like"  # the attribute's name
 _ROWS_A_CLASS, _MOST_SAMPLES = 100, 5  # many classes get a larger sample, up to this many times the model's own
 _FEWEST_ROWS, _TYPICAL_ROWS, _LONGEST_SHOWN = 3, 3, 120
-_LEAST_DISAGREEING, _SAME_MEANING, _RELIABLE_ACCURACY = 0.005, 0.5, 0.75
+_LEAST_DISAGREEING, _SAME_MEANING, _RELIABLE_ACCURACY = 0.005, 0.7, 0.75
 log = logging.getLogger(__name__)
 
 
