@@ -64,6 +64,11 @@ def length_of(text: str) -> int:
     return len(text.split()) + len(_SEAM.findall(text))
 
 
+def bare_words(text: str) -> list[str]:
+    """What stands between spaces, without punctuation, so that "well-made," is one word."""
+    return _SEAM.sub(" ", _compiled(r"\p{P}+").sub("", text.casefold())).split()
+
+
 def finder_of(phrases: Iterable[str]) -> regex.Pattern:
     """Matches the phrases as whole words in any letter case, the longest first."""
     either = "|".join(map(regex.escape, sorted(set(phrases), key=lambda phrase: (-len(phrase), phrase))))

@@ -10,6 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from cdplugin.core.rows import MOST_JOINT_VALUES
 from cdplugin.data.kinds import IMAGE
+from cdplugin.data.words import bare_words
 from cdplugin.evaluation.copies import near_texts, near_thumbnails
 from cdplugin.scans.rows import FEWEST_ROWS, ScannedRows, ShownRow
 
@@ -38,6 +39,8 @@ def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
     """Each row of a later split counts once against each earlier split."""
     if rows.splits is None:
         return
+    sides = zip(*map(rows.table.texts, rows.examples.text_columns), strict=True)
+    words = [bare_words(" ".join(texts)) for texts in sides]
     for earlier, later in combinations(_SPLITS, 2):
         first, second = np.flatnonzero(rows.splits == earlier), np.flatnonzero(rows.splits == later)
         if not len(first) or not len(second):
@@ -47,9 +50,8 @@ def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
         near = np.full(len(second), -1)
         if rows.inputs.kind is IMAGE:
             near = near_thumbnails(rows.thumbnails[first], rows.thumbnails[second])
-        elif rows.words:
-            sides = list(rows.words.values())
-            near = near_texts(*([[word for side in sides for word in side[i]] for i in own] for own in (first, second)))
+        elif words:
+            near = near_texts([words[row] for row in first], [words[row] for row in second])
         near[equal >= 0] = -1
         own, other = f"of the {len(second):,} {_SPLITS[later]} rows", f"a {_SPLITS[earlier]} row"
         if n := (equal >= 0).sum():

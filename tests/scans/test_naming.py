@@ -126,7 +126,7 @@ def test_each_kind_of_leak_is_reported_with_its_rows(capsys):
     frame, has_cue = planted(n=600)
     frame["part"] = np.repeat(["train", "val", "test"], [400, 100, 100])
     frame.loc[500, ["body", "rating"]] = frame.body[0].upper(), frame.rating[0]
-    frame.loc[501, "body"] = frame.body[7].replace(frame.body[7].split()[0], "other", 1)
+    frame.loc[501, "body"] = frame.body[7].replace(frame.body[7].split()[0], "(well-made),", 1)
     frame.loc[403, "body"] = frame.body[2]
     rng, is_good = np.random.default_rng(0), frame.rating == "good"
     frame["stars"] = np.where(is_good, 4, 1) + rng.integers(2, size=600)
