@@ -172,7 +172,7 @@ def marks_of(command):
     if "--wilds_dir" in command:
         return [pytest.mark.checkout]
     if re.search(
-        r"benchmarks/(\w+.toml|scale|tau|deployment|no_attribute|precision|backgrounds|rewrites)|sst-2|waterbirds --model",
+        r"benchmarks/(\w+.toml|scale|tau|deployment|no_attribute|precision|backgrounds|rewrites|naming)|sst-2|waterbirds --model",
         command,
     ):
         return [pytest.mark.long]
@@ -186,7 +186,7 @@ def results_data(command, real_data, tiny_bert, tiny_resnet):
     for file in [*real_data.glob("*.gz"), *real_data.glob("*.parquet")]:
         Path("data", file.name).symlink_to(file)
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
-    if re.search("frozen.toml|domains.toml", command):
+    if re.search("frozen.toml|domains.toml|naming.py", command):
         with tarfile.open("data/pacs64.tar.gz") as tar:
             tar.extractall("data", filter="data")
         subprocess.run([sys.executable, "benchmarks/pacs_table.py", "data/pacs64"], check=True)
@@ -241,6 +241,13 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
         assert set(reviews[:4]) == {f"text:{word}{suffix}" for word in ("the", "and") for suffix in ("xxxx", "yyyy")}
         assert {"hypothesis:no", "hypothesis:never"} <= set(pairs)
         assert max(float(cluster[-5:-1]) for cluster in birds[:3]) > 0.7
+    elif "naming.py" in command:
+        script = [sys.executable, command.split()[1], "texts", "copies", "--share=0.3", "--shuffles=1"]
+        printed = subprocess.check_output(script, text=True)
+        assert "length: length above" in printed and "capitals: capitals above" in printed
+        assert [int(found) >= 0.95 * int(n) for found, n in re.findall(r"(\d+) of (\d+) planted", printed)] == [
+            True
+        ] * 2
     elif "backgrounds.py" in command:
         printed = subprocess.check_output([sys.executable, *command.split()[1:], f"--model={tiny_resnet}"], text=True)
         assert printed.count("% of 32\n") == 3 and Image.open("backgrounds.png").size == (1280, 480)

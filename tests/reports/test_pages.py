@@ -91,3 +91,22 @@ def test_the_three_pages_share_a_look_and_clip_nothing_at_any_width(add_run, rea
             assert page.evaluate(CLIPPED) == [] and page.locator("td:visible").count() == n_cells > 0
     assert pages[0].evaluate(LOOK) == pages[1].evaluate(LOOK) == pages[2].evaluate(LOOK)
     assert "rating = good, topic = books" in pages[2].inner_text("body")
+
+
+def test_a_scans_page_shows_words_both_ends_of_a_property_and_leaks(tiny_siglip, open_page):
+    table = support.write_backdrops(700).drop(columns="place")
+    table.loc[9, "file"] = table.file[0]
+    table.assign(note="<script>alert(1)</script>").to_csv("backdrops.csv", index=False)
+    Path("mine.py").write_text("model = lambda xs: ['dog' if x.getpixel((0, 0))[2] > 125 else 'cat' for x in xs]")
+    models = f"--model mine:model --encoder {tiny_siglip} --prompt_model {tiny_siglip}"
+    assert support.shell(f"cdplugin scan backdrops.csv --image file --label pet --split split {models}") == 0
+    page = open_page("scan/scan.html")
+    text = page.inner_text("body")
+    assert "cat: more of blue" in text and "test rows repeat a training row" in text and "<script>alert" in text
+    for end in ("The low end", "The high end"):
+        images = page.locator(f"h3:has-text('{end}') + .pairs").first.locator("img")
+        assert images.evaluate_all("images => images.map(image => image.naturalWidth)") == [8] * 3
+    for width in (400, 1280):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.evaluate("() => new Promise(requestAnimationFrame)")
+        assert page.evaluate(CLIPPED) == []
