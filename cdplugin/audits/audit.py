@@ -26,6 +26,7 @@ from cdplugin.data.records import Records
 from cdplugin.data.spec import TableSpec, named_columns
 from cdplugin.data.stored import RESULTS, SCHEMA
 from cdplugin.data.words import words_column
+from cdplugin.editors.names import is_perturbation
 from cdplugin.evaluation.copies import Copies
 from cdplugin.evaluation.parity import parity_gaps
 from cdplugin.evaluation.predictions import Predictions, has_pairs_within_flipped, post_hoc_offsets, read_predictions
@@ -256,11 +257,14 @@ def _next_run(
     if not worst.suits_training():
         return None
     spec = replace(spec, pair=None, min_group_size=None, threshold=spec.threshold if examples.cut else None)
+    spec = replace(spec, attribute_prompts=None, prompt_model=None)  # in a run they would hide any other attribute
     options = spec.options() | {inputs.kind.option: ",".join(inputs.columns)}
     if worst.name != "background":  # which masks= alone sets up
         options.pop("masks", None)
         options["editor"] = worst.name
-    return training_command(worst.name, options, {"algorithm": "FullCDA", **predictor.flags})
+    # Drawing the row itself among its perturbations would keep a shortcut, and pairing aims at the flips themselves.
+    algorithm = "LogitPairing" if is_perturbation(worst.name) else "FullCDA"
+    return training_command(worst.name, options, {"algorithm": algorithm, **predictor.flags})
 
 
 def audit_run_files(

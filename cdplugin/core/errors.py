@@ -89,7 +89,7 @@ def first_line(error: Exception) -> str:
 
 
 def listing(items: Sequence[object], most: int = 12) -> str:
-    shown = ", ".join(printable(str(item)[:60]) for item in items[:most])
+    shown = ", ".join(printable(text if len(text) <= 60 else f"{text[:59]}…") for text in map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 

@@ -186,11 +186,14 @@ class Examples:
     def text_columns(self) -> Sequence[str]:
         return self.inputs.columns if self.inputs and self.inputs.kind in (TEXT, TEXT_PAIR) else ()
 
-    @property
+    @cached_property
     def other_columns(self) -> list[str]:
         """With `every_column`, all but the label, the split, and the texts or images."""
         inputs = self.inputs.columns if self.inputs and self.inputs.kind is not FEATURES else ()
         taken = {folded(name) for name in (self.spec.label, self.spec.split, *inputs) if name}
+        table = self.as_read
+        if "label" in table and "folder_1" in table and table.texts("label") == table.texts("folder_1"):
+            taken |= {"label", "folder_1"} if taken & {"label", "folder_1"} else set()  # two names of a class's folder
         return [name for name in self.table.matches["*"] if folded(name) not in taken]
 
     def cells(self, is_train: np.ndarray | None = None) -> Cells:

@@ -48,6 +48,8 @@ def check_prompts(option: str | None, model: str | None, kind: InputKind | None,
         if model is not None:
             raise UserError("prompt_model scores attribute_prompts, and there are none. Add them, or drop it.")
         return
+    if model == "none":
+        raise UserError("attribute_prompts needs a model to score them. Drop prompt_model=none for the default one.")
     if kind is None or kind is FEATURES:
         raise UserError("attribute_prompts describes images or texts, so it needs a column of those as image or text.")
     phrases = phrases_in(option)

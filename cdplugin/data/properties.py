@@ -110,7 +110,9 @@ def measured(examples: Examples, option: str) -> np.ndarray:
     if name not in own:
         raise unknown(f"property of {kind.name.replace('_', ' ')}s,", name, own)
     one = PROPERTIES[name]
-    if field and (one.kind is not TEXT or folded(field) not in map(folded, columns)):
+    if field and one.kind is not TEXT:
+        raise UserError(f"{name} is no property of one text. Give attribute_property={name}.")
+    if field and folded(field) not in map(folded, columns):
         raise UserError(f"attribute_property={option} must name one text column ({listing(columns)}), or none.")
     if one.kind is IMAGE:
         return np.array(of_images(examples, one.measure))

@@ -11,9 +11,9 @@ from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import checked_with_common, options_of
 from cdplugin.datasets.flipped import FlippedTest
-from cdplugin.datasets.interface import Dataset
+from cdplugin.datasets.interface import Dataset, input_kind
 from cdplugin.datasets.preparation import Preparation
-from cdplugin.editors.names import is_perturbation
+from cdplugin.editors.names import editor_for, is_perturbation
 
 Flags = Mapping[str, object]
 
@@ -51,7 +51,11 @@ def with_counterfactuals(
     """Options that every dataset takes."""
     has_none = dataset.rows.is_known is not None and not dataset.rows.is_known.any()
     if editor is not None and has_none and not is_perturbation(editor):
-        raise UserError("An editor changes a row's attribute, and this data has none. Name one, or drop editor=.")
+        if isinstance(editor, str):
+            editor_for(editor, input_kind(dataset), None)  # a misspelt name is the likelier fault
+        raise UserError(
+            "This editor changes a row's attribute, and this data has none in a column. Name one, or drop editor=."
+        )
     if isinstance(editor, str):
         editor = preparation.editor(editor, dataset)
     editor = dataset.editor if editor is None else editor

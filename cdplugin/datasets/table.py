@@ -45,6 +45,9 @@ class TableDataset(AttributeDataset):
             pattern = preparation.word_pattern()
             attributes.append(words_column(spec.attribute_words, examples.text_columns, table.texts, pattern))
         check_prompts(spec.attribute_prompts, spec.prompt_model, inputs.kind, examples.labels.values)
+        for name in ("attribute_words", "attribute_property", *(() if attributes else _NEED_EVERY_ATTRIBUTE)):
+            if spec.attribute_prompts is not None and options.get(name) is not None:
+                raise UserError(f"attribute_prompts cannot go with {name}: it infers a run's only attribute. Drop one.")
         if spec.attribute_property is not None:
             cut = PropertyCut(examples, spec.attribute_property, preparation)
             attributes.append(cut.provisional())

@@ -75,6 +75,7 @@ class OnnxExport(Predictor):
             pixels = pipeline_of(sizes, steps["mean"], steps["std"])
             return lambda batch: {"pixel_values": np.stack([pixels(x).numpy() for x in batch])}
         if "word_pattern" in steps:
+            self.flags = {"model": "bag_of_words", **({"model_kwargs": {"cased": True}} if steps["cased"] else {})}
             words = HashedWords(steps["max_length"], steps["n_buckets"], steps["word_pattern"], steps["cased"])
             return lambda batch: {"input_ids": words.collate(words.once(batch)).ids.numpy()}
         from tokenizers import Tokenizer

@@ -60,8 +60,8 @@ class Board:
 
         def likeness(erm: Method) -> tuple[bool, ...]:
             config = erm.first.config
-            budget = config.attribute_labels, config.prompts
-            labels = budget == (own.attribute_labels, own.prompts), budget == ("all", None)
+            budget = config.attribute_labels, config.prompts_name
+            labels = budget == (own.attribute_labels, own.prompts_name), budget == ("all", None)
             return *labels, bool(config.wilds_dir) == bool(own.wilds_dir), config.solver == own.solver
 
         return max((one for one in self.methods if one.is_erm), key=likeness, default=None)
@@ -160,10 +160,9 @@ def _shared_code(record: RunRecord) -> dict[str, object]:
     return {part: digest for part, digest in record.config.code.items() if part in ("dataset", "model", "editor")}
 
 
-def _prompted_groups(record: RunRecord) -> list[object]:
-    """What made the test groups, if phrases did."""
-    is_so = record.inference_method == "prompts" and record.splits["test"].get("n_inferred")
-    return [record.config.dataset_kwargs.get(name) for name in _OF_PROMPTS] if is_so else []
+def _prompted_groups(record: RunRecord) -> str | None:
+    """The phrases that made the test groups, if any did."""
+    return record.config.prompts_name if record.splits["test"].get("n_inferred") else None
 
 
 def _data_and_model(record: RunRecord) -> str:
@@ -171,7 +170,7 @@ def _data_and_model(record: RunRecord) -> str:
     data = config.dataset, config.frac, record.data["fingerprint"], config.dataset_kwargs.get("min_group_size")
     encoder = config.model, config.freeze_featurizer, model and model.identity, preprocessing_of(model) if model else {}
     return json.dumps(
-        [*data, *_prompted_groups(record), record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True
+        [*data, _prompted_groups(record), record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True
     )
 
 

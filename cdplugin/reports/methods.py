@@ -34,7 +34,6 @@ class Budget(NamedTuple):
 
 FOR_TRAINING = Budget((0, 0), "attribute labels for training")
 FOR_VALIDATION = Budget((1, 0), "attribute labels for validation only")
-PHRASES = Budget((3, 0), "phrases in place of attribute labels")
 NO_LABELS = Budget((3, 1), "no attribute labels")
 DOMAINS = Budget((4, 0), "domain labels")
 NOT_STATED = Budget((5, 0), "labels that the source does not state")
@@ -94,7 +93,7 @@ class Method:
         if is_constant or not self.first.record.is_validation_held_out:
             return None
         if reads_attribute(self.first.metric) and self.first.split("val").get("n_inferred"):
-            if prompts := self.first.config.prompts:
+            if prompts := self.first.config.prompts_name:
                 return f"on groups inferred from attribute_prompts={prompts}"
             return f"on groups inferred under attribute_labels={self.first.config.attribute_labels}"
         return "on true groups"
@@ -128,8 +127,8 @@ class Method:
 
     @property
     def budget(self) -> Budget:
-        if self.first.config.prompts:
-            return PHRASES
+        if phrases := self.first.config.prompts_name:  # others make other groups, so no score can rank the two
+            return Budget((3, 0), f"the phrases “{phrases}”")
         if not self.n_labels:
             return NO_LABELS if self.labels else DOMAINS
         n_rows = self.first.record.data["rows"]
@@ -193,7 +192,7 @@ def _name(run: Run, also: Collection[str] = (), with_labels: bool = True) -> str
     if config.max_cost is not None:
         variant.append(f"max_cost={config.max_cost:g}")
     if with_labels and config.prompts and not run.record.splits["test"].get("n_inferred"):  # or the board says so
-        variant.append(f"prompts={config.prompts}")
+        variant.append(f"prompts={config.prompts_name}")
     elif with_labels and config.attribute_labels != "all":
         variant.append(f"labels={config.attribute_labels}")
     if config.wilds_dir:

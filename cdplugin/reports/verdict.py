@@ -42,6 +42,8 @@ def _choice(board: Board, others: list[Method]) -> str:
     score = f"its {board.metric_words} is {pick.validation.mean:.3f}"
     if not others:
         return f"{pick.name} is the only method here, and on validation {score}."
+    if pick.first.config.prompts and all(other.validation_kind != pick.validation_kind for other in others):
+        return f"Validation cannot choose here, since the groups differ. It describes the first, {pick.name}: {score}."
     is_among_all = all(other.validation_kind == pick.validation_kind for other in others)
     if pick.is_erm:
         rivals = "Nothing" if is_among_all else "Nothing with a comparable score"

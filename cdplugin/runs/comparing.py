@@ -137,7 +137,7 @@ def check_same_run(stored: RunConfig, config: RunConfig) -> None:
     folder, (before, now) = Path(config.log_dir), settings_beside(stored, config)
     names, why = list(before), ""
     if config.eval_only:
-        names = _SHAPE_AN_EVALUATION
+        names = [*_SHAPE_AN_EVALUATION, *["dataset_kwargs"] * (stored.prompts_name != config.prompts_name)]
     elif edited := edited_parts(stored, config):
         raise UserError(
             f"The file of {listing(edited)} has changed since the run in {folder} began, or a module that it "

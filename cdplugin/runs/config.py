@@ -167,6 +167,12 @@ class RunConfig:
         return None if phrases is None else str(phrases)
 
     @property
+    def prompts_name(self) -> str | None:
+        """What a reader calls them, with any model that was named to score them."""
+        model = self.dataset_kwargs.get("prompt_model")
+        return f"{self.prompts} by {model}" if self.prompts and model else self.prompts
+
+    @property
     def is_dialled(self) -> bool:
         """Whether the run predicts through its group model."""
         return self.max_cost is not None or self.repaired is not None

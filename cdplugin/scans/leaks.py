@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import combinations
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,18 @@ from cdplugin.evaluation.copies import near_texts, near_thumbnails
 from cdplugin.scans.rows import FEWEST_ROWS, ScannedRows, ShownRow
 
 _SPLITS = {"train": "training", "val": "validation", "test": "test"}
+_Kind = Literal["equal", "near", "conflict", "column"]
+_ADVICE = {
+    "equal": "A run leaves the earlier copy out, but your own model may know it.",
+    "near": "That flatters every score, so move them to one split.",
+}
 _PAIRS_SHOWN, _GIVES_AWAY = 3, 0.99
 
 
 class Leak(TypedDict):
     """One finding (docs/formats.md). `pairs` are the numbers of all its rows, each after that of its earlier copy."""
 
-    kind: Literal["equal", "near", "conflict", "column"]
+    kind: _Kind
     summary: str
     n: int
     splits: NotRequired[list[str]]
@@ -53,13 +58,12 @@ def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
         elif words:
             near = near_texts([words[row] for row in first], [words[row] for row in second])
         near[equal >= 0] = -1
-        own, other = f"of the {len(second):,} {_SPLITS[later]} rows", f"a {_SPLITS[earlier]} row"
-        if n := (equal >= 0).sum():
-            summary = f"{n:,} {own} repeat {other}. A run leaves the earlier copy out, but your own model may know it."
-            yield {**_of_pairs("equal", summary, rows, first[equal], second, equal >= 0), "splits": [earlier, later]}
-        if n := (near >= 0).sum():
-            summary = f"{n:,} {own} nearly repeat {other}, which flatters every score. Move them to one split."
-            yield {**_of_pairs("near", summary, rows, first[near], second, near >= 0), "splits": [earlier, later]}
+        for kind, copies in (("equal", equal), ("near", near)):
+            if n := int((copies >= 0).sum()):
+                verb = f"{'nearly ' if kind == 'near' else ''}repeat{'s' if n == 1 else ''}"
+                summary = f"{n:,} of the {len(second):,} {_SPLITS[later]} rows {verb} a {_SPLITS[earlier]} row. "
+                found = _of_pairs(cast(_Kind, kind), summary + _ADVICE[kind], rows, first[copies], second, copies >= 0)
+                yield {**found, "splits": [earlier, later]}
 
 
 def _conflicts(rows: ScannedRows) -> Iterator[Leak]:
@@ -69,12 +73,7 @@ def _conflicts(rows: ScannedRows) -> Iterator[Leak]:
 
 
 def _of_pairs(
-    kind: Literal["equal", "near", "conflict"],
-    summary: str,
-    rows: ScannedRows,
-    first: np.ndarray,
-    second: np.ndarray,
-    is_so: np.ndarray,
+    kind: _Kind, summary: str, rows: ScannedRows, first: np.ndarray, second: np.ndarray, is_so: np.ndarray
 ) -> Leak:
     pairs = np.column_stack([first, second])[is_so]
     examples = [list(map(rows.shown, pair)) for pair in pairs[:_PAIRS_SHOWN].tolist()]
@@ -91,7 +90,7 @@ def _columns(rows: ScannedRows) -> Iterator[Leak]:
             counts = sizes >= FEWEST_ROWS // 2
             accuracy = float((np.bincount(y, guessed == y)[counts] / sizes[counts]).mean())
             if accuracy >= _GIVES_AWAY:
-                summary = f"The column {name} gives the label away: alone, it is right on {accuracy:.1%} of a class."
+                summary = f"The column {name} gives the label away: alone, its balanced accuracy is {accuracy:.1%}."
                 yield {"kind": "column", "summary": summary, "n": len(y), "column": name, "accuracy": accuracy}
 
 

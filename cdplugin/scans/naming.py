@@ -20,7 +20,7 @@ from cdplugin.scans.cues import Matrix, word_cues
 from cdplugin.scans.rows import ScannedRows
 from cdplugin.training.prompted import assigned, check_meaning
 
-_MOST_WORDS, _N_SHUFFLES, _FALSE_ALARM_RATE = 8, 199, 0.05
+_ALWAYS_FIRST, _MOST_WORDS, _N_SHUFFLES, _FALSE_ALARM_RATE = 3, 8, 199, 0.05
 _FEWEST_IMAGES, _IMAGES_A_CLASS, _MOST_IMAGES, _MOST_TEXTS = 400, 100, 2000, 20_000
 _FEWEST_WORDS_A_TEXT, _CELLS_TRIED = 3, 200
 _NEARLY = 0.8
@@ -49,6 +49,7 @@ class Describer(NamedTuple):
     vocabulary: list[str]
     fits: Matrix
     y: np.ndarray  # of the sample
+    own_words: Sequence[str] = ()  # the user's, which need not be among the very best to be listed
 
     def telling(self, is_in: np.ndarray, among: np.ndarray | None = None) -> Telling:
         """Both arguments mark scanned rows. A word must beat the best of all words in 95% of shuffles."""
@@ -68,7 +69,11 @@ class Describer(NamedTuple):
         # A text's rare word can differ by little, so there the z-score ranks. For images it favours vague words.
         order = np.argsort(-(z[0] if sparse.issparse(fits) else excess[0]), kind="stable").tolist()
         sides = [i for i in order if z[0, i] > least], [i for i in reversed(order) if z[0, i] < -least]
-        return Telling(*([self.vocabulary[i] for i in side[:_MOST_WORDS]] for side in sides))
+        return Telling(*(self._listed([self.vocabulary[i] for i in side]) for side in sides))
+
+    def _listed(self, ranked: list[str]) -> list[str]:
+        later = sorted(ranked[_ALWAYS_FIRST:], key=lambda word: word not in self.own_words)
+        return [*ranked[:_ALWAYS_FIRST], *later][:_MOST_WORDS]
 
     def mistakes(self, rows: ScannedRows, is_wrong: np.ndarray) -> list[Mistakes]:
         found: list[Mistakes] = []
@@ -87,7 +92,7 @@ def of_images(rows: ScannedRows, is_wrong: np.ndarray, model: ImageTextModel, ow
     candidates = list(dict.fromkeys([*own_words, *model.vocabulary()]))
     vocabulary = [candidates[i] for i in _not_of_a_class(candidates, rows)]
     fits = model.scores(vocabulary, sample, rows.examples.input_at, rows.examples.images[1])
-    return Describer(sample, vocabulary, fits.astype(float), rows.y[sample])
+    return Describer(sample, vocabulary, fits.astype(float), rows.y[sample], own_words)
 
 
 def options_in_words(

@@ -101,19 +101,12 @@ class ScannedRows:
     def shown(self, row: int, first_column: str | None = None) -> ShownRow:
         table, kind = self.table.only(np.arange(len(self)) == row), self.inputs.kind
         names = [name for name in self.examples.other_columns if not table.holds_objects(name)]
-        if kind is IMAGE and isinstance(self.cells[row], str) and not table.holds_objects(self.inputs.columns[0]):
-            names.insert(0, self.inputs.columns[0])
+        is_a_file = kind is IMAGE and isinstance(self.cells[row], str)
         names.sort(key=lambda name: name != first_column)
         found: ShownRow = {
             "row": int(table.positions[0]),
-            "where": table.where(0),
+            "where": self.cells[row] if is_a_file else table.where(0),
             "label": self.classes[self.y[row]],
-            "cells": {name: _cut_short(table.texts(name)[0]) for name in names[:_MOST_CELLS_SHOWN]},
+            "cells": {name: table.texts(name)[0][:_LONGEST_CELL] for name in names[:_MOST_CELLS_SHOWN]},
         }
         return cast(ShownRow, {**found, **kind.preview(kind.load(self.cells[row]))})
-
-
-def _cut_short(cell: str) -> str:
-    """In the middle, since a path's end tells most."""
-    half = _LONGEST_CELL // 2
-    return cell if len(cell) <= _LONGEST_CELL else f"{cell[:half]}…{cell[1 - half :]}"

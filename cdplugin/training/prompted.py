@@ -28,6 +28,7 @@ from cdplugin.models.phrases import PhraseModel, phrase_model
 PROMPTED = "looks_like"  # the attribute's name
 _ROWS_A_CLASS, _MOST_SAMPLES = 100, 5  # many classes get a larger sample, up to this many times the model's own
 _FEWEST_ROWS, _TYPICAL_ROWS, _LONGEST_SHOWN = 3, 3, 120
+_MOST_GROWTH = 4
 _LEAST_DISAGREEING, _SAME_MEANING, _RELIABLE_ACCURACY = 0.005, 0.7, 0.75
 log = logging.getLogger(__name__)
 
@@ -97,8 +98,9 @@ def assigned(phrases: Sequence[str], scores: np.ndarray, y: np.ndarray, n_classe
         z = GaussianMixture(n_phrases, covariance_type="spherical", means_init=centres, random_state=0).fit_predict(
             gaps
         )
-    if np.bincount(z[: len(y)], minlength=n_phrases).min() < _FEWEST_ROWS or (z == highest).mean() < 0.5:
-        z = highest  # it has lost sight of the phrases
+    growth = np.bincount(z, minlength=n_phrases) / np.bincount(highest)
+    if growth.max() > _MOST_GROWTH or np.bincount(z[: len(y)], minlength=n_phrases).min() < _FEWEST_ROWS:
+        z = highest  # it has lost sight of the phrases, as when one that fits nothing takes all the vague rows
     _check_disagreement(_counts(z[: len(y)], n_phrases, y, n_classes))
     return z
 

@@ -67,14 +67,14 @@ def test_an_audit_finds_a_model_that_reads_capitals_and_its_command_needs_no_att
     assert [one["flip_rate"] for one in found["editors"].values()] == [1, 0]
     flags = f"{found['command'].removeprefix('run_expt.py')} --model bag_of_words --model_kwargs cased=true"
     flags = flags.replace("--log_dir=logs/without_case", "")
-    ours, erm = support.train(flags), support.train(flags.replace("FullCDA", "ERM"), "erm")
+    ours, erm = support.train(flags), support.train(flags.replace("LogitPairing", "ERM"), "erm")
     assert ours["splits"]["test_flipped"]["flip_rate"] < erm["splits"]["test_flipped"]["flip_rate"] / 3
     assert ours["labels_used"] == {"train": 0, "val": 0} and "no attribute" not in str(ours["warnings"])
     audited = cdplugin.audit("reviews.csv", model="erm", label="rating", editor="case")["editors"]["case"]
     assert audited["flip_rate"] == erm["splits"]["test_flipped"]["flip_rate"]
 
 
-@pytest.mark.parametrize("algorithm", ["GuessCDA", "LogitPairing"])
+@pytest.mark.parametrize("algorithm", ["GuessCDA", "FullCDA"])
 def test_edited_rows_keep_their_groups_whatever_the_attribute(algorithm):
     frame = pd.DataFrame(support.review_rows())
     frame.assign(topic=np.resize(["a", "b", "c"], 300)).to_csv("reviews.csv", index=False)

@@ -102,7 +102,7 @@ def test_a_scans_page_shows_words_both_ends_of_a_property_and_leaks(tiny_siglip,
     assert support.shell(f"cdplugin scan backdrops.csv --image file --label pet --split split {models}") == 0
     page = open_page("scan/scan.html")
     text = page.inner_text("body")
-    assert "cat: more of blue" in text and "test rows repeat a training row" in text and "<script>alert" in text
+    assert "cat: more of blue" in text and "test rows repeats a training row" in text and "<script>alert" in text
     for end in ("The low end", "The high end"):
         images = page.locator(f"h3:has-text('{end}') + .pairs").first.locator("img")
         assert images.evaluate_all("images => images.map(image => image.naturalWidth)") == [8] * 3

@@ -146,5 +146,29 @@ def test_each_kind_of_leak_is_reported_with_its_rows(capsys):
     ]
     assert support.shell(command) == 0
     printed = capsys.readouterr().out
-    assert "1 of the 100 test rows nearly repeat a training row" in printed and shlex.split(printed.splitlines()[-1])
+    assert "1 of the 100 test rows nearly repeats a training row" in printed and shlex.split(printed.splitlines()[-1])
     assert frame.body[501] in Path("scan/scan.html").read_text()
+
+
+@pytest.mark.slow
+def test_in_folders_a_leak_names_its_files_and_the_classs_folder_is_none(tiny_siglip):
+    for number, row in enumerate(support.write_images().itertuples()):
+        Path("pets", "test" if number < 12 else "train", row.shape).mkdir(parents=True, exist_ok=True)
+        Image.open(row.file).save(f"pets/{'test' if number < 12 else 'train'}/{row.shape}/{number}.png")
+    Image.open("pets/train/cat/20.png").save("pets/test/cat/again.bmp")
+    (leak,) = cdplugin.scan("pets", image="image", label="label", encoder=tiny_siglip, prompt_model="none")["leaks"]
+    assert [row["where"].partition("pets/")[2] for row in leak["examples"][0]] == [
+        "train/cat/20.png",
+        "test/cat/again.bmp",
+    ]
+
+
+def test_a_users_own_word_is_listed_though_others_fit_better():
+    rng, is_in = np.random.default_rng(0), np.arange(200) % 2 == 0
+    fits, words = (
+        rng.normal(size=(200, 21)) + is_in[:, None] * np.r_[np.arange(60, 0, -3), 0],
+        list("abcdefghijklmnopqrstu"),
+    )
+    assert Describer(np.arange(200), words, fits, np.zeros(200, int), ["t", "u"]).telling(is_in).words == list(
+        "abctdefg"
+    )

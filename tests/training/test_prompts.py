@@ -1,6 +1,7 @@
 """attribute_prompts, in a run, an audit and a board."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -46,7 +47,7 @@ def test_scores_are_the_models_own(kind, tiny_siglip):
     assert model.vocabulary() == ["red", "green", "blue", "grey", "lid", "cat", "dogs", "kettle"]
 
 
-def test_phrases_stand_in_for_labels_and_are_a_budget_of_their_own(on_pets, capsys, monkeypatch):
+def test_phrases_stand_in_for_labels_and_are_a_budget_of_their_own(on_pets, capsys, monkeypatch, refused):
     table, prompts = support.write_backdrops(), "'attribute_prompts=a green|a blue'"
     monkeypatch.setattr(phrases.PhraseModel, "n_scored", 200)
     alone = support.train(on_pets(prompts), "logs/alone")
@@ -68,11 +69,17 @@ def test_phrases_stand_in_for_labels_and_are_a_budget_of_their_own(on_pets, caps
     support.train(on_pets("'attribute_prompts=green|blue'"), "logs/other")
     assert support.shell("cdplugin report logs") == 0
     board = pd.read_csv("logs/leaderboard.csv")
-    assert sorted(board.budget) == [
-        "attribute labels for validation only",
-        *["phrases in place of attribute labels"] * 3,
-    ]
+    assert (
+        board.budget.str.contains("the phrases “a green|a blue by", regex=False).sum() == 2
+        and board.budget.nunique() == 3
+    )
     assert capsys.readouterr().out.count("· inferred groups") >= 2 and board.method.str.contains("prompts=").sum() == 1
+
+    other = "'attribute_prompts=green|blue'"
+    support.train(on_pets(f"{other} attribute=place"), "sets/other")
+    shutil.copytree("logs/both", "sets/both")
+    assert support.shell("cdplugin report sets") == 0 and "Validation cannot choose" in capsys.readouterr().out
+    refused(f"run_expt.py --log_dir logs/alone {on_pets(other)} --eval_only", "attribute_prompts was")
 
     monkeypatch.setattr(phrases.PhraseModel, "scores", None)  # a stored run keeps its groups
     assert support.train(on_pets(f"{prompts} --eval_only"), "logs/alone")["splits"] == alone["splits"]
@@ -146,6 +153,9 @@ def test_mistakes(on_pets, refused, tiny_resnet, tiny_siglip):
         ("attribute_prompts=green", "different phrases"),
         ("'attribute_prompts=green|Green'", "different phrases"),
         ("'attribute_prompts=green|blue' --infer_attribute", "two ways"),
+        ("'attribute_prompts=green|blue' attribute_property=blur", "cannot go with attribute_property"),
+        ("'attribute_prompts=green|blue' correlation=0.9", "cannot go with correlation"),
+        ("editor=gray", "Did you mean 'grey'"),
         ("prompt_model=x", "there are none"),
     ]:
         refused(f"run_expt.py --log_dir logs {on_pets(options)}", phrase)
@@ -162,3 +172,10 @@ def test_a_phrase_that_scores_higher_on_every_row_does_not_take_them_all():
     y, z = rng.integers(2, size=600), (rng.random(600) < 0.15) * 1
     scores = np.eye(2)[z] + [0, 0.8] + rng.normal(0, 0.2, (600, 2))
     assert (scores.argmax(axis=1) == z).mean() < 0.85 and (assigned(["a", "b"], scores, y, 2) == z).mean() > 0.99
+
+
+def test_a_phrase_that_fits_nothing_does_not_take_the_vague_rows():
+    rng = np.random.default_rng(0)
+    y, z, is_clear = rng.integers(2, size=(3, 900))
+    scores = np.eye(3)[z] * (0.25 + is_clear[:, None]) + rng.normal(0, 0.08, (900, 3))
+    assert 3 <= (assigned(["a", "b", "c"], scores, y, 2) == 2).sum() < 30
