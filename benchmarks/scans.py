@@ -28,7 +28,7 @@ def cases() -> Iterator[tuple[str, pd.DataFrame, dict[str, str], pd.Series]]:
 
 def described(cue: dict[str, Any], attribute: pd.Series) -> str:
     if cue["kind"] != "cluster":
-        return f"{cue['field']}:{cue['name']}"
+        return ":".join(filter(None, [cue["field"], cue["name"]]))
     is_member = pd.read_csv(cue["options"]["attribute_path"])[cue["options"]["attribute"]] == "yes"
     return f"{cue['name']} (correlation with the attribute {abs(is_member.corr(attribute)):.2f})"
 

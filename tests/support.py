@@ -134,6 +134,13 @@ def counted_steps(monkeypatch, interrupt_at=None):
     return steps
 
 
+def without_parity(audit):
+    """What is left is a split's entry in results.json."""
+    for figures in (audit, audit["intervals"]):
+        del figures["demographic_parity"], figures["equalized_odds"]
+    return audit
+
+
 def snapshot(folder="logs"):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 

@@ -234,7 +234,7 @@ def _summary(
         log.warning("Empty groups, left out of the worst group: %s.", listing(empty, 6))
     if summary.get("n_pairs") == 0:
         log.warning("No example appears in two contexts, so there is no flip rate.")
-    gaps = parity_gaps(predictions)
+    gaps = {name: gap for name, gap in parity_gaps(predictions).items() if name not in summary}  # a user's metric stays
     bounds = {**summary["intervals"], **{name: gap.interval for name, gap in gaps.items()}}
     return cast(Audit, {**summary, **{name: gap.value for name, gap in gaps.items()}, "intervals": bounds})
 

@@ -10,7 +10,7 @@ import pytest
 from cdplugin import audit, get_dataset, load_run, metric
 from cdplugin.core import registry
 from cdplugin.runs.upgrade.scores import upgraded_scores
-from tests.support import shell, train
+from tests.support import shell, train, without_parity
 
 TABLE = "-d table --model bag_of_words --algorithm ERM --dataset_kwargs path=rows.csv text=body label=y split=split"
 
@@ -44,7 +44,7 @@ def test_a_run_its_files_and_an_audit_give_one_flip_rate_and_the_true_groups(row
     assert found["count_by_group"] == {f"y:{y}_shop:{z}": n for (y, z), n in test.groupby(["y", "shop"]).size().items()}
     capsys.readouterr()
     assert shell("cdplugin audit logs/predictions/test.csv logs/predictions/test_flipped.csv --calibrate --json") == 0
-    assert json.loads(capsys.readouterr().out) == found and found["edits_keep_group"]
+    assert without_parity(json.loads(capsys.readouterr().out)) == found and found["edits_keep_group"]
 
 
 @pytest.mark.parametrize("editor", ["identity", "rewrites:rewrites.csv"])

@@ -289,8 +289,8 @@ def test_a_published_model_on_real_reviews_flips_as_in_a_pipeline(real_data, cap
     assert audited_counts(SST2, capsys) == expected and sum(n_flipped for _, n_flipped in expected.values()) > 0
 
 
-def test_a_saved_model_or_an_export_is_refused_with_the_way_round(frame, refused):
+def test_a_saved_model_or_a_foreign_export_is_refused_with_the_way_round(frame, refused):
     Path("exported").mkdir()
     Path("exported/model.onnx").touch()
-    refused(f"{AUDIT} --editor gender --model exported", "ONNX export", "the run that it came from")
+    refused(f"{AUDIT} --editor gender --model exported", "no preprocessing.json", "module:function")
     refused(f"{AUDIT} --editor gender --model saved.joblib", "is not loaded", "mine.py:model")

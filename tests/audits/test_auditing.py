@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.metrics import accuracy_score, log_loss
 
 from cdplugin import UserError, audit, get_dataset, load_run
-from tests.support import TABLE, review_rows, shell, train, write_csv
+from tests.support import TABLE, review_rows, shell, train, without_parity, write_csv
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_runs_files_give_its_results_again(capsys):
     ]:
         write_csv([{**row, "Age": i / 7, "n": f"={i % 9}"} for i, row in enumerate(review_rows())])
         expected = train(f"{flags} --algorithm PriorCorrectedERM --overwrite")["splits"][split]
-        assert printed(f"{files} --calibrate", capsys) == expected
+        assert without_parity(printed(f"{files} --calibrate", capsys)) == expected
 
 
 @pytest.mark.slow

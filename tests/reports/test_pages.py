@@ -97,8 +97,8 @@ def test_a_scans_page_shows_words_both_ends_of_a_property_and_leaks(tiny_siglip,
     table = support.write_backdrops(700).drop(columns="place")
     table.loc[9, "file"] = table.file[0]
     table.assign(note="<script>alert(1)</script>").to_csv("backdrops.csv", index=False)
-    Path("mine.py").write_text("model = lambda xs: ['dog' if x.getpixel((0, 0))[2] > 125 else 'cat' for x in xs]")
-    models = f"--model mine:model --encoder {tiny_siglip} --prompt_model {tiny_siglip}"
+    Path("by_blue.py").write_text("model = lambda xs: ['dog' if x.getpixel((0, 0))[2] > 125 else 'cat' for x in xs]")
+    models = f"--model by_blue:model --encoder {tiny_siglip} --prompt_model {tiny_siglip}"
     assert support.shell(f"cdplugin scan backdrops.csv --image file --label pet --split split {models}") == 0
     page = open_page("scan/scan.html")
     text = page.inner_text("body")

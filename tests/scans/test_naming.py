@@ -48,8 +48,10 @@ def test_images_get_words_and_do_without_the_model(tiny_siglip, capsys, monkeypa
     table.to_csv("backdrops.csv", index=False)
     monkeypatch.setattr("cdplugin.scans.rows.ScannedRows.properties", {})  # or the hue would name it
     command = f"cdplugin scan backdrops.csv --image file --label pet --split split --encoder {tiny_siglip}"
-    Path("mine.py").write_text("model = lambda xs: ['dog' if x.getpixel((0, 0))[2] > 125 else 'cat' for x in xs]")
-    command += " --model mine:model"
+    Path("by_backdrop.py").write_text(
+        "model = lambda xs: ['dog' if x.getpixel((0, 0))[2] > 125 else 'cat' for x in xs]"
+    )
+    command += " --model by_backdrop:model"
     found = scanned(f"{command} --prompt_model {tiny_siglip} --vocabulary 'a blue,a dog'", capsys)
     words = {one["label"]: one["words"] for one in found["mistakes"]}
     assert set(words["cat"][:2]) == {"blue", "a blue"} and words["dog"][0] == "green"
