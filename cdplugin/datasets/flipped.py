@@ -124,9 +124,8 @@ class FlippedTest(AttributeDataset):
         for row in rows.tolist():
             _, edits, changed = edits_of(self.editor, get_input, row, z, self._kind, f"row {row}", tries_all)
             for target, x, key in edits:
-                is_compared = bool(changed) and (
-                    key in changed or (target == z.codes[row] and not self.editor.keeps_attribute)
-                )
+                is_own_context = target == z.codes[row] and not self.editor.keeps_attribute
+                is_compared = bool(changed) and (key in changed or is_own_context)
                 added.append(_FlippedRow(row, target, None if self._kind.is_in_files else x, key, is_compared))
             n_changed, n_declined = n_changed + bool(changed), n_declined + (not edits)
         self.notes |= {f"{split}_editable_share": n_changed / len(rows), f"{split}_declined": n_declined}

@@ -170,6 +170,8 @@ class PropertyCut:
         if option.rpartition(":")[2] in examples.columns["attribute"]:
             raise UserError(f"attribute_property={option} has the name of another attribute. Rename that column.")
         self._examples, self._option, self._facts = examples, option, preparation.facts
+        if self._facts.get("property", {"name": option})["name"] != option:
+            del self._facts["property"]
         self._numbers = np.zeros(0) if "property" in self._facts else measured(examples, option)
 
     def provisional(self) -> Column:
@@ -191,7 +193,7 @@ class PropertyCut:
         if edge is None:
             rows = "row" if is_train is None else "training row"
             raise UserError(f"Every {rows} has the same {self._option}, so attribute_property tells no rows apart.")
-        return {"edge": edge, "above": "".join(np.where(numbers > edge, "1", "0"))}
+        return {"name": self._option, "edge": edge, "above": "".join(np.where(numbers > edge, "1", "0"))}
 
     def _column(self, cut: Mapping[str, Any]) -> Column:
         if len(cut["above"]) != len(self._examples):

@@ -112,7 +112,8 @@ def scan(
     cues = Cues.joined([property_cues(rows), *text_cues(rows), *clusters, of_columns])
     tested = candidates(cues, rows, pred)
 
-    describer = of_images(rows, is_wrong, image_text, own_words) if image_text else None
+    is_worth_words = is_wrong[rows.used].any()  # the image-text model takes minutes
+    describer = of_images(rows, is_wrong, image_text, own_words) if image_text and is_worth_words else None
     if has_clusters and not spec.image:
         describer = of_texts(rows)
     for one, entry in tested:

@@ -89,19 +89,18 @@ def assigned(phrases: Sequence[str], scores: np.ndarray, y: np.ndarray, n_classe
 
     Some phrases score higher on every row, so the highest score only starts a Gaussian mixture, which finds the gaps.
     """
-    highest, n_phrases = scores.argmax(axis=1), len(phrases)
-    _check_sizes(phrases, highest[: len(y)])
+    highest, n_phrases, n = scores.argmax(axis=1), len(phrases), len(y)  # test rows come later, and shape nothing
+    _check_sizes(phrases, highest[:n])
     gaps = (scores - scores.mean(axis=1, keepdims=True)).astype(float)
-    gaps /= gaps.std()
-    centres = [gaps[highest == code].mean(axis=0) for code in range(n_phrases)]
+    gaps /= gaps[:n].std()
+    centres = [gaps[:n][highest[:n] == code].mean(axis=0) for code in range(n_phrases)]
+    mixture = GaussianMixture(n_phrases, covariance_type="spherical", means_init=centres, random_state=0)
     with warnings.catch_warnings(action="ignore"):
-        z = GaussianMixture(n_phrases, covariance_type="spherical", means_init=centres, random_state=0).fit_predict(
-            gaps
-        )
-    growth = np.bincount(z, minlength=n_phrases) / np.bincount(highest)
-    if growth.max() > _MOST_GROWTH or np.bincount(z[: len(y)], minlength=n_phrases).min() < _FEWEST_ROWS:
+        z = mixture.fit(gaps[:n]).predict(gaps)
+    sizes = np.bincount(z[:n], minlength=n_phrases)
+    if sizes.min() < _FEWEST_ROWS or (sizes / np.bincount(highest[:n])).max() > _MOST_GROWTH:
         z = highest  # it has lost sight of the phrases, as when one that fits nothing takes all the vague rows
-    _check_disagreement(_counts(z[: len(y)], n_phrases, y, n_classes))
+    _check_disagreement(_counts(z[:n], n_phrases, y, n_classes))
     return z
 
 
@@ -129,9 +128,8 @@ def in_brief(x: object) -> str:
     """An input, or the path of one, on one line."""
     if isinstance(x, str) and os.path.isfile(x):
         return printable(x)
-    return printable(
-        ("an image" if isinstance(x, bytes) else kind_of(x).preview(x).get("text", "an image"))[:_LONGEST_SHOWN]
-    )
+    text = None if isinstance(x, bytes) else kind_of(x).preview(x).get("text")
+    return printable((text or "an image")[:_LONGEST_SHOWN])
 
 
 def check_meaning(phrases: Sequence[str], model: PhraseModel, classes: Sequence[str]) -> None:

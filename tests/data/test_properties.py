@@ -80,7 +80,7 @@ def shouting():
     return shouts
 
 
-def test_a_run_cuts_by_its_training_rows_and_keeps_the_cut(shouting, monkeypatch):
+def test_a_run_cuts_by_its_training_rows_and_keeps_the_cut(shouting, monkeypatch, refused):
     flags = f"{TABLE} text=body attribute_property=capitals split=split"
     first = support.train(flags)
     test = pd.read_csv("logs/predictions/test.csv")
@@ -88,6 +88,7 @@ def test_a_run_cuts_by_its_training_rows_and_keeps_the_cut(shouting, monkeypatch
     with monkeypatch.context() as patched:  # as if a library had changed
         patched.setitem(PROPERTIES, "capitals", PROPERTIES["digits"])
         assert support.train(f"{flags} --eval_only")["splits"] == first["splits"]
+    refused(f"run_expt.py --log_dir logs {flags.replace('capitals', 'length')} --eval_only", "data")
 
     frame = pd.read_csv("reviews.csv")
     frame.loc[frame.split != "train", "rating"] = np.where(frame.body.str.len() > 50, "bad", "good")[

@@ -179,3 +179,10 @@ def test_a_phrase_that_fits_nothing_does_not_take_the_vague_rows():
     y, z, is_clear = rng.integers(2, size=(3, 900))
     scores = np.eye(3)[z] * (0.25 + is_clear[:, None]) + rng.normal(0, 0.08, (900, 3))
     assert 3 <= (assigned(["a", "b", "c"], scores, y, 2) == 2).sum() < 30
+
+
+def test_the_scores_of_test_rows_move_no_other_row():
+    rng = np.random.default_rng(0)
+    y, scores = rng.integers(2, size=200), rng.normal(size=(400, 2))
+    shifted = np.r_[scores[:200], scores[200:] + np.array([0, 3])]
+    assert (assigned(["a", "b"], scores, y, 2) == assigned(["a", "b"], shifted, y, 2))[:200].all()
