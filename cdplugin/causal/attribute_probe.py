@@ -18,6 +18,7 @@ from cdplugin.core.rows import balancing_weights
 from cdplugin.core.selection import Selection
 
 Probe = Callable[[Features, np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as `probed`
+RELIABLE_ACCURACY = 0.75  # on held-out labels. Below it, a run warns.
 _INVERSE_PENALTY, _INVERSE_L1_PENALTY = 100.0, 1.0
 _TWINS_RATES, _TWINS_STEPS = (1.0, 10.0, 100.0), 100
 _SUREST_SHARE, _FEWEST_SUREST = 0.25, 30

@@ -15,6 +15,7 @@ from cdplugin.data.tables import Table
 # Dealt out in this order, 70/10/20 holds within a row or two for every stratum, however small.
 SEVENTY_TEN_TWENTY = ("train", "test", "val", "train", "train", "train", "test", "train", "train", "train")
 FORTY_FORTY_TWENTY = ("train", "test", "val", "train", "val", "val", "test", "train", "val", "train")
+SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}  # the earliest first
 TOLERATED_SHARE = 0.005  # of all rows, by which dealing out whole units may miss a split's share
 
 

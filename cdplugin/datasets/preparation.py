@@ -19,6 +19,7 @@ from cdplugin.data.spellings import code_of
 from cdplugin.data.splits import (
     FORTY_FORTY_TWENTY,
     SEVENTY_TEN_TWENTY,
+    SPLIT_TITLES,
     TOLERATED_SHARE,
     first_alike,
     linked_units,
@@ -33,7 +34,6 @@ from cdplugin.editors.names import editor_for
 from cdplugin.editors.rewrites import LARGEST_LISTED_SET
 
 _LETTERS = {"train": "t", "val": "v", "test": "e", "id_test": "i", "": "-"}
-_TITLES = {"train": "training", "val": "validation", "test": "test"}
 _A_FIFTH = ["train", "test", *["train"] * 3]
 _AN_EIGHTH = ["train", "val", *["train"] * 6]
 
@@ -130,7 +130,7 @@ class Preparation:
             splits = deal(np.arange(len(table)), FORTY_FORTY_TWENTY if self.is_for_a_repair else SEVENTY_TEN_TWENTY)
             if n_repeats := (copies != np.arange(len(table))).sum():
                 log.info("%d rows repeat an earlier input, and stay in its split (see allow_repeats).", n_repeats)
-            if firsts and len(np.unique(splits)) < len(_TITLES):
+            if firsts and len(np.unique(splits)) < len(SPLIT_TITLES):
                 raise UserError(
                     f"keep_together={','.join(firsts)} joins the rows into {len(np.unique(units))} set(s), too few to "
                     "fill the training, validation and test splits. Choose a column with more values."
@@ -220,20 +220,20 @@ def _check_whole(table: Table, splits: np.ndarray, pairs: np.ndarray, firsts: Ma
 
 def _drop_repeats(splits: np.ndarray, units: np.ndarray, rows: Rows) -> None:
     """A model that has met a row is flattered by it. The later split stays whole, since it is what gets reported."""
-    for earlier, later in combinations(_TITLES, 2):
+    for earlier, later in combinations(SPLIT_TITLES, 2):
         is_own = splits == earlier
         repeats = is_own & np.isin(units, units[splits == later])
         if lost := sorted(set(rows.y[is_own].tolist()) - set(rows.y[is_own & ~repeats].tolist())):
             raise UserError(
-                f"Every {_TITLES[earlier]} row with the label {rows.classes[lost[0]]!r} repeats a {_TITLES[later]} "
-                "row, so the scores would measure memory. Give splits of different rows. If equal inputs really are "
-                "different cases, add allow_repeats=true."
+                f"Every {SPLIT_TITLES[earlier]} row with the label {rows.classes[lost[0]]!r} repeats a "
+                f"{SPLIT_TITLES[later]} row, so the scores would measure memory. Give splits of different rows. If "
+                "equal inputs really are different cases, add allow_repeats=true."
             )
         if repeats.any():
             splits[repeats] = ""
             log.warning(
                 "Left out %d %s rows that repeat a %s row, and would flatter the scores.",
-                *(repeats.sum(), _TITLES[earlier], _TITLES[later]),
+                *(repeats.sum(), SPLIT_TITLES[earlier], SPLIT_TITLES[later]),
             )
 
 

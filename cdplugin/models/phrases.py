@@ -28,6 +28,7 @@ from cdplugin.models.spec import ModelSpec
 IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _N_WORDS, _PHRASES_A_BATCH, _PHRASES_A_SHARD = 4000, 32, 512
+_ROWS_A_CLASS, _MOST_SAMPLES = 100, 5
 _ENDING = re.compile(r"(?:s|es|ed|d|ly)$")
 
 
@@ -38,6 +39,10 @@ class PhraseModel:
 
     def __init__(self, name: str, kind: InputKind, device: torch.device, cache: Path | None) -> None:
         self.name, self._kind, self._device, self._cache = name, kind, device, cache
+
+    def sample_size(self, n_classes: int) -> int:
+        """Many classes get more rows, up to a limit."""
+        return int(np.clip(_ROWS_A_CLASS * n_classes, self.n_scored, _MOST_SAMPLES * self.n_scored))
 
     def of_phrases(self, phrases: Sequence[str]) -> np.ndarray | None:
         """Vectors of length 1, if it has any."""
@@ -149,8 +154,12 @@ class SentenceEncoder(PhraseModel):
     n_scored = 4000
 
     def of_phrases(self, phrases: Sequence[str]) -> np.ndarray:
-        features = default_features(self.name, TEXT, self._device, self._cache)
-        return normalize(features.of_rows(np.arange(len(phrases)), phrases.__getitem__, None).numpy())
+        return normalize(self._of_one_text.of_rows(np.arange(len(phrases)), phrases.__getitem__, None).numpy())
+
+    @cached_property
+    def _of_one_text(self) -> FrozenFeatures:
+        """A phrase is one, even where the rows are pairs."""
+        return self._features if self._kind is TEXT else default_features(self.name, TEXT, self._device, self._cache)
 
 
 class EntailmentModel(PhraseModel):

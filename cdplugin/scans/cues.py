@@ -139,11 +139,10 @@ def _of_column(name: str, rows: ScannedRows) -> Iterator[tuple[Cue, np.ndarray]]
         return  # vectors or images
     is_empty = table.is_missing(name)
     yield Cue("column", f"{name} is empty", name), is_empty
-    numbers, counts = np.where(is_empty, np.nan, table.numbers_or_nan(name)), np.bincount(table.distinct(name)[0])
-    if len(counts) > MOST_JOINT_VALUES and np.isfinite(numbers[~is_empty]).all():
+    if (numbers := rows.many_numbers(name)) is not None:
         yield from _cuts(name, numbers, rows)
         return
-    if counts.max() < FEWEST_ROWS:  # such as ids and further texts
+    if np.bincount(table.distinct(name)[0]).max() < FEWEST_ROWS:  # such as ids and further texts
         return
     column = table.categories(name)
     sizes = np.bincount(column.codes)

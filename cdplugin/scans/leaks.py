@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.tree import DecisionTreeClassifier
 
-from cdplugin.core.rows import MOST_JOINT_VALUES
 from cdplugin.data.kinds import IMAGE
+from cdplugin.data.splits import SPLIT_TITLES
 from cdplugin.data.words import bare_words
 from cdplugin.evaluation.copies import near_texts, near_thumbnails
 from cdplugin.scans.rows import FEWEST_ROWS, ScannedRows, ShownRow
 
-_SPLITS = {"train": "training", "val": "validation", "test": "test"}
 _Kind = Literal["equal", "near", "conflict", "column"]
 _ADVICE = {
     "equal": "A run leaves the earlier copy out, but your own model may know it.",
@@ -46,7 +45,7 @@ def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
         return
     sides = zip(*map(rows.table.texts, rows.examples.text_columns), strict=True)
     words = [bare_words(" ".join(texts)) for texts in sides]
-    for earlier, later in combinations(_SPLITS, 2):
+    for earlier, later in combinations(SPLIT_TITLES, 2):
         first, second = np.flatnonzero(rows.splits == earlier), np.flatnonzero(rows.splits == later)
         if not len(first) or not len(second):
             continue
@@ -61,7 +60,8 @@ def _across_splits(rows: ScannedRows) -> Iterator[Leak]:
         for kind, copies in (("equal", equal), ("near", near)):
             if n := int((copies >= 0).sum()):
                 verb = f"{'nearly ' if kind == 'near' else ''}repeat{'s' if n == 1 else ''}"
-                summary = f"{n:,} of the {len(second):,} {_SPLITS[later]} rows {verb} a {_SPLITS[earlier]} row. "
+                own, other = SPLIT_TITLES[later], SPLIT_TITLES[earlier]
+                summary = f"{n:,} of the {len(second):,} {own} rows {verb} a {other} row. "
                 found = _of_pairs(cast(_Kind, kind), summary + _ADVICE[kind], rows, first[copies], second, copies >= 0)
                 yield {**found, "splits": [earlier, later]}
 
@@ -99,11 +99,11 @@ def _guessed_from(name: str, rows: ScannedRows) -> np.ndarray | None:
     table, fitted, asked = rows.table, rows.suggesting, rows.confirming
     if table.holds_objects(name):
         return None
-    values, numbers = table.distinct(name)[0], table.numbers_or_nan(name)
-    if values.max() >= MOST_JOINT_VALUES and np.isfinite(numbers[~table.is_missing(name)]).all():
+    if (numbers := rows.many_numbers(name)) is not None:
         ranks = pd.Series(numbers).rank(method="dense").fillna(0).to_numpy()[:, None]  # a tree rounds large numbers
         tree = DecisionTreeClassifier(max_leaf_nodes=len(rows.classes) + 1, class_weight="balanced", random_state=0)
         return tree.fit(ranks[fitted], rows.y[fitted]).predict(ranks[asked])
+    values = table.distinct(name)[0]
     cells, counts = np.unique(values[fitted] * len(rows.classes) + rows.y[fitted], return_counts=True)
     value, label = np.divmod(cells[np.argsort(counts, kind="stable")], len(rows.classes))
     commonest = pd.Series(label).groupby(value).last()

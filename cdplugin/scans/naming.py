@@ -21,7 +21,7 @@ from cdplugin.scans.rows import ScannedRows
 from cdplugin.training.prompted import assigned, check_meaning
 
 _ALWAYS_FIRST, _MOST_WORDS, _N_SHUFFLES, _FALSE_ALARM_RATE = 3, 8, 199, 0.05
-_FEWEST_IMAGES, _IMAGES_A_CLASS, _MOST_IMAGES, _MOST_TEXTS = 400, 100, 2000, 20_000
+_MOST_TEXTS = 20_000
 _FEWEST_WORDS_A_TEXT, _CELLS_TRIED = 3, 200
 _NEARLY = 0.8
 
@@ -87,8 +87,7 @@ class Describer(NamedTuple):
 
 def of_images(rows: ScannedRows, is_wrong: np.ndarray, model: ImageTextModel, own_words: Sequence[str]) -> Describer:
     """The model is slow, so it sees a sample. Up to half of each class's are mistakes, where a cue misleads."""
-    size = int(np.clip(_IMAGES_A_CLASS * len(rows.classes), _FEWEST_IMAGES, _MOST_IMAGES))
-    sample = rows.used[even_sample((2 * rows.y + is_wrong)[rows.used], size)]
+    sample = rows.used[even_sample((2 * rows.y + is_wrong)[rows.used], model.sample_size(len(rows.classes)))]
     candidates = list(dict.fromkeys([*own_words, *model.vocabulary()]))
     vocabulary = [candidates[i] for i in _not_of_a_class(candidates, rows)]
     fits = model.scores(vocabulary, sample, rows.examples.input_at, rows.examples.images[1])

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from cdplugin.core.errors import UserError, listing
+from cdplugin.core.rows import MOST_JOINT_VALUES
 from cdplugin.data.examples import Examples
 from cdplugin.data.kinds import IMAGE, TEXT, TEXT_PAIR
 from cdplugin.data.properties import PROPERTIES, Pixels, measured, names_for, of_images
@@ -97,6 +98,13 @@ class ScannedRows:
 
         numbers, thumbnails = zip(*of_images(self.examples, measure), strict=True)
         return np.array(numbers), np.array(thumbnails)
+
+    def many_numbers(self, name: str) -> np.ndarray | None:
+        """A column's, with NaN for an empty cell, if it holds only numbers and too many of them to be categories."""
+        is_empty = self.table.is_missing(name)
+        numbers = np.where(is_empty, np.nan, self.table.numbers_or_nan(name))
+        are_many = self.table.distinct(name)[0].max() >= MOST_JOINT_VALUES
+        return numbers if are_many and np.isfinite(numbers[~is_empty]).all() else None
 
     def shown(self, row: int, first_column: str | None = None) -> ShownRow:
         table, kind = self.table.only(np.arange(len(self)) == row), self.inputs.kind

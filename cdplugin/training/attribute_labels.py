@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.preprocessing import normalize
 
-from cdplugin.causal.attribute_probe import Twins, best_probed
+from cdplugin.causal.attribute_probe import RELIABLE_ACCURACY, Twins, best_probed
 from cdplugin.causal.contexts import ColumnContexts
 from cdplugin.causal.crossfit import Features
 from cdplugin.core import registry
@@ -35,7 +35,7 @@ from cdplugin.training.prompted import PROMPTED, Source, in_brief, prompted
 from cdplugin.training.requirements import model_spec
 
 Inferred = tuple[list[Column], dict[str, object]]  # the attributes of every row, and facts for results.json
-_RELIABLE_ACCURACY, _FEWEST_LABELS_A_GROUP, _MOST_MINORITY = 0.75, 3, 0.25
+_FEWEST_LABELS_A_GROUP, _MOST_MINORITY = 3, 0.25
 _ROWS_SHOWN, _MOST_CLASSES_SHOWN = 3, 10
 log = logging.getLogger(__name__)
 
@@ -205,7 +205,7 @@ class _Inference:
                 label, value = divmod(sizes.argmin(), len(column.values))
                 group = f"{column.name}={column.values[value]} in class {classes[label]}"
                 doubts.append(f"{group} has {sizes.min()} label(s)")
-            elif quality.worst < _RELIABLE_ACCURACY:
+            elif quality.worst < RELIABLE_ACCURACY:
                 doubts.append(f"{column.name} is right for {quality.worst:.0%} of its worst group")
         if doubts:
             log.warning(

@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import normalize
 
-from cdplugin.causal.attribute_probe import best_probed
+from cdplugin.causal.attribute_probe import RELIABLE_ACCURACY, best_probed
 from cdplugin.causal.crossfit import Features
 from cdplugin.core.devices import best_device
 from cdplugin.core.errors import UserError, printable
@@ -26,10 +26,9 @@ from cdplugin.models.frozen import PROBE_ENCODER, default_features
 from cdplugin.models.phrases import PhraseModel, phrase_model
 
 PROMPTED = "looks_like"  # the attribute's name
-_ROWS_A_CLASS, _MOST_SAMPLES = 100, 5  # many classes get a larger sample, up to this many times the model's own
 _FEWEST_ROWS, _TYPICAL_ROWS, _LONGEST_SHOWN = 3, 3, 120
 _MOST_GROWTH = 4
-_LEAST_DISAGREEING, _SAME_MEANING, _RELIABLE_ACCURACY = 0.005, 0.7, 0.75
+_LEAST_DISAGREEING, _SAME_MEANING = 0.005, 0.7
 log = logging.getLogger(__name__)
 
 
@@ -48,7 +47,7 @@ class Source(NamedTuple):
 def prompted(phrases: Sequence[str], model: PhraseModel, source: Source) -> tuple[np.ndarray, Prompting]:
     """For each of the source's rows, the number of its phrase."""
     check_meaning(phrases, model, source.classes)
-    size = int(np.clip(_ROWS_A_CLASS * len(source.classes), model.n_scored, _MOST_SAMPLES * model.n_scored))
+    size = model.sample_size(len(source.classes))
     is_small = len(source.rows) <= size
     sample = np.arange(len(source.rows)) if is_small else even_sample(source.y, size)
     scores = model.scores(phrases, source.rows[sample], source.get_input, source.images)
@@ -76,7 +75,7 @@ def prompted(phrases: Sequence[str], model: PhraseModel, source: Source) -> tupl
     spread[sample[is_clear]] = z[is_clear]
     found["probe"] = {"features": features, **quality._asdict()}
     log.info(f"A probe on {features} spreads that to all rows. It agrees on {quality.mean:.0%} of a group on average.")
-    if quality.mean < _RELIABLE_ACCURACY:
+    if quality.mean < RELIABLE_ACCURACY:
         log.warning(
             f"The attribute from the phrases looks unreliable: a probe repeats it for only {quality.mean:.0%} of a "
             "group on average. Look at each phrase's typical rows, and try more concrete phrases."
