@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,15 +20,20 @@ HIDES_ATTRIBUTE = "cmnist_hides_attribute"  # among the hparams of a run that th
 @cache
 def patch_wilds() -> None:
     """Imports the `wilds` package and repairs it."""
-    modules: dict[str, Any] = sys.modules
-    modules["outdated"] = None  # with it, importing wilds starts an online version check
-    try:
-        import_module("wilds")
-    finally:
-        del modules["outdated"]
+    import_offline("wilds")
     # The original imports torch_scatter, which wilds does not declare.
     for module in ("wilds.common.utils", "wilds.common.metrics.metric"):
         vars(import_module(module))["avg_over_groups"] = average_over_groups
+
+
+def import_offline(module: str) -> None:
+    """If they find the package `outdated`, wilds and ogb ask a server for their latest version as they load."""
+    modules: dict[str, Any] = sys.modules
+    modules["outdated"] = None
+    try:
+        import_module(module)
+    finally:
+        del modules["outdated"]
 
 
 def average_over_groups(values: "Tensor", groups: "Tensor", n_groups: int) -> tuple["Tensor", "Tensor"]:
@@ -39,15 +44,22 @@ def average_over_groups(values: "Tensor", groups: "Tensor", n_groups: int) -> tu
 
 
 @contextmanager
-def object_strings() -> Iterator[None]:
-    """For loading WILDS's datasets. civilcomments writes integers into a column of text, which pandas 3 forbids by
-    default, and lets pandas take a comment that is empty or reads "None" for a missing number.
+def old_pandas() -> Iterator[None]:
+    """For loading WILDS's datasets, which were written for pandas 1.
+
+    civilcomments writes integers into a column of text, and lets a comment that is empty or reads "None" pass for a
+    missing number. rxrx1 writes into a column's array. Only some of fmow's timestamps have fractions of a second.
     """
     from unittest.mock import patch
 
+    import numpy as np
     import pandas as pd
 
-    read_csv = pd.read_csv
+    read_csv, values = pd.read_csv, pd.Series.values.fget
+
+    def writable_values(column: Any) -> Any:
+        array = values(column)
+        return array.copy() if isinstance(array, np.ndarray) else array
 
     def read_keeping_comments(path: Any, **options: Any) -> Any:
         frame = read_csv(path, **options)
@@ -58,6 +70,8 @@ def object_strings() -> Iterator[None]:
 
     with (
         patch("pandas.read_csv", read_keeping_comments),
+        patch("pandas.to_datetime", partial(pd.to_datetime, format="ISO8601")),
+        patch("pandas.Series.values", property(writable_values)),
         pd.option_context("future.infer_string", False),
         warnings.catch_warnings(action="ignore"),  # they are about WILDS's code, and nothing that a user could act on
     ):

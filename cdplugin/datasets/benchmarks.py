@@ -14,7 +14,7 @@ from wilds.datasets.wilds_dataset import WILDSDataset
 
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.options import Count
-from cdplugin.core.patches import object_strings
+from cdplugin.core.patches import old_pandas
 from cdplugin.core.rows import Column, Rows
 from cdplugin.data.downloads import Remote, fetch
 from cdplugin.data.formats.delimited import ROW_NAME
@@ -26,6 +26,7 @@ from cdplugin.datasets.interface import Dataset, split_rows
 from cdplugin.editors.backgrounds import BackgroundEditor, MaskedImages, masks_in_folder
 
 IDENTITIES = "male,female,LGBTQ,christian,muslim,other_religions,black,white"
+NOT_CLASSES = "{} is not single-label classification, so only WILDS's own algorithms and metrics apply to it."
 _CLASSES = {  # the class, and a file that shows the data is there
     "waterbirds": ("WaterbirdsDataset", "metadata.csv"),
     "celebA": ("CelebADataset", "list_attr_celeba.csv"),
@@ -63,7 +64,7 @@ def metadata_column(dataset: WILDSDataset, field: str) -> Column:
 def with_attribute(dataset: WILDSDataset, attribute: str, min_group_size: int | None = None) -> Dataset:
     """The same object, now with the `rows` and the other attributes that a run reads."""
     if not dataset.is_classification or dataset.y_size != 1:
-        raise UserError(f"{dataset.dataset_name} is not single-label classification, which cdplugin needs.")
+        raise UserError(NOT_CLASSES.format(dataset.dataset_name))
     choices = [field for field in dataset.metadata_fields if field != "y"]
     for name in split_names(attribute):
         if name not in choices:
@@ -112,7 +113,7 @@ def _built_in(folder: Path, wilds_class: Any, version: str | None, split_scheme:
     dataset = wilds_class.__new__(wilds_class)
     dataset.initialize_data_dir = lambda root_dir, download: str(folder)
     try:
-        with object_strings():
+        with old_pandas():
             dataset.__init__(version=version, root_dir=str(folder.parent), split_scheme=split_scheme)
     except (OSError, KeyError, ValueError) as error:
         raise UserError(f"WILDS cannot read {folder} ({type(error).__name__}: {error}).") from None

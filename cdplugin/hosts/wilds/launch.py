@@ -19,7 +19,7 @@ from cdplugin.core import registry
 from cdplugin.core.errors import RunStopped, UserError, for_terminal, print_failure, unknown
 from cdplugin.core.global_state import write_no_bytecode
 from cdplugin.core.options import literal
-from cdplugin.core.patches import allow_numpy_scalars, import_with_adamw, object_strings, patch_wilds
+from cdplugin.core.patches import allow_numpy_scalars, import_with_adamw, old_pandas, patch_wilds
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, KeyValues, examples_folder, peek
 from cdplugin.runs.weights import save_tensors
 
@@ -84,7 +84,7 @@ def run_evaluate_script(checkout: Path, arguments: list[str]) -> None:
     sys.argv = [str(script), *arguments]
     patch_wilds()
     try:
-        with object_strings():
+        with old_pandas():
             runpy.run_path(str(script), run_name="__main__")
     except (FileNotFoundError, ValueError) as error:
         raise UserError(f"WILDS's evaluate.py stopped: {error}") from None

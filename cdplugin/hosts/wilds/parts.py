@@ -16,12 +16,13 @@ from torchvision.transforms import Normalize
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import literal
-from cdplugin.core.patches import object_strings
+from cdplugin.core.patches import old_pandas
 from cdplugin.data.kinds import FEATURES
-from cdplugin.datasets.benchmarks import with_attribute
+from cdplugin.datasets.benchmarks import NOT_CLASSES, with_attribute
 from cdplugin.datasets.interface import Dataset, find_input_kind
 from cdplugin.datasets.loading import with_counterfactuals
 from cdplugin.datasets.preparation import Preparation
+from cdplugin.hosts.wilds.repairs import repair_for
 from cdplugin.hosts.wilds.settings import config_of, is_our_model
 from cdplugin.models.building import as_begun, build_model, pinned
 from cdplugin.models.classifier import Classifier
@@ -38,8 +39,9 @@ log = logging.getLogger(__name__)
 
 def their_dataset(load: Callable[..., Any], name: str, version: Any, unlabeled: bool, options: dict[str, Any]) -> Any:
     theirs = {key: literal(value) for key, value in options.items() if key not in _OUR_OPTIONS}
+    repair_for(name, options, unlabeled)
     try:
-        with object_strings():
+        with old_pandas():
             return load(name, version, unlabeled, **theirs)
     except (FileNotFoundError, TypeError) as error:
         raise UserError(str(error)) from None
@@ -51,7 +53,7 @@ def with_our_rows(
     """None for a dataset that our metrics do not fit, which must still run as it does without us."""
     try:
         if config.process_outputs_function != "multiclass_logits_to_pred":
-            raise UserError(f"{config.dataset} is not scored by its most likely class, as cdplugin needs.")
+            raise UserError(NOT_CLASSES.format(config.dataset))
         attribute = options.get("attribute") or _domain_fields(config)
         with_attribute(dataset, attribute, literal(options.get("min_group_size")))
     except UserError as error:
