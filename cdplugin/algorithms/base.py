@@ -1,6 +1,6 @@
 """The interface between a method and any host: the hooks, and what they are given."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -60,7 +60,7 @@ class TrainingSummary:
 class Batch(NamedTuple):
     """The rows of one training batch: their numbers in the dataset (`id`), and the codes `y`, `z` and `group`.
 
-    After `augment` has edited a row, the codes are those of the edit.
+    After `augment` has edited a row, the codes are those of the edit. `mix_batch` may make `y` soft: rows × classes.
 
     Example:
         F.cross_entropy(logits, batch.y)
@@ -73,7 +73,7 @@ class Batch(NamedTuple):
 
 
 class Outputs:
-    """What the model made of one training batch. Hosts build it, and `objective` reads it.
+    """What the model made of one batch. Hosts build it, and `objective` and `test_logits` read it.
 
     Attributes:
         logits: Rows × classes.
@@ -126,7 +126,7 @@ class HeldOut:
 class RunStage(Protocol):
     """Trains another model on this run's data, and returns its last epoch's predictions for the training rows."""
 
-    def __call__(self, algorithm: str = "ERM", **flags: object) -> Predictions: ...
+    def __call__(self, algorithm: str = "ERM", *, with_features: bool = False, **flags: object) -> Predictions: ...
 
 
 def cross_entropy(logits: Tensor, y: Tensor, reduction: str = "mean") -> Tensor:
@@ -182,6 +182,10 @@ class Algorithm(nn.Module):
     def prepare(self, run_stage: RunStage) -> None:
         """Comes before training, and again on a resume. It may train earlier stages with `run_stage`."""
 
+    def choose_batches(self, epoch: int, size: int, rng: np.random.Generator) -> Iterable[np.ndarray]:
+        """The ids of each batch's rows. An epoch keeps its number of steps, and asks again if these run out."""
+        raise NotImplementedError("Only an algorithm that overrides this hook is asked.")
+
     def augment(self, example: Example, rng: np.random.Generator) -> Example:
         """May rewrite a training example's raw input. Runs in loader workers, so it must keep no state."""
         return example
@@ -190,6 +194,10 @@ class Algorithm(nn.Module):
         """`augment` for several inputs a row, equally many for every row. The first gives the batch its labels."""
         return [self.augment(example, rng)]
 
+    def mix_batch(self, x: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        """May blend a training batch's rows and labels. `x` is the model's input, or for texts its last layer's."""
+        return x, batch
+
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Called once a training batch, and never on other splits."""
         return cross_entropy(logits, batch.y)
@@ -197,6 +205,19 @@ class Algorithm(nn.Module):
     def objective(self, out: Outputs, batch: Batch) -> Tensor:
         """`loss` for a method that needs more than the logits."""
         return self.loss(out.logits, batch)
+
+    def around_step(
+        self,
+        parameters: list[nn.Parameter],
+        gradients: Callable[[], list[Tensor]],
+        update: Callable[[Sequence[Tensor]], None],
+    ) -> None:
+        """`gradients` runs the batch at the parameters as they then are, and `update` takes the optimiser's step."""
+        update(gradients())
+
+    def test_logits(self, out: Outputs) -> Tensor:
+        """What the model predicts with outside training. It is traced and saved, and treats each row alone."""
+        return out.logits
 
     def refit(self, held_out: HeldOut) -> tuple[np.ndarray, np.ndarray | None]:
         """The weight and bias of the last layer to score and save after each epoch. Training keeps its own."""

@@ -1,6 +1,8 @@
 """Names to lazily imported `module:attribute` targets. Other packages add theirs through entry points."""
 
 import inspect
+import os
+import re
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import entry_points
@@ -10,7 +12,11 @@ from typing import Any
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.core.user_code import import_from_file_or_module
 
-OWN_CLASS_HINT = "A class of your own is given as module:Class or file.py:Class."
+OWN_CODE_HINT = {
+    "algorithm": "A class of your own is given as module:Class or file.py:Class.",
+    "dataset": "A class of your own is given as file.py:Class.",
+    "model": "A function of your own is given as file.py:function.",
+}
 _EXPECTED = {
     "algorithm": "a subclass of cdplugin.Algorithm",
     "dataset": "a subclass of cdplugin.AttributeDataset",
@@ -70,15 +76,20 @@ class Registry:
         return target
 
 
-class AlgorithmRegistry(Registry):
-    """Also knows any `module:Class`, so that trying a method out needs no package."""
+class OpenRegistry(Registry):
+    """Also knows any `module:name`, so that trying a part out needs no package."""
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or ":" in str(name)
+        return super().__contains__(name) or self.is_loose(str(name))
 
-    def load(self, name: str, hint: str = OWN_CLASS_HINT) -> Any:
-        if name in self.targets or ":" not in name:
-            return super().load(name, hint)
+    def is_loose(self, name: str) -> bool:
+        if self.kind == "model":  # the name of a folder or of a hub's model may hold a colon too
+            return bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", name)) and not os.path.isdir(name)
+        return ":" in name and name not in self.targets
+
+    def load(self, name: str, hint: str = "") -> Any:
+        if not self.is_loose(name):
+            return super().load(name, f"{hint} {OWN_CODE_HINT[self.kind]}".strip())
         return self._checked(import_from_file_or_module(name), repr(name))
 
 
@@ -91,7 +102,7 @@ def _fits(kind: str, target: Any) -> bool:
     return False
 
 
-algorithms = AlgorithmRegistry(
+algorithms = OpenRegistry(
     "algorithm",
     ERM="algorithms.base:Algorithm",
     PriorCorrectedERM="algorithms.prior_corrected:PriorCorrectedERM",
@@ -105,8 +116,10 @@ algorithms = AlgorithmRegistry(
     SUBG="algorithms.subg:SUBG",
     ConditionalMMD="algorithms.conditional_mmd:ConditionalMMD",
     LogitPairing="algorithms.logit_pairing:LogitPairing",
+    LISA="algorithms.lisa:LISA",
+    VSLoss="algorithms.vs_loss:VSLoss",
 )
-datasets = Registry(
+datasets = OpenRegistry(
     "dataset",
     colored_digits="datasets.colored_digits:ColoredDigits",
     suffix_amazon="datasets.suffix_amazon:SuffixAmazon",
@@ -120,7 +133,7 @@ datasets = Registry(
     civilcomments="datasets.benchmarks:civilcomments",
     amazon="datasets.benchmarks:amazon",
 )
-models = Registry(
+models = OpenRegistry(
     "model",
     bag_of_words="models.small:bag_of_words",
     small_cnn="models.small:small_cnn",

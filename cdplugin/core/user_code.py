@@ -4,7 +4,7 @@ import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
@@ -37,6 +37,40 @@ def loose_file(target: str) -> Path | None:
     return file if file.is_file() and not is_in_a_package else None
 
 
+def bare_name(name: str) -> str:
+    """Of module:attribute the attribute, since a module has many spellings, and is known by its content."""
+    return name.rpartition(":")[2]
+
+
+def stored_function(target: str, digest: object, run_folder: Path) -> str:
+    """Where the function that a run names is now, if it is unchanged and may be imported.
+
+    A run may come from anyone, so code that came along with it is imported only for a user who works beside it.
+    """
+    module, _, name = target.rpartition(":")
+    path = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py").expanduser()
+    module, run_folder = path.stem if module.endswith(".py") else module, run_folder.resolve()
+    known = _source(module, [], None) if module in sys.modules else None  # the user has imported it already
+    if known and "." in module and code_digest(own_files(module)) == digest:
+        return target
+    places = [known, *((folder / path).resolve() for folder in (Path.cwd(), *run_folder.parents))]
+    if not (files := [file for file in places if file and file.is_file()]):
+        raise UserError(f"This run needs {path} for its model. Put it back from the sources in the run's run.json.")
+    file = next((file for file in files if code_digest(own_files(module, file)) == digest), None)
+    if file is None and "." in module and files[0].with_name("__init__.py").exists():
+        raise UserError(f"This run's model is in the package module {module}. Import that first, unchanged.")
+    if file is None:
+        raise UserError(
+            f"{files[0]} has changed since this run was trained, or a module that it imports has. Restore it from the "
+            "sources in the run's run.json, or train again."
+        )
+    shared = Path(os.path.commonpath([file, run_folder]))
+    is_a_library = file.stem in _NEVER_OWN or not _LIBRARY_FOLDERS.isdisjoint(file.parts)
+    if file != known and (is_a_library or not Path.cwd().is_relative_to(shared)):
+        raise UserError(f"This run's model is code in {file}. If you trust it, work from {shared}, or import it first.")
+    return f"{file}:{name}"
+
+
 def import_from_file_or_module(target: str) -> Any:
     """A loose file is imported under its own name, since its folder's name may be taken: WILDS has `examples`."""
     file = loose_file(target)
@@ -54,16 +88,24 @@ _NEVER_OWN = {"cdplugin", "wilds", "__main__", *sys.stdlib_module_names}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
-def code_digest(module: str, file: Path | None = None) -> str | None:
-    """Of a module that has been imported, or of a loose `file`. Where they lie does not count.
+def code_digest(files: Sequence[Path]) -> str | None:
+    """Of `own_files`. Where they lie does not count, and a file that imports no other has its own digest."""
+    if not files:
+        return None
+    others = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files[1:])
+    return hashlib.sha256(b"".join([files[0].read_bytes(), *others])).hexdigest()[:8]
 
-    None for a module without a source file, and for one of ours. A file that imports no other has its own digest.
+
+def own_files(module: str, file: Path | None = None) -> list[Path]:
+    """That of a module that has been imported, or a loose `file`, and then those of the user's that it imports.
+
+    A module without a source file has none, and nor has one of ours.
     """
     package = None if file else module.partition(".")[0]
     folders = [file.parent, Path.cwd()] if file else []
     start = file or _source(module, folders, package)
     if start is None:
-        return None
+        return []
     found, waiting = {start}, [(module, start)]
     while waiting:
         name, path = waiting.pop()
@@ -71,8 +113,7 @@ def code_digest(module: str, file: Path | None = None) -> str | None:
             if (source := _source(imported, folders, package)) and source not in found:
                 found.add(source)
                 waiting.append((imported, source))
-    others = sorted(hashlib.sha256(path.read_bytes()).digest() for path in found - {start})
-    return hashlib.sha256(b"".join([start.read_bytes(), *others])).hexdigest()[:8]
+    return [start, *sorted(found - {start})]
 
 
 def _source(module: str, folders: list[Path], package: str | None) -> Path | None:

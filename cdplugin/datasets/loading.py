@@ -10,6 +10,7 @@ from wilds.datasets.wilds_dataset import WILDSDataset
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import checked_with_common, options_of
+from cdplugin.core.user_code import bare_name
 from cdplugin.datasets.flipped import FlippedTest
 from cdplugin.datasets.interface import Dataset, input_kind
 from cdplugin.datasets.preparation import Preparation
@@ -126,5 +127,5 @@ def load_dataset(
     dataset = builder(**options)
     if not hasattr(dataset, "rows"):
         raise UserError(f"The dataset {name} must be a cdplugin.AttributeDataset.")
-    dataset._dataset_name = name
+    dataset._dataset_name = bare_name(name)
     return with_counterfactuals(dataset, preparation, **common)

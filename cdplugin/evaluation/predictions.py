@@ -51,6 +51,7 @@ class Predictions:
         y, z, group: The codes of each row's label, attribute value and evaluation group.
         pred: The code of the predicted label.
         logits: Rows × classes, or None in an audit of labels alone.
+        features: Rows × features, the inputs of the last layer, from `run_stage(with_features=True)` alone.
 
     Example:
         def error_rate(predictions: Predictions) -> float:
@@ -64,6 +65,7 @@ class Predictions:
     train_weight: np.ndarray | None = None  # reweights the split to the training mix, which G describes
     example: np.ndarray | None = None  # with an editor: what a row and its edits share, or -1 where nothing changed
     copies: Copies | None = None  # where an audit knows the texts
+    features: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         """Logits lie by column, since NumPy is slow to add up short rows. All do, so that their sums round alike."""

@@ -31,6 +31,9 @@ def export_model(model: Classifier, record: RunRecord, run_folder: Path, out: Pa
     """Changes `model`, which must be on the CPU. The folder appears only once it has given the run's answers."""
     if to not in get_args(ExportFormat):
         raise unknown("export format", to, get_args(ExportFormat))
+    if model.final_logits:
+        name = record.config.algorithm_name
+        raise UserError(f"{name} predicts through its test_logits, which an export cannot hold. Use cdplugin predict.")
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and may hold someone's work. Choose a new or empty folder.")
     out, write = out.resolve(), write_onnx if to == "onnx" else write_huggingface
@@ -55,7 +58,7 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
     """It names no file or folder of the user's, since a card is often published."""
     config = record.config
     is_from_hub = spec.revision and not spec.folder  # a local LoRA folder has its base's revision
-    model = config.model if is_from_hub else Path(config.model).name
+    model = config.model if is_from_hub else Path(config.model_name.removeprefix("frozen ")).name
     algorithm = Path(config.algorithm).name
     if options := ", ".join(f"{name}={value}" for name, value in config.algorithm_kwargs.items()):
         algorithm += f" ({options})"

@@ -42,11 +42,14 @@ class DomainBed(Harness):
             inputs, targets = zip(*minibatches, strict=True)
             y, id = torch.cat(targets).T.contiguous()
             domain = torch.cat([torch.full_like(own[:, 0], number) for number, own in enumerate(targets)])
-            loss = self.guest(torch.cat(inputs), id, y, domain)
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
-            return {"loss": loss.item()}
+
+            def step(loss: Tensor) -> dict[str, float]:
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+                return {"loss": loss.item()}
+
+            return self.guest(torch.cat(inputs), id, y, domain, step)
 
     def repair(self) -> None:
         patch_wilds()  # its datasets import wilds

@@ -4,9 +4,8 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -30,9 +29,11 @@ _UNSERVED = {
     "refit": "it refits the last layer on held-out rows, which an algorithm there is never given",
     "prepare": "it trains an earlier stage, and the script there trains one model",
     "rows_to_train_on": "it chooses its training rows, and the loaders there are made before the algorithm",
+    "choose_batches": "it chooses its batches, and the loaders there are made before the algorithm",
     "views": "it needs several versions of each input, and the loaders there give one tensor",
     "augment": "it edits raw inputs, and the loaders there give finished tensors",
 }
+Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
@@ -51,7 +52,8 @@ class Guest:
 
     def objection(self) -> str | None:
         hooks = [name for name in _UNSERVED if name in HOOKS and overrides(self.type, name)]
-        return next((reason for name, reason in _UNSERVED.items() if name in (*self.type.requires, *hooks)), None)
+        name = next((name for name in _UNSERVED if name in (*self.type.requires, *hooks)), None)
+        return name and f"{_UNSERVED[name]} ({'the hook' if name in hooks else 'it requires'} {name})"
 
     def options_in(self, hparams: Mapping[str, object]) -> dict[str, Any]:
         """Those of `hparams` that are its options, and not at their defaults."""
@@ -132,8 +134,9 @@ class GuestLoss(nn.Module):
             "warnings": warnings,
         }
 
-    def forward(self, x: Tensor, id: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        out = self._step.outputs(partial(self._predict, x), n_views=1)
-        loss = self._step.loss(out, Batch(id.to(y.device), y, z, y * self._n_values + z))
+    def forward(self, x: Tensor, id: Tensor, y: Tensor, z: Tensor, update: Callable[[Tensor], Result]) -> Result:
+        """`update` is the harness's step on a loss."""
+        batch, results = Batch(id.to(y.device), y, z, y * self._n_values + z), []
+        self._step.take(self._predict, x, batch, lambda loss, _: results.append(update(loss)))
         self._record["requires"] = sorted(requires_of(self.algorithm))  # it may read z without declaring it
-        return loss
+        return results[0]

@@ -117,7 +117,7 @@ class Harness(ABC):
                     log.info("Both have an algorithm named %s, and %s's own runs.", given, self.name)
                 continue
             if given not in registry.algorithms:
-                raise unknown("algorithm", given, theirs.ALGORITHMS, registry.OWN_CLASS_HINT)
+                raise unknown("algorithm", given, theirs.ALGORITHMS, registry.OWN_CODE_HINT["algorithm"])
             if reason := self.objection(guest := Guest(given)):
                 if given in asked:
                     raise UserError(f"{self.name} cannot train {given}: {reason}. It runs with run_expt.py.")

@@ -47,8 +47,14 @@ class SubpopBench(Harness):
     class TrainingStep:
         """That of its ERM, with another loss."""
 
-        def _compute_loss(self: Any, i: Tensor, x: Tensor, y: Tensor, a: Tensor, step: int) -> Tensor:
-            return self.guest(x, i, y, a)
+        def update(self: Any, minibatch: tuple[Tensor, ...], step: int) -> dict[str, float]:
+            (i, x, y, a), theirs = minibatch, super().update  # type: ignore[misc]
+
+            def with_loss(loss: Tensor) -> dict[str, float]:
+                self._compute_loss = lambda *_: loss
+                return theirs(minibatch, step)
+
+            return self.guest(x, i, y, a, with_loss)
 
     def repair(self) -> None:
         for module in ("netcal", "tensorboard"):

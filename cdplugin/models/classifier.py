@@ -1,6 +1,6 @@
 """What a host needs of a model: a network, and the preprocessing that feeds it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cdplugin.core.errors import UserError, unknown
 from cdplugin.data.kinds import IMAGE, TEXT
 from cdplugin.models.preprocessing import Preprocess, TextPreprocess, Vectors, to_device
+from cdplugin.models.traced import FinalLogits
 
 _IMAGES_AT_ONCE, _VECTORS_AT_ONCE, _OTHERS_AT_ONCE = 32, 16_384, 1024
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -61,6 +62,7 @@ class Classifier(nn.Module):
 
     network: Any
     without_decay: tuple[str, ...] = ()  # AdamW spares the parameters whose names hold one of these
+    final_logits: FinalLogits | None = None  # what an algorithm makes of the last layer outside training
 
     def __init__(self, network: nn.Module, preprocess: Any, head: str | None = None) -> None:
         super().__init__()
@@ -151,6 +153,17 @@ class Classifier(nn.Module):
             items = self.preprocess.once(some)
             budget = TEXT.length_a_batch if self.preprocess.varies_in_length else len(items) * len(items[0])
             yield self.preprocess.in_batches(items, budget, compute)
+
+    def predict_through(self, final: FinalLogits) -> None:
+        if self.final_logits is None:
+            self.last_layer().register_forward_hook(self._finished)
+        vars(self)["final_logits"] = final  # a module must not become part of the weights
+
+    def _finished(self, head: nn.Module, inputs: Sequence[Tensor], logits: Tensor) -> Tensor | None:
+        if head.training or self.final_logits is None:
+            return None
+        with torch.autocast(logits.device.type, enabled=False):
+            return self.final_logits(logits.float(), inputs[0].float())
 
     def find_head(self) -> str | None:
         return self._head_name or next(reversed(self._linear_layers()), None)

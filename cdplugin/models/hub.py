@@ -36,7 +36,7 @@ def model_folder(name: str, revision: str | None = None) -> Path:
         what = f"The copy of {name} in {cached} is incomplete, and" if cached else f"The revision {revision} of {name}"
         raise UserError(f"{what} could not be fetched ({cause}).")
     hint = f"Any folder, torchvision or timm name, or Hugging Face model also works, but this one failed ({cause})."
-    raise unknown("model", name, registry.models.targets, hint)
+    raise unknown("model", name, registry.models.targets, f"{hint} {registry.OWN_CODE_HINT['model']}")
 
 
 def _download(name: str, revision: str | None) -> Path:

@@ -167,8 +167,8 @@ def _prompted_groups(record: RunRecord) -> str | None:
 
 def _data_and_model(record: RunRecord) -> str:
     config, model = record.config, record.model
-    data = config.dataset, config.frac, record.data["fingerprint"], config.dataset_kwargs.get("min_group_size")
-    encoder = config.model, config.freeze_featurizer, model and model.identity, preprocessing_of(model) if model else {}
+    data = config.dataset_name, config.frac, record.data["fingerprint"], config.dataset_kwargs.get("min_group_size")
+    encoder = config.model_name, model and model.identity, preprocessing_of(model) if model else {}
     return json.dumps(
         [*data, _prompted_groups(record), record.has_classes_alone, *encoder, _shared_code(record)], sort_keys=True
     )

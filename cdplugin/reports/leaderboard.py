@@ -123,7 +123,7 @@ def _csv_row(board: Board, method: Method, out: Path) -> dict[str, object]:
     estimates = method.metrics | {"gain_over_erm": board.gain(method), "val_score": method.validation}
     numbers = zip(_columns(estimates), (number for one in estimates.values() for number in one), strict=True)
     return {
-        "board": board.titled(board.record.config.dataset),
+        "board": board.titled(board.record.config.dataset_name),
         "data": board.subtitle,
         "title": board.title,
         "method": method.name,

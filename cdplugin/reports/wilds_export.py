@@ -25,7 +25,7 @@ def export_for_wilds(boards: list[Board], folder: Path) -> list[str]:
     for method in (method for board in boards for method in board.methods):
         if harness := method.first.record.harness:
             raise UserError(f"{harness} stores no predictions, so its runs cannot be exported. Leave its folders out.")
-        target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.config.dataset).name
+        target = folder / re.sub(r"[^\w=-]+", "_", method.name).strip("_") / Path(method.first.config.dataset_name).name
         if target in exports:
             raise UserError(f"Two boards use {target.name}, and WILDS's layout holds one. Export them separately.")
         exports[target] = method, [file for run in method.runs.values() for file in _predictions(run)]
@@ -51,7 +51,7 @@ def _predictions(run: Run) -> list[EpochFile]:
         epoch = "best"
     elif run.epoch is run.record.history[-1]:
         epoch = "last"
-    own = (file for file in epoch_files(run.folder) if file.is_of(run.config.dataset, run.config.seed))
+    own = (file for file in epoch_files(run.folder) if file.is_of(run.config.dataset_name, run.config.seed))
     if not (files := [file for file in own if file.epoch == epoch and file.ending == "pred.csv"]):
         raise UserError(f"{run.folder} kept no predictions for epoch {epoch}. Export with --rule val_metric.")
     return files

@@ -1,5 +1,6 @@
 """Which settings make two runs the same run."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError, listing
 from cdplugin.core.options import PER_STEP_SCHEDULES
-from cdplugin.core.user_code import code_digest, loose_file
+from cdplugin.core.user_code import bare_name, code_digest, loose_file, own_files
 from cdplugin.data.text_files import file_digest
 from cdplugin.data.writing import as_json_data
 from cdplugin.editors.names import editor_file, is_own_editor, own_editor
@@ -32,7 +33,7 @@ _REGISTRIES = {
 
 def with_its_code(config: RunConfig) -> RunConfig:
     """A user's code has no version that can be trusted, so its content says whether it is still the same."""
-    code = {part: digest for part, name in _parts(config).items() if (digest := _digest(name, _REGISTRIES.get(part)))}
+    code = {part: digest for part, files in _files_of(config).items() if (digest := code_digest(files))}
     file = loose_file(config.algorithm) if ":" in config.algorithm else None
     algorithm_code = None if file is None else file_digest(file)[:8]
     if code.get("algorithm") == algorithm_code:  # that file is all of it
@@ -40,13 +41,24 @@ def with_its_code(config: RunConfig) -> RunConfig:
     return replace(config, algorithm_code=algorithm_code, code=code)
 
 
+def sources_of(config: RunConfig) -> dict[str, str]:
+    """The text of that code, by each file's path from the working directory, or else from where Python found it."""
+    folders = [Path.cwd(), *sorted((Path(place).resolve() for place in sys.path), reverse=True)]
+
+    def name_of(file: Path) -> str:
+        return file.relative_to(next(filter(file.is_relative_to, folders), file.parent)).as_posix()
+
+    files = (file for own in _files_of(config).values() for file in own)
+    return {name_of(file): file.read_bytes().decode(errors="replace") for file in files}
+
+
 def edited_parts(stored: RunConfig, config: RunConfig) -> list[str]:
     """The names of the parts that both runs have, but with other code."""
     edited = {part for part, digest in stored.code.items() if config.code.get(part) != digest}
     if stored.algorithm_code != config.algorithm_code:
         edited.add("algorithm")
-    before = {part: _bare(name) for part, name in _parts(stored).items()}
-    return [name for part, name in _parts(config).items() if part in edited and before.get(part) == _bare(name)]
+    before = {part: bare_name(name) for part, name in _parts(stored).items()}
+    return [name for part, name in _parts(config).items() if part in edited and before.get(part) == bare_name(name)]
 
 
 def _parts(config: RunConfig) -> dict[str, str]:
@@ -57,21 +69,20 @@ def _parts(config: RunConfig) -> dict[str, str]:
     return parts | {"editor": editor} if is_own_editor(editor) else parts
 
 
-def _digest(name: str, known: registry.Registry | None) -> str | None:
+def _files_of(config: RunConfig) -> dict[str, list[Path]]:
+    return {part: _files(name, _REGISTRIES.get(part)) for part, name in _parts(config).items()}
+
+
+def _files(name: str, known: registry.Registry | None) -> list[Path]:
     if known is not None and (name not in known or known.is_ours(name)):
-        return None
+        return []
     try:
         (own_editor if known is None else known.load)(name)  # it may add to the import path
     except UserError:  # whoever needs it says why it cannot be had
-        return None
+        return []
     if known is not None and name in known.targets:
-        return code_digest(known.targets[name].partition(":")[0])
-    return code_digest(name.rpartition(":")[0], loose_file(name))
-
-
-def _bare(name: str) -> str:
-    """Of module:attribute the attribute, since a module has many spellings, and is known by its content."""
-    return name.rpartition(":")[2]
+        return own_files(known.targets[name].partition(":")[0])
+    return own_files(name.rpartition(":")[0], loose_file(name))
 
 
 def result_settings(flags: Mapping[str, object]) -> dict[str, object]:
@@ -82,12 +93,13 @@ def result_settings(flags: Mapping[str, object]) -> dict[str, object]:
     if editor_file(editor := str(options.get("editor"))) is not None:
         options["editor"] = editor.partition(":")[0]
     elif is_own_editor(editor):
-        options["editor"] = f":{_bare(editor)}"
+        options["editor"] = f":{bare_name(editor)}"
     if "masks" in options:
         options["masks"] = True
     settings |= {"dataset_kwargs": options, "wilds_dir": bool(flags.get("wilds_dir"))}
-    if ":" in (algorithm := str(flags["algorithm"])):
-        settings["algorithm"] = f":{_bare(algorithm)}"
+    for part in ("algorithm", "dataset", "model"):
+        if getattr(registry, f"{part}s").is_loose(name := str(flags.get(part))):
+            settings[part] = f":{bare_name(name)}"
     idle = ["defaulted", "algorithm_code", "code"]
     if flags.get("train_loader") == "standard":
         idle.append("n_groups_per_batch")

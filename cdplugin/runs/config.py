@@ -7,7 +7,9 @@ from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, Literal
 
+from cdplugin.core import registry
 from cdplugin.core.options import Count, Index, NonNegative, Positive, Probability, Share
+from cdplugin.core.user_code import bare_name
 
 Options = Mapping[str, object]
 Optimizer = Literal["SGD", "Adam", "AdamW"]
@@ -38,11 +40,11 @@ class RunConfig:
     Under --wilds_dir the checkout fills and checks the values, and it knows more choices than these types list.
     """
 
-    dataset: str = _what("one of {datasets}", default="colored_digits")
+    dataset: str = _what("one of {datasets}, or file.py:Class", default="colored_digits")
     dataset_kwargs: Options = _what("the dataset's options")
     algorithm: str = _what("required: one of {algorithms}, or module:Class")
     algorithm_kwargs: Options = _what("the algorithm's options")
-    model: str = _what("{models}, or a Hugging Face, timm or torchvision name or folder")
+    model: str = _what("{models}, a Hugging Face, timm or torchvision name or folder, or file.py:function")
     model_kwargs: Options = _what("the model's options")
     preset: str | None = _what("a named recipe, such as `paper` for waterbirds")
     freeze_featurizer: bool = _what("train a linear head on cached features", default=False)
@@ -149,10 +151,15 @@ class RunConfig:
                 object.__setattr__(self, name, tuple(value))
 
     @property
+    def dataset_name(self) -> str:
+        """What files call the dataset: of a user's class its name, however its file was spelt."""
+        return bare_name(self.dataset)
+
+    @property
     def data_name(self) -> str:
         """What a reader calls the dataset."""
         path = self.dataset_kwargs.get("path", "") if self.dataset == "table" else ""
-        return PurePath(str(path)).name or self.dataset
+        return PurePath(str(path)).name or self.dataset_name
 
     @property
     def repaired(self) -> str | None:
@@ -185,7 +192,7 @@ class RunConfig:
     @property
     def algorithm_name(self) -> str:
         """What a reader calls the algorithm: of a user's class its name, however its file was spelt."""
-        return self.algorithm.rpartition(":")[2]
+        return bare_name(self.algorithm)
 
     @property
     def algorithm_version(self) -> str:
@@ -203,7 +210,8 @@ class RunConfig:
     @property
     def model_name(self) -> str:
         """What a reader calls the model."""
-        return f"frozen {self.model}" if self.freeze_featurizer else self.model
+        name = bare_name(self.model) if registry.models.is_loose(self.model or "") else self.model
+        return f"frozen {name}" if self.freeze_featurizer else name
 
     def is_typed(self, flag: str, option: str) -> bool:
         return option in options_in(self.typed, flag)

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cdplugin.core import registry
 from cdplugin.core.errors import RunStopped, UserError, listing
+from cdplugin.core.user_code import stored_function
 from cdplugin.data import stored
 from cdplugin.data.tables import DATA_HAS_CHANGED
 from cdplugin.data.writing import PARTIAL_SUFFIX, exclusive, write_json, write_text
@@ -24,14 +26,14 @@ from cdplugin.datasets.preparation import Preparation
 from cdplugin.models.classifier import Classifier
 from cdplugin.models.frozen import restored_model
 from cdplugin.models.spec import ModelSpec
-from cdplugin.runs.comparing import PATH_OPTIONS, check_same_run, with_defaults_of
+from cdplugin.runs.comparing import PATH_OPTIONS, check_same_run, sources_of, with_defaults_of
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import is_saved, own_epoch_files, run_files, stage_folders, wilds_files
 from cdplugin.runs.record import RunRecord, RunStart
 from cdplugin.runs.run_log import RunLog
 from cdplugin.runs.settings import with_batches_for
 from cdplugin.runs.upgrade import preparation_from
-from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.runs.weights import load_tensors, model_weights, restore_saved
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +50,12 @@ class RunFolder:
         self._wandb_id = uuid.uuid4().hex[:12] if config.use_wandb else None
 
     def model_file(self, epoch: int | str) -> Path:
-        return self.file_named(f"{self.config.dataset}_seed:{self.config.seed}_epoch:{epoch}_model.pth")
+        return self.file_named(f"{self.config.dataset_name}_seed:{self.config.seed}_epoch:{epoch}_model.pth")
 
     def pred_file(self, split: str, epoch: int | str) -> Path:
-        return self.file_named(f"{self.config.dataset}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv")
+        return self.file_named(
+            f"{self.config.dataset_name}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv"
+        )
 
     def file_named(self, wilds_name: str) -> Path:
         """A folder may have been copied from another disk, so a file that exists keeps its spelling."""
@@ -60,9 +64,11 @@ class RunFolder:
 
     def selected_model(self, spec: ModelSpec, device: torch.device) -> Classifier:
         """Built anew from its file, and ready to predict."""
-        weights = model_weights(load_tensors(self.model_file("best")))
-        model = restored_model(spec, self.config.model_kwargs, weights, device, self.path)
-        restore_model(model, weights)
+        saved = load_tensors(self.model_file("best"))
+        if registry.models.is_loose(spec.name):
+            spec = replace(spec, name=stored_function(spec.name, self.config.code.get("model"), self.path))
+        model = restored_model(spec, self.config.model_kwargs, model_weights(saved), device, self.path)
+        restore_saved(model, saved)
         return model.to(device).eval()
 
     def write_pred(self, logits: Mapping[str, np.ndarray | torch.Tensor], epoch: int | str) -> None:
@@ -163,6 +169,7 @@ class RunFolder:
                 preparation=self.preparation.facts,
                 infers_attributes=self.infers_attributes,
                 wandb_id=self._wandb_id,
+                sources=sources_of(self.config),
             )
             write_json(self.path / stored.SETTINGS, start.as_stored())
         run_log.path = self.path / stored.LOG

@@ -47,7 +47,7 @@ def wilds_files(folder: Path, epochs: list[EpochFile]) -> list[Path]:
 
 
 def own_epoch_files(folder: Path, config: RunConfig) -> list[EpochFile]:
-    return [file for file in epoch_files(folder) if file.is_of(config.dataset, config.seed)]
+    return [file for file in epoch_files(folder) if file.is_of(config.dataset_name, config.seed)]
 
 
 def is_saved(file: EpochFile, config: RunConfig) -> bool:

@@ -162,13 +162,14 @@ class RunStart(_Stored):
     preparation: Mapping[str, object]
     infers_attributes: bool = False
     wandb_id: str | None = None
+    sources: SkipValidation[Mapping[str, str]] = field(default_factory=dict)  # the text of the user's own code, by file
 
     @classmethod
     def read(cls, folder: Path, algorithm: str | None = None) -> Self:
         return cls._read(folder / SETTINGS, algorithm)
 
     def as_stored(self) -> dict[str, object]:
-        return self._without_unset("infers_attributes", "wandb_id")
+        return self._without_unset("infers_attributes", "wandb_id", "sources")
 
     def has_data(self, fingerprint: str, images: str | None) -> bool:
         """Whether a `DataIdentity` is the run's, as far as the run can tell."""

@@ -277,6 +277,9 @@ def _idle_flags(config: RunConfig, kind: InputKind | None, has_gpu: bool) -> Ite
 _HOOKS_OF_SGD = {
     "augment": "it draws new inputs at every step",
     "views": "it draws new inputs at every step",
+    "choose_batches": "it chooses its batches",
+    "mix_batch": "it mixes rows anew at every step",
+    "around_step": "it acts around the optimiser's step",
     "build": "it trains parameters of its own",
     "objective": "its objective needs more than the logits",
 }

@@ -13,7 +13,10 @@ from cdplugin.core.errors import UserError
 from cdplugin.core.patches import allow_numpy_scalars
 from cdplugin.data.stored import start_of
 from cdplugin.data.writing import atomic
+from cdplugin.models.classifier import Classifier
+from cdplugin.models.traced import from_trace
 
+TEST_LOGITS = "test_logits"  # in a model file, the trace of that hook
 _PREFIX = "model."  # where WILDS's algorithms keep their model
 _BEFORE_ZIP = b"\x80\x02"  # how torch's files began before version 1.6
 
@@ -64,6 +67,17 @@ def model_file_content(state: dict[str, torch.Tensor], epoch: int, best_val_metr
 def model_weights(content: dict[str, Any]) -> dict[str, torch.Tensor]:
     named = content["algorithm"].items()
     return {name.removeprefix(_PREFIX).removeprefix("module."): t for name, t in named if name.startswith(_PREFIX)}
+
+
+def restore_saved(model: Classifier, content: dict[str, Any]) -> None:
+    """All of a model file, so that the model predicts as it did."""
+    restore_model(model, model_weights(content))
+    restore_test_logits(model, content)
+
+
+def restore_test_logits(model: Classifier, content: dict[str, Any]) -> None:
+    if TEST_LOGITS in content:
+        model.predict_through(from_trace(content[TEST_LOGITS]))
 
 
 def restore_model(model: nn.Module, weights: dict[str, torch.Tensor]) -> None:

@@ -107,7 +107,7 @@ class JobMaker:
         places = [digest or paths[option] for option, digest in files.items()], options.get("masks")
         settings = [result_settings(config.as_stored()), places, options.get("encoding"), code_of(config), content]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:8]
-        name = f"{config.dataset}_{config.algorithm_name}_seed{config.seed}_{digest}"
+        name = f"{config.dataset_name}_{config.algorithm_name}_seed{config.seed}_{digest}"
         return Job(self._folder / re.sub(r"[^\w-]", "_", name), flags, config, content)
 
 

@@ -73,7 +73,7 @@ class KeptDefaults:
         """Those with the same data and model. The same algorithm comes first, and then the fewest other flags."""
         alike, typed = [], flattened(flags)
         for position, stored in enumerate(self._stored):
-            if _file_of(stored["flags"]) in (None, _file_of(flags)):  # any other file would have to be imported
+            if _files_of(stored["flags"]) <= _files_of(flags):  # any other file would have to be imported
                 if position not in self._precedents:
                     self._precedents[position] = _precedent(stored)
                 if (one := self._precedents[position]) and _scope(one.config) == _scope(config):
@@ -126,8 +126,9 @@ def _scope(config: RunConfig) -> tuple[object, ...]:
     files = [Path(str(options[key])).name for key in PATH_OPTIONS if key in options]
     settings = result_settings({"algorithm": "", "dataset_kwargs": options})
     rest = {**options_in(settings, "dataset_kwargs"), "val_flipped": None}
-    return config.dataset, files, rest, config.version, config.split_scheme, config.model, config.freeze_featurizer
+    return config.dataset_name, files, rest, config.version, config.split_scheme, config.model_name
 
 
-def _file_of(flags: Flags) -> Path | None:
-    return loose_file(flags["algorithm"]) if ":" in flags["algorithm"] else None
+def _files_of(flags: Flags) -> set[Path]:
+    names = (str(flags.get(part)) for part in ("algorithm", "dataset", "model"))
+    return {file for name in names if ":" in name and (file := loose_file(name))}

@@ -111,7 +111,7 @@ class _Worker:
         self.pipe: Any = None
 
     def begin(self, folder: Path, flags: Mapping[str, Any]) -> None:
-        # A checkout brings its own wilds package and is patched for good. A user's algorithm may keep global state.
+        # A checkout brings its own wilds package and is patched for good. A user's code may keep global state.
         if "wilds_dir" in flags or not (self._is_clean and self.process.is_alive()):
             _stop([self])
             context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -122,6 +122,9 @@ class _Worker:
             self.process = process
             theirs.close()
         self._is_clean = "wilds_dir" not in flags and flags["algorithm"] in registry.algorithms.own
+        self._is_clean &= not (
+            registry.datasets.is_loose(flags["dataset"]) or registry.models.is_loose(flags.get("model", ""))
+        )
         with suppress(BrokenPipeError):  # it has just died, as its status will say
             self.pipe.send((folder, flags))
 

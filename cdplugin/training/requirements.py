@@ -26,7 +26,10 @@ from cdplugin.runs.config import Options, RunConfig
 from cdplugin.runs.flags import CHECKOUT_ONLY, FLAGS
 from cdplugin.runs.record import COSTS
 
-HOOKS = ("build", "rows_to_train_on", "prepare", "augment", "views", "loss", "objective", "refit")
+HOOKS = (
+    *("build", "rows_to_train_on", "prepare", "choose_batches", "augment", "views", "mix_batch"),
+    *("loss", "objective", "around_step", "test_logits", "refit"),
+)
 TRAIN, VAL = "train_attribute", "val_attribute"
 Record = TypeVar("Record", TrainingSummary, HeldOut, Predictions)
 
@@ -82,7 +85,7 @@ class AttributeUse:
         return Watched(**_fields_of(given))
 
     def batch(self, given: Batch) -> Batch:
-        if TRAIN in self.requires:
+        if TRAIN in self.requires or isinstance(given.z, _WatchedTensor):
             return given
         watched = {name: getattr(given, name).as_subclass(_WatchedTensor) for name in self._telling}
         for tensor in watched.values():

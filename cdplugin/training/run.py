@@ -43,11 +43,13 @@ from cdplugin.training.growing_tau import GrowingTau, is_deep
 from cdplugin.training.processes import Processes
 from cdplugin.training.refitting import rows_to_refit_on
 from cdplugin.training.requirements import TRAIN, VAL, build_algorithm, own_hook, requires_of, use_of
-from cdplugin.training.step import Step, Visitor
+from cdplugin.training.step import Step
 from cdplugin.training.training_set import Grouper, Subsample, describe, training_summary
+from cdplugin.training.visitor import Visitor
 
 # Trains or resumes a stage with these settings in this folder, and returns its last logits for the training rows.
-TrainStage = Callable[[Mapping[str, object], Path], np.ndarray]
+# If the last argument is true, it also returns their features.
+TrainStage = Callable[[Mapping[str, object], Path, bool], dict[str, np.ndarray]]
 # A stage takes over the settings that were given for its run, but for these.
 NOT_INHERITED = (
     *("algorithm", "algorithm_kwargs", "max_cost"),
@@ -137,10 +139,15 @@ class TrainingRun:
         own = self.algorithm  # a subclass may have set a tau of its own
         if isinstance(own, PriorCorrectedERM) and own.is_tau_auto and own.tau == 1 and is_deep(model):
             self._tau = GrowingTau(own, len(self.train.id))
-        step = Step(self.algorithm, model, count_features, self._before_loss)
-        if not own_hook(self.algorithm, "prepare"):
+        for hook in ("mix_batch", "around_step"):
+            if own_hook(own, hook) and self.processes.count > 1:
+                raise UserError(f"{self.config.algorithm} has the hook {hook}, which needs the batch in one process.")
+        if own_hook(own, "around_step") and self.precision == "fp16":
+            raise UserError(f"{self.config.algorithm} has the hook around_step, which fp16 cannot serve. Use bf16.")
+        self._step = Step(own, model, count_features, self._before_loss)
+        if not own_hook(own, "prepare"):
             self._ready()
-        return step
+        return self._step
 
     def begin(self, is_resumed: bool = False) -> None:
         if self.config.is_dialled and (obstacle := Cells(self.scorer).obstacle() if self.reader else _NO_READER):
@@ -215,8 +222,11 @@ class TrainingRun:
     def _ready(self) -> None:
         self.visitor = Visitor(self.algorithm, self.train, self.config.seed)
         self.algorithm.to(self.processes.device)
+        self._step.for_model_file()  # now, in case it is refused
 
-    def _run_stage(self, train_stage: TrainStage, /, algorithm: str = "ERM", **given: object) -> Predictions:
+    def _run_stage(
+        self, train_stage: TrainStage, /, algorithm: str = "ERM", *, with_features: bool = False, **given: object
+    ) -> Predictions:
         """The `run_stage` that an algorithm is given. Each stage is an ordinary run in stages/N."""
         if shared := [name for name in given if name in _SHARED_WITH_A_STAGE]:
             raise UserError(f"run_stage takes no {shared[0]}: a stage shares its run's data, device and folder.")
@@ -225,7 +235,7 @@ class TrainingRun:
             raise UserError(f"{algorithm} asks for a stage of itself with the same options, which would never end.")
         folder, settings = self.folder.path / STAGES / str(self._n_stages), {"algorithm": algorithm, **given}
         if not (folder / STAGE_OUTPUTS).exists():
-            self._train_and_keep(train_stage, settings, folder)
+            self._train_and_keep(train_stage, settings, folder, with_features)
         outputs = load_tensors(folder / STAGE_OUTPUTS)
         check_format(folder / STAGE_OUTPUTS, outputs.get("format"))
         if outputs["arguments"] != (asked := arguments_of(settings)):
@@ -235,14 +245,17 @@ class TrainingRun:
             )
         self._n_stages += 1
         self.history.train_seconds += outputs["train_seconds"]
-        predictions = Predictions.of(self.train.rows, outputs["logits"].numpy())
+        features = outputs["features"].numpy() if "features" in outputs else None
+        predictions = Predictions.of(self.train.rows, outputs["logits"].numpy(), features=features)
         if (use := use_of(self.algorithm)) is None:
             return predictions
         if (folder / RESULTS).exists():  # only its last epoch counts, so what selected an epoch does not
             use.requires |= {TRAIN, VAL} & set(RunRecord.read(folder).requires)
         return use.record(predictions)
 
-    def _train_and_keep(self, train_stage: TrainStage, settings: Mapping[str, object], folder: Path) -> None:
+    def _train_and_keep(
+        self, train_stage: TrainStage, settings: Mapping[str, object], folder: Path, with_features: bool
+    ) -> None:
         """The logits are kept apart from the stage's model, so that a resumed run builds on the very same numbers."""
 
         def check_room() -> None:
@@ -251,11 +264,11 @@ class TrainingRun:
 
         def keep() -> None:
             seconds = RunRecord.read(folder).train_seconds
-            content = {"arguments": arguments_of(settings), "logits": logits, "train_seconds": seconds}
+            content = {"arguments": arguments_of(settings), **outputs, "train_seconds": seconds}
             save_tensors(folder / STAGE_OUTPUTS, {"format": FORMAT, **content})
 
         self.processes.on_main(check_room)
         log.info("Stage %d of %s trains in %s.", self._n_stages, self.config.algorithm, folder)
-        logits = torch.from_numpy(train_stage(settings, folder))
+        outputs = {name: torch.from_numpy(one) for name, one in train_stage(settings, folder, with_features).items()}
         self.processes.on_main(keep)
         log.info("Stage %d has finished, and %s goes on.", self._n_stages, self.config.algorithm)

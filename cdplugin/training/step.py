@@ -1,69 +1,31 @@
-"""The training step that every host shares: from a row's views to the algorithm's loss."""
+"""The training step that every host shares: from a batch to the algorithm's loss and gradients."""
 
-import copy
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from cdplugin.algorithms.base import Algorithm, Batch, Outputs, TrainingSummary
+from cdplugin.algorithms.base import Algorithm, Batch, Outputs
 from cdplugin.core.errors import UserError
-from cdplugin.editors.base import Example
+from cdplugin.core.global_state import seeded
 from cdplugin.models.classifier import Classifier, tolerate_single_rows
-from cdplugin.training.requirements import edits_inputs, overrides, own_hook, use_of
+from cdplugin.models.traced import traced
+from cdplugin.runs.weights import TEST_LOGITS
+from cdplugin.training.requirements import own_hook, use_of
 
-_ROWS_WATCHED = 32
+Gather = Callable[[Tensor], Tensor]
+_ONE_UPDATE = "around_step must call gradients(), and then update once, with a gradient for each of the parameters."
 log = logging.getLogger(__name__)
 
 
-class Visitor:
-    """Gives each visit a random stream of its own, so results depend neither on loader workers nor on resuming."""
-
-    def __init__(self, algorithm: Algorithm, train: TrainingSummary, seed: int) -> None:
-        self.edits_inputs, self._seed = edits_inputs(algorithm), seed
-        # A twin whose buffers stay on the CPU when the algorithm moves to a GPU, which workers cannot use.
-        self._algorithm = copy.copy(algorithm)
-        self._algorithm._buffers = dict(algorithm._buffers)
-        self._has_views, self.n_views = overrides(type(algorithm), "views"), 1
-        if self._has_views:
-            self.n_views = len(self._views(next(train.examples()), np.random.default_rng(0)))
-        if self.edits_inputs and (use := use_of(algorithm)):  # a loader's workers could not tell what they saw
-            for example in train.examples(step=max(1, len(train.id) // _ROWS_WATCHED)):
-                self._views(use.example(example), np.random.default_rng(example.id))
-
-    def visit(
-        self, example: Example, epoch: int, position: int, transform: Callable[[Any], Any], is_random: bool
-    ) -> list[Example]:
-        """`is_random` says whether `transform` draws from torch's stream."""
-        rng = np.random.Generator(np.random.PCG64([self._seed, epoch, position, 1]))
-        views = self._views(example, rng)
-        if len(views) != self.n_views:
-            raise UserError(
-                f"views must give equally many inputs for every row, but gave {self.n_views} for the first and "
-                f"{len(views)} for row {example.id}. Where a row has no edit, give the example itself."
-            )
-        with torch.random.fork_rng(devices=[], enabled=is_random):
-            if is_random:
-                torch.default_generator.manual_seed(int(rng.integers(2**63)))
-            return [Example(id, transform(x), y, z) for id, x, y, z in views]
-
-    def _views(self, example: Example, rng: np.random.Generator) -> Sequence[Example]:
-        views = self._algorithm.views(example, rng) if self._has_views else [self._algorithm.augment(example, rng)]
-        if not views or not all(isinstance(view, Example) and view.x is not None for view in views):
-            raise UserError(
-                "augment must return an Example that has an input, such as example._replace(x=new_input), and views "
-                "must return a list of Examples. An editor may give None."
-            )
-        return views
-
-
 class Step:
-    """An algorithm joined to a model. A host runs the model, and optimises `own_parameters` along with it.
+    """An algorithm joined to a model. A host runs the model, and optimises `own_parameters` along with its own.
 
     `count_features` runs the model on one row. It is called only if the algorithm may want features.
     `before_loss` is given each batch's logits and labels.
@@ -78,25 +40,57 @@ class Step:
     ) -> None:
         self._algorithm, self._model, self._before_loss = algorithm, model, before_loss
         self._objective, build = own_hook(algorithm, "objective"), own_hook(algorithm, "build")
-        n_features = None
-        if "features" in algorithm.requires or build or own_hook(algorithm, "refit"):
+        self._mix, self._around = own_hook(algorithm, "mix_batch"), own_hook(algorithm, "around_step")
+        test_logits, n_features = own_hook(algorithm, "test_logits"), None
+        if self._mix and own_hook(algorithm, "views"):
+            raise UserError(f"{type(algorithm).__name__} has both mix_batch and views, which do not go together.")
+        if "features" in algorithm.requires or build or test_logits or own_hook(algorithm, "refit"):
             n_features = count_features()
         elif self._objective:
             with suppress(UserError):  # it may well use the logits alone
                 n_features = count_features()
-        self.has_features = self._objective is not None and n_features is not None
+        self.has_features = bool(self._objective or test_logits) and n_features is not None
         self.own_parameters = _built(algorithm, lambda: build(n_features)) if build else []
         own = set(self.own_parameters)
         if idle := [name for name, p in algorithm.named_parameters() if p.requires_grad and p not in own]:
             log.warning("The algorithm's %s is not optimised: only what its build method makes is.", idle[0])
+        self._final = _TestLogits(algorithm, test_logits) if test_logits else None
+        if self._final:
+            model.predict_through(self._final)
 
-    def outputs(
-        self, forward: Callable[[], Tensor], n_views: int, gather: Callable[[Tensor], Tensor] = lambda share: share
-    ) -> Outputs:
-        """`forward` runs the model on a batch in which each row's views follow one another.
+    def take(
+        self,
+        forward: Callable[[Any], Tensor],
+        x: Any,
+        batch: Batch,
+        update: Callable[[Tensor, Outputs], None],
+        n_views: int = 1,
+        gather: Gather = lambda share: share,
+    ) -> None:
+        """`forward` runs the model on `x`, in which each row's views follow one another. Both are on its device.
 
-        `gather` turns this process's rows into the whole batch's.
+        `update` is given the loss once, for the host's backward pass and step. `gather` turns this process's rows into
+        the whole batch's.
         """
+
+        def evaluate() -> tuple[Tensor, Outputs]:
+            with self._mixing(x, batch) as mixed:
+                out = self.outputs(partial(forward, mixed.x), n_views, gather)
+            loss = self.loss(out, mixed.batch)
+            with torch.no_grad():  # the training log scores what the method would predict
+                return loss, Outputs(self._final(out.logits, out.features)) if self._final else out
+
+        if self._around:
+            self._go_around(self._around, evaluate, update)
+        else:
+            update(*evaluate())
+
+    def for_model_file(self) -> dict[str, Tensor]:
+        """What a model's file needs beside its weights."""
+        with _evaluating(self._algorithm):  # the exporter would leave all its modules in one mode
+            return {TEST_LOGITS: traced(self._final, self._model.last_layer())} if self._final else {}
+
+    def outputs(self, forward: Callable[[], Tensor], n_views: int, gather: Gather = lambda share: share) -> Outputs:
         if self.has_features:
             logits, features = self._model.with_features(forward)
             widths = [logits.shape[1], features.shape[1]]
@@ -108,7 +102,7 @@ class Step:
         return Outputs(parts[0][0], parts[0][1], tuple(Outputs(logits, features) for logits, features in parts[1:]))
 
     def loss(self, out: Outputs, batch: Batch) -> Tensor:
-        self._before_loss(out.logits, batch.y)
+        self._before_loss(out.logits, batch.y if batch.y.ndim == 1 else batch.y.argmax(dim=1))
         if use := use_of(self._algorithm):
             batch = use.batch(batch)
         loss = self._objective(out, batch) if self._objective else self._algorithm.loss(out.logits, batch)
@@ -118,6 +112,93 @@ class Step:
                 "tensor that holds a single number and has a gradient. Take the mean over rows, and do not detach it."
             )
         return loss
+
+    @contextmanager
+    def _mixing(self, x: Any, batch: Batch) -> Iterator[SimpleNamespace]:
+        """Tokens cannot be blended, so for texts the batch is known only once the model has reached its last layer."""
+        mixed = SimpleNamespace(x=x, batch=batch)
+
+        def mix(values: Tensor) -> Tensor:
+            assert self._mix is not None
+            use = use_of(self._algorithm)
+            match self._mix(values, use.batch(batch) if use else batch):
+                case (Tensor() as new, Batch() as labels) if new.shape == values.shape and _are_labels(labels.y, new):
+                    mixed.batch = labels
+                    return new
+            raise UserError(
+                "mix_batch must return an x of the same shape, and a Batch whose y has a class or a row of "
+                "probabilities for each row, as x, batch._replace(y=soft) does."
+            )
+
+        with ExitStack() as stack:
+            if self._mix and isinstance(x, Tensor) and x.is_floating_point():
+                mixed.x = mix(x)
+            elif self._mix:
+                stack.enter_context(self._model.last_layer().register_forward_pre_hook(lambda _, own: mix(own[0])))
+            yield mixed
+
+    def _go_around(
+        self,
+        hook: Callable[..., None],
+        evaluate: Callable[[], tuple[Tensor, Outputs]],
+        update: Callable[[Tensor, Outputs], None],
+    ) -> None:
+        """The host steps as it always does, on a stand-in that has the first loss's value and the chosen gradients."""
+        parameters = [one for one in (*self._model.parameters(), *self.own_parameters) if one.requires_grad]
+        seed, losses, reached, n_updates = int(torch.randint(2**31, ())), list[Any](), set[Tensor](), 0
+
+        def gradients() -> list[Tensor]:
+            with seeded(seed, parameters[0].device), torch.enable_grad():  # every pass has the same dropout
+                losses.append(evaluate())
+                found = dict(
+                    zip(parameters, torch.autograd.grad(losses[-1][0], parameters, allow_unused=True), strict=True)
+                )
+            reached.update(one for one, gradient in found.items() if gradient is not None)
+            return [
+                torch.zeros_like(one) if gradient is None else gradient.to_dense() for one, gradient in found.items()
+            ]
+
+        def step(chosen: Sequence[Tensor]) -> None:
+            nonlocal n_updates
+            n_updates += 1
+            if n_updates > 1 or not losses or [one.shape for one in chosen] != [one.shape for one in parameters]:
+                raise UserError(_ONE_UPDATE)
+            with torch.enable_grad():
+                pairs = zip(parameters, chosen, strict=True)
+                slopes = sum(((one - one.detach()) * own.detach()).sum() for one, own in pairs if one in reached)
+                update(losses[0][0].detach() + slopes, losses[0][1])
+
+        hook(parameters, gradients, step)
+        if not n_updates:
+            raise UserError(_ONE_UPDATE)
+
+
+class _TestLogits(nn.Module):
+    """The hook as a module that can be traced."""
+
+    def __init__(self, algorithm: Algorithm, hook: Callable[[Outputs], Tensor]) -> None:
+        super().__init__()
+        self.algorithm, self._hook = algorithm, hook
+
+    def forward(self, logits: Tensor, features: Tensor) -> Tensor:
+        with _evaluating(self.algorithm):
+            final = self._hook(Outputs(logits, features))
+        if not torch.jit.is_tracing() and not (isinstance(final, Tensor) and final.shape == logits.shape):
+            raise UserError("test_logits must return a tensor of rows × classes, as out.logits is.")
+        return final
+
+
+@contextmanager
+def _evaluating(algorithm: Algorithm) -> Iterator[None]:
+    modes = {module: module.training for module in algorithm.modules()}
+    algorithm.eval()
+    yield
+    for module, was_training in modes.items():
+        module.training = was_training
+
+
+def _are_labels(y: Tensor, x: Tensor) -> bool:
+    return isinstance(y, Tensor) and y.ndim == 1 + y.is_floating_point() and len(y) == len(x)
 
 
 def _built(algorithm: Algorithm, build: Callable[[], object]) -> list[nn.Parameter]:

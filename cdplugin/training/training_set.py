@@ -1,7 +1,8 @@
 """The training split: its groups as an algorithm sees them, the rows that it keeps, and what the log says of it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -55,12 +56,14 @@ class Subsample:
 
     def __init__(self, algorithm: Algorithm, train: TrainingSummary, config: RunConfig) -> None:
         self._n_rows, self.kept = len(train.id), np.arange(len(train.id))
-        if choose := own_hook(algorithm, "rows_to_train_on"):
-            if config.uniform_over_groups or config.train_loader == "group":
-                raise UserError(
-                    f"{config.algorithm} chooses its own training rows, so they cannot also be drawn by group. "
-                    "Use --train_loader standard --uniform_over_groups false."
-                )
+        self._ids, self._config, self.choose_batches = train.id, config, own_hook(algorithm, "choose_batches")
+        choose = own_hook(algorithm, "rows_to_train_on")
+        if (choose or self.choose_batches) and (config.uniform_over_groups or config.train_loader == "group"):
+            raise UserError(
+                f"{config.algorithm} chooses its own training rows, so they cannot also be drawn by group. "
+                "Use --train_loader standard --uniform_over_groups false."
+            )
+        if choose:
             rng = np.random.default_rng([config.seed, 2**32])  # no epoch has this stream
             ids = np.asarray(choose(rng))
             if ids.dtype.kind not in "iu" or not ids.size or not np.isin(ids, train.id).all():
@@ -72,6 +75,22 @@ class Subsample:
     def in_place_of(self, drawn: np.ndarray, epoch: int) -> np.ndarray:
         """The kept rows for the positions that a sampler drew. Each epoch goes on where the last ended."""
         return self.kept[(drawn + epoch * self._n_rows) % len(self.kept)]
+
+    def chosen_batches(self, epoch: int, n_batches: int) -> list[np.ndarray]:
+        """Positions in the training split, for an algorithm that has `choose_batches`."""
+        assert self.choose_batches is not None
+        rng, batches = np.random.default_rng([self._config.seed, epoch, 2**32]), list[np.ndarray]()
+        position = np.full(self._ids.max() + 2, -1)  # the last entry is for every id out of range
+        position[self._ids[self.kept]] = self.kept
+        while n_lacking := n_batches - len(batches):
+            drawn = self.choose_batches(epoch, self._config.batch_size, rng)
+            more = [np.array(ids) for ids in islice(drawn, n_lacking)] if isinstance(drawn, Iterable) else []
+            are_ids = more and all(ids.dtype.kind in "iu" and ids.ndim == 1 and ids.size for ids in more)
+            more = [position[ids.astype(int).clip(-1, len(position) - 1)] for ids in more] if are_ids else []
+            if not more or min(map(np.min, more)) < 0:
+                raise UserError("choose_batches must give arrays of the ids of training rows, as train.id[:size] is.")
+            batches += more
+        return batches
 
 
 def describe(dataset: Dataset, splits: Splits) -> None:

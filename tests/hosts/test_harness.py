@@ -86,9 +86,23 @@ def test_a_loose_class_trains_its_own_parameters_from_a_sweeps_command():
     assert moved["guest.algorithm.adversary.2.weight"] and moved["network.0.weight"]
 
 
+def test_mixing_and_a_step_of_its_own_are_served_and_chosen_batches_refused_by_name():
+    Path("blend.py").write_text(
+        "import torch\nfrom cdplugin import Algorithm\nclass Blend(Algorithm):\n"
+        "    def mix_batch(self, x, batch): return x, batch._replace(y=torch.full((4, 2), 0.5))\n"
+        "    def around_step(self, parameters, gradients, update):\n"
+        "        update([gradient * (number == 0) for number, gradient in enumerate(gradients())])\n"
+    )
+    found = step("--algorithm blend.py:Blend")
+    assert found["loss"] == pytest.approx(-log_softmax(found["logits"], axis=1).mean(), abs=1e-6)
+    assert [name for name, has_moved in found["moved"].items() if has_moved] == ["network.0.weight"]
+    status, output = run_in_subprocess(f"{STAND_IN} train --algorithm LISA")
+    assert status == 2 and "the hook choose_batches" in output
+
+
 def test_a_sweep_of_everything_takes_only_what_can_be_served():
     _, output = run_in_subprocess(f"{STAND_IN} sweep launch")
-    ours = ["PriorCorrectedERM", "Reweighted", "groupDRO", "ConditionalMMD"]
+    ours = ["PriorCorrectedERM", "Reweighted", "groupDRO", "ConditionalMMD", "VSLoss"]
     assert re.findall(r"--algorithm (\w+)", output) == ["ERM", "JTT", *ours]
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from cdplugin.algorithms.prior_corrected import PriorCorrectedERM
 from cdplugin.core import registry
-from cdplugin.core.user_code import code_digest
+from cdplugin.core.user_code import code_digest, own_files
 from tests.support import TABLE, results, review_rows, shell, train, write_csv, write_waterbirds
 
 SWEEP = """
@@ -130,10 +130,10 @@ def test_only_a_users_own_modules_count(monkeypatch):
     write({"a/lab_main.py": source, "a/lab_late.py": "import lab_main", "site-packages/lab_library.py": ""})
     monkeypatch.syspath_prepend("site-packages")
     shutil.copytree("a", "b")
-    before = code_digest("lab_main", Path("a/lab_main.py").resolve())
+    before = code_digest(own_files("lab_main", Path("a/lab_main.py").resolve()))
     write({"site-packages/lab_library.py": "x = 1", "a/lab_late.py": "x = 1"})
-    assert code_digest("lab_main", Path("b/lab_main.py").resolve()) == before
-    assert code_digest("lab_main", Path("a/lab_main.py").resolve()) != before
+    assert code_digest(own_files("lab_main", Path("b/lab_main.py").resolve())) == before
+    assert code_digest(own_files("lab_main", Path("a/lab_main.py").resolve())) != before
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ import torch
 from cdplugin.hosts.wilds.algorithm import ScoredAlgorithm, head_of
 train_epoch = ScoredAlgorithm.train_epoch
 def noting(self, one_pass):
-    torch.save({**self._run.algorithm.state_dict(), "trained head": head_of(self._model)}, "at_the_start.pt")
+    torch.save({**self._run.algorithm.state_dict(), "trained head": head_of(self.model)}, "at_the_start.pt")
     return train_epoch(self, one_pass)
 ScoredAlgorithm.train_epoch = noting
 """

@@ -42,7 +42,7 @@ from cdplugin.models.frozen import FrozenFeatures, linear_head
 from cdplugin.models.preprocessing import Vectors, to_device
 from cdplugin.models.spec import ModelSpec
 from cdplugin.runs.record import L2Trial
-from cdplugin.runs.weights import load_tensors, model_weights, restore_model
+from cdplugin.runs.weights import load_tensors, restore_saved
 from cdplugin.training.group_fit import Read
 from cdplugin.training.requirements import edits_inputs, model_spec
 from cdplugin.training.run import TrainingRun
@@ -85,7 +85,9 @@ class Learner:
             seed_torch(config.seed + 2**32 * rank + rank, device)
 
     def batches(self, epoch: int, start: int = 0, positions: list[np.ndarray] | None = None) -> Iterator[TrainingBatch]:
-        if positions is None:
+        if positions is None and self.run.subsample.choose_batches:
+            positions = self.run.subsample.chosen_batches(epoch, self.n_batches)
+        elif positions is None:
             drawn = epoch_batches(self.run.train, self.config, epoch)
             positions = [self.run.subsample.in_place_of(batch, epoch) for batch in drawn]
         self.model.train()
@@ -98,17 +100,21 @@ class Learner:
         labels = processes.summed(sent(batch.labels, processes.device))
         assert self.run.visitor is not None
         gather = partial(processes.whole_batch, n_rows=labels.shape[1])
+        (id, y, z), seen = labels[:3].clone(), list[Seen]()
+
+        def update(loss: Tensor, out: Outputs) -> None:
+            self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
+            if ends_step:
+                processes.agree_on_gradients(self.step.own_parameters)
+                self.optimization.step()
+            logits = out.logits.detach().contiguous()  # a slice would keep the whole epoch's features alive
+            seen.append(Seen(id, logits, loss.detach().expand(len(logits)), y, z))
+
         # Until a step ends, gradients are only added up, and not yet exchanged.
         with nullcontext() if ends_step else getattr(self._parallel, "no_sync", nullcontext)():
-            out = self.step.outputs(partial(self._forward, self._parallel, batch.x), self.run.visitor.n_views, gather)
-            loss = self.step.loss(out, Batch(*labels))
-            self.optimization.backward(loss * processes.count if processes.count > 1 else loss)  # DDP averages
-        if ends_step:
-            processes.agree_on_gradients(self.step.own_parameters)
-            self.optimization.step()
-        id, y, z = labels[:3].clone()
-        logits = out.logits.detach().contiguous()  # a slice would keep the whole epoch's features alive
-        return Seen(id, logits, loss.detach().expand(len(logits)), y, z)
+            forward, x = partial(self._forward, self._parallel), to_device(batch.x, processes.device)
+            self.step.take(forward, x, Batch(*labels), update, self.run.visitor.n_views, gather)
+        return seen[0]
 
     def fit_exactly(self, validate: Callable[[], Summary]) -> Seen:
         """Fits the head at each L2 strength, and leaves the model with the one that validation prefers.
@@ -152,7 +158,7 @@ class Learner:
             for fit, score, accuracy in tried
         ]
         run.history.l2 = {"chosen": best.strength, "path": path}
-        logits = head(features())
+        logits = head.forward(features())
         return Seen(batch.id, logits.detach(), loss(logits).detach().expand(len(logits)), batch.y, batch.z)
 
     def evaluation_batches(self, rows: np.ndarray) -> EvaluationBatches:
@@ -242,7 +248,7 @@ def _reader(run: TrainingRun, model: Classifier, inputs: Inputs) -> Read:
     """
     model.eval()
     if not run.base:
-        restore_model(model, model_weights(load_tensors(run.folder.model_file("best"))))
+        restore_saved(model, load_tensors(run.folder.model_file("best")))
     if isinstance(inputs, FeatureInputs) or isinstance(model.preprocess, Vectors):
         return lambda rows: map(model.read_batch, map(inputs.batch, np.array_split(rows, len(rows) // 4096 + 1)))
     return lambda rows: model.read(map(run.dataset.get_input, rows.tolist()))

@@ -26,14 +26,7 @@ from cdplugin.hosts.builtin.logs import Logs
 from cdplugin.runs.folder import RunFolder
 from cdplugin.runs.scoring import History
 from cdplugin.runs.upgrade import seen_of
-from cdplugin.runs.weights import (
-    check_whole,
-    load_tensors,
-    model_file_content,
-    model_weights,
-    restore_model,
-    save_tensors,
-)
+from cdplugin.runs.weights import check_whole, load_tensors, model_file_content, restore_saved, save_tensors
 from cdplugin.training.attribute_labels import keep_attributes
 from cdplugin.training.deployment import ScoreBase
 from cdplugin.training.refitting import Head, refitted_head, with_head
@@ -71,7 +64,7 @@ class Loop:
     def evaluate_saved_model(self) -> None:
         run, asked = self.run, self.config.eval_epoch
         saved = load_tensors(run.folder.model_file("best" if asked is None else asked))
-        restore_model(self.learner.model, model_weights(saved))
+        restore_saved(self.learner.model, saved)
         run.begin()
         logits = self._evaluate()
         for name in [saved["epoch"], "best"] if asked is None else [asked]:
@@ -222,7 +215,8 @@ class Loop:
         log.info("Resuming at epoch %d, batch %d.", self._epoch, self._batch)
 
     def _write_files(self) -> None:
-        write_epoch(self.run.folder, self.run.history, self.learner.model.state_dict() | self._head)
+        weights = self.learner.model.state_dict() | self._head
+        write_epoch(self.run.folder, self.run.history, weights, self.learner.step.for_model_file())
         self._logs.write_tables()
 
     def _obey_signals(self, is_saved: bool = False) -> None:
@@ -254,7 +248,7 @@ class Loop:
         )
 
 
-def write_epoch(folder: RunFolder, history: History, weights: dict[str, torch.Tensor]) -> None:
+def write_epoch(folder: RunFolder, history: History, weights: Head, beside: dict[str, torch.Tensor]) -> None:
     """WILDS's models and predictions, for the latest finished epoch."""
     config, epoch = folder.config, len(history.epochs) - 1
     kept: dict[int | str, bool] = {
@@ -265,7 +259,7 @@ def write_epoch(folder: RunFolder, history: History, weights: dict[str, torch.Te
     for name in (name for name, is_kept in kept.items() if is_kept):
         for split in history.last_logits:  # a kill may leave predictions missing, but never another epoch's
             folder.pred_file(split, name).unlink(missing_ok=True)
-        save_tensors(folder.model_file(name), model_file_content(weights, epoch, history.best_score))
+        save_tensors(folder.model_file(name), model_file_content(weights, epoch, history.best_score) | beside)
         folder.write_pred(history.last_logits, name)
 
 

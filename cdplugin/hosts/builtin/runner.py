@@ -103,7 +103,9 @@ def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits, base: ScoreBa
     return loop
 
 
-def _train_stage(parent: TrainingRun, settings: Mapping[str, object], folder: Path) -> np.ndarray:
+def _train_stage(
+    parent: TrainingRun, settings: Mapping[str, object], folder: Path, with_features: bool
+) -> dict[str, np.ndarray]:
     inherited = {name: value for name, value in parent.config.typed.items() if name not in NOT_INHERITED}
     if inherited.get("solver") == "exact":  # which is chosen again if the stage allows it
         del inherited["solver"]
@@ -111,7 +113,8 @@ def _train_stage(parent: TrainingRun, settings: Mapping[str, object], folder: Pa
     with _opened(replace(config, is_stage=True), parent.processes) as stage:
         if (loop := _carry_out(stage, parent.dataset, parent.splits)) is None:
             raise UserError(f"The stage in {folder} has lost its {CHECKPOINT}. Start again with --overwrite.")
-        return loop.logits_of(parent.train.id)
+        rows = parent.train.id
+        return {"logits": loop.logits_of(rows)} | ({"features": loop.learner.features(rows)} if with_features else {})
 
 
 def _report_if_finished(folder: RunFolder) -> bool:

@@ -2,8 +2,9 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from cdplugin.algorithms.base import Batch
+from cdplugin.algorithms.base import Batch, Outputs
 from cdplugin.core.errors import RunStopped, UserError
 from cdplugin.datasets.base import FLIPPED, AttributeDataset, WILDSSubset
 from cdplugin.datasets.flipped import EditedMetadata
@@ -21,10 +22,11 @@ from cdplugin.editors.base import Example
 from cdplugin.evaluation.readable import readable
 from cdplugin.evaluation.summary import Summary, flat
 from cdplugin.models.classifier import Classifier, tolerate_single_rows
+from cdplugin.models.preprocessing import to_device
 from cdplugin.training.refitting import Head, head_of, put_head, refitted_head
 from cdplugin.training.run import TrainingRun
-from cdplugin.training.step import Visitor
 from cdplugin.training.training_set import Subsample
+from cdplugin.training.visitor import Visitor
 
 _ROW, _CONTEXT = -2, -1  # the columns that the training loader adds to the metadata
 _TRAINED_HEAD = "trained head"  # its key among the algorithm's own state
@@ -76,6 +78,16 @@ class ScoredAlgorithm:
         )
         return self._through(loader, compute or self._logits)
 
+    @cached_property
+    def model(self) -> Classifier:
+        model = self._theirs.model
+        return model if isinstance(model, Classifier) else Classifier(model, None)
+
+    def features(self, rows: np.ndarray) -> np.ndarray:
+        if isinstance(self._theirs.model, nn.DataParallel):
+            raise UserError(f"{self._run.config.algorithm} needs features, so under --wilds_dir it takes one --device.")
+        return self.outputs(rows, lambda batch: self.model.with_features(partial(self._logits, batch))[1])
+
     @torch.no_grad()
     def _through(self, loader: Iterable[Any], compute: Callable[[Any], Tensor]) -> np.ndarray:
         if self._theirs.training:
@@ -116,23 +128,23 @@ class OurAlgorithm(ScoredAlgorithm):
 
     def __init__(self, run: TrainingRun, theirs: Any, datasets: dict[str, Any]) -> None:
         super().__init__(run, theirs, datasets)
-        self._model = theirs.model if isinstance(theirs.model, Classifier) else Classifier(theirs.model, None)
-        self._step = run.step_for(self._model, lambda: self._features(run.train.id[:1]).shape[1])
+        self._step = run.step_for(self.model, lambda: self.features(run.train.id[:1]).shape[1])
         self._trained_head: Head = {}
-        theirs.process_batch = partial(self._process_batch, theirs.process_batch)
-        theirs.objective = partial(self._objective, theirs.objective)
+        theirs.update, theirs.for_model_file = partial(self._update, theirs.update), self._step.for_model_file
+        if run.subsample.choose_batches:
+            datasets["train"]["loader"] = self._with_chosen_batches(datasets["train"]["loader"])
         if self._step.own_parameters:
             self._optimise_too(self._step.own_parameters)
 
     def train_epoch(self, one_pass: Original) -> Any:
         """A refitted head stays in the model only while WILDS scores and saves it."""
-        run, model = self._run, self._model
+        run, model = self._run, self.model
         if self._trained_head:
             put_head(model, self._trained_head)
         outcome = super().train_epoch(one_pass)
         if (rows := run.refit_rows) is not None:
             self._trained_head = head_of(model)
-            put_head(model, refitted_head(run.algorithm, model, run.dataset, rows, self._features(rows)))
+            put_head(model, refitted_head(run.algorithm, model, run.dataset, rows, self.features(rows)))
         return outcome
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,44 +155,60 @@ class OurAlgorithm(ScoredAlgorithm):
         self._trained_head = state.get(_TRAINED_HEAD, {})
         self._run.algorithm.load_state_dict({key: value for key, value in state.items() if key != _TRAINED_HEAD})
 
-    def _features(self, rows: np.ndarray) -> np.ndarray:
-        if isinstance(self._theirs.model, nn.DataParallel):
-            raise UserError(f"{self._run.config.algorithm} needs features, so under --wilds_dir it takes one --device.")
-        return self.outputs(rows, lambda batch: self._model.with_features(partial(self._logits, batch))[1])
-
-    def _process_batch(self, original: Original, batch: Any, *unlabelled: Any) -> dict[str, Any]:
-        if not self._theirs.training:
-            return original(batch, *unlabelled)
+    def _update(self, original: Original, batch: Any, *others: Any, **options: Any) -> Any:
+        """Our step makes the results and the loss, which their update then finds ready. It reads no unlabelled rows."""
         assert self._run.visitor is not None
-        (x, y, metadata), n_views, results = batch, self._run.visitor.n_views, {}
-        if self._step.has_features:
-            unlabelled = ()  # our loss never reads them, and their features would be taken for the batch's
+        (x, y, metadata), n_views, device = batch, self._run.visitor.n_views, self._run.processes.device
+        tags, results, returned = metadata.to(device).long(), dict[str, Any](), []
+        group = self._theirs.grouper.metadata_to_group(metadata).to(device)
 
-        def forward() -> Tensor:
-            results.update(original((x.flatten(0, 1) if n_views > 1 else x, y, metadata), *unlabelled))
+        def forward(inputs: Any) -> Tensor:
+            results.update(self._theirs.process_batch((inputs, y, metadata)))
             return results["y_pred"]
 
-        self._outputs = self._step.outputs(forward, n_views)
-        return results | {"y_pred": self._outputs.logits}
+        def update(loss: Tensor, out: Outputs) -> None:
+            ready = results | {"y_pred": out.logits}
+            vars(self._theirs).update(process_batch=lambda *_: ready, objective=lambda _: loss)
+            returned.append(original(batch, *others, **options))
+            del self._theirs.process_batch, self._theirs.objective
 
-    def _objective(self, original: Original, results: dict[str, Any]) -> Tensor:
-        if not self._theirs.training:
-            return original(results)
-        tags = results["metadata"].to(results["y_pred"].device).long()
-        return self._step.loss(self._outputs, Batch(tags[:, _ROW], results["y_true"], tags[:, _CONTEXT], results["g"]))
+        x = to_device(x.flatten(0, 1) if n_views > 1 else x, device)
+        self._step.take(forward, x, Batch(tags[:, _ROW], y.to(device), tags[:, _CONTEXT], group), update, n_views)
+        return returned[0]
+
+    def _with_chosen_batches(self, loader: Any) -> DataLoader[Any]:
+        """The script made its loader before there was an algorithm."""
+        batches = _ChosenBatches(self._run.subsample, loader.dataset.epoch, len(loader))
+        options: dict[str, Any] = dict(self._run.config.loader_kwargs)
+        return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn, **options)
 
     def _optimise_too(self, own: list[nn.Parameter]) -> None:
         """WILDS clips and zeroes the gradients of its model alone."""
         optimizer, most = self._theirs.optimizer, self._run.config.max_grad_norm
 
         def clip(*_: Any) -> None:
-            nn.utils.clip_grad_norm_([*self._model.parameters(), *own], most)
+            nn.utils.clip_grad_norm_([*self.model.parameters(), *own], most)
 
         optimizer.param_groups[0]["params"].extend(own)  # a group of their own would have no place in the schedule
         optimizer.register_step_post_hook(lambda *_: self._run.algorithm.zero_grad())
         if most:
             self._theirs.max_grad_norm = None
             optimizer.register_step_pre_hook(clip)
+
+
+@dataclass
+class _ChosenBatches:
+    """A loader's sampler, which follows the epoch."""
+
+    subsample: Subsample
+    epoch: Tensor
+    n_batches: int
+
+    def __len__(self) -> int:
+        return self.n_batches
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (batch.tolist() for batch in self.subsample.chosen_batches(int(self.epoch), self.n_batches))
 
 
 class TaggedSubset(WILDSSubset):
@@ -197,7 +225,7 @@ class TaggedSubset(WILDSSubset):
 
     def follow(self, run: TrainingRun) -> None:
         """From now on it gives the rows that our algorithm keeps, each as its edit or as a stack of its views."""
-        if run.is_ours:
+        if run.is_ours and not run.subsample.choose_batches:
             self._subsample = run.subsample
         if run.visitor and run.visitor.edits_inputs and not run.config.eval_only:
             self._visitor = run.visitor

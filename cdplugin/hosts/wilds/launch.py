@@ -129,12 +129,13 @@ def _import_checkout(examples: Path) -> None:
 
 def _register_our_parts() -> None:
     supported, datasets = vars(import_module("configs.supported")), import_module("wilds").supported_datasets
-    datasets += [name for name in registry.datasets.targets if name not in datasets]
+    named, _ = peek(sys.argv[1:], "dataset", "algorithm")
+    ours = [*registry.datasets.targets, *filter(registry.datasets.is_loose, [str(named.get("dataset"))])]
+    datasets += [name for name in ours if name not in datasets]
     algorithms = supported["algorithms"] = _Choices(supported["algorithms"], registry.algorithms.targets)
     supported["models"] = _Choices(supported["models"], registry.models.targets)
-    named, _ = peek(sys.argv[1:], "dataset", "algorithm")
     if "dataset" in named and named["dataset"] not in datasets:
-        raise unknown("dataset", str(named["dataset"]), datasets)
+        raise unknown("dataset", str(named["dataset"]), datasets, registry.OWN_CODE_HINT["dataset"])
     if (name := str(named.get("algorithm", "ERM"))) not in algorithms.theirs and name not in registry.algorithms:
         raise unknown("algorithm", name, algorithms)
 
@@ -152,7 +153,7 @@ def _rebind(examples: Path, home: str, name: str, replacement: Any) -> None:
 def _save_model(algorithm: Any, epoch: int, best_val_metric: float, path: str) -> None:
     """WILDS's content, written atomically."""
     content = {"algorithm": algorithm.state_dict(), "epoch": epoch, "best_val_metric": float(best_val_metric)}
-    save_tensors(Path(path), content)
+    save_tensors(Path(path), content | getattr(algorithm, "for_model_file", dict)())
 
 
 def _loggers(utils: Any) -> dict[str, type]:

@@ -35,7 +35,7 @@ from cdplugin.hosts.wilds.settings import (
 )
 from cdplugin.runs.flags import FLAGS, OUR_FLAGS, arguments_of, checked_flags, peek
 from cdplugin.runs.folder import RunFolder
-from cdplugin.runs.weights import check_whole
+from cdplugin.runs.weights import check_whole, load_tensors, restore_test_logits
 from cdplugin.training.group_fit import Read
 from cdplugin.training.processes import Processes
 from cdplugin.training.run import NOT_INHERITED, TrainingRun
@@ -178,6 +178,11 @@ class CheckoutRun:
 
     def evaluate(self, original: Original, **arguments: Any) -> None:
         self.run.begin()
+        if self._scored and self.run.is_ours:
+            asked = self.run.config.eval_epoch
+            restore_test_logits(
+                self._scored.model, load_tensors(self.run.folder.model_file("best" if asked is None else asked))
+            )
         # WILDS takes any --eval_epoch for the best one, and would overwrite best_pred.
         original(**arguments | {"is_best": self.run.config.eval_epoch is None})
         if self._scored:
@@ -212,7 +217,7 @@ class CheckoutRun:
         folder = self.run.folder.path
         return UserError(f"{folder} lacks our record of earlier epochs. Use --eval_only, or another --log_dir.")
 
-    def _train_stage(self, settings: Mapping[str, object], folder: Path) -> np.ndarray:
+    def _train_stage(self, settings: Mapping[str, object], folder: Path, with_features: bool) -> dict[str, np.ndarray]:
         """Calls the script once more."""
         if "main" not in self._script:
             raise UserError("This algorithm trains in stages, for which the script needs a main(), as WILDS's has.")
@@ -226,8 +231,9 @@ class CheckoutRun:
             # The script seeds torch for the stage, and leaves gradients off.
             with stage.opened, seeded(self.run.config.seed, self.run.processes.device), torch.enable_grad():
                 self._script["main"]()
-                assert stage._scored is not None
-                return stage._scored.outputs(self.run.train.id)
+                scored, rows = stage._scored, self.run.train.id
+                assert scored is not None
+                return {"logits": scored.outputs(rows)} | ({"features": scored.features(rows)} if with_features else {})
         finally:
             CheckoutRun.current, sys.argv = self, argv
 

@@ -27,7 +27,7 @@ class BatchLogger:
 
 
 def get_model_prefix(dataset, config):
-    return f"{config.log_dir}/{config.dataset}_"
+    return f"{config.log_dir}/{config.dataset.rpartition(':')[2]}_"
 
 
 def file_for(config, name):

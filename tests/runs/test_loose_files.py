@@ -1,0 +1,101 @@
+"""-d file.py:Class and --model file.py:function."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests import support
+from tests.support import ROOT, any_host, run_in_subprocess
+
+pytestmark = pytest.mark.slow  # each needs a process that has not imported the file
+OWN = "-d lab/shapes.py:Shapes --dataset_kwargs n=400 --model lab/shapes.py:small --model_kwargs width=3"
+
+
+@pytest.fixture(autouse=True)
+def project(in_a_scratch_folder):
+    Path("project/lab").mkdir(parents=True)
+    os.chdir("project")
+    shutil.copy(ROOT / "examples/shapes.py", "lab")
+
+
+def succeeded(command, prepare=None):
+    status, output = run_in_subprocess(command, prepare)
+    assert status == 0, output
+    return output
+
+
+def test_the_example_takes_under_30_lines():
+    assert len((ROOT / "examples/shapes.py").read_text().splitlines()) < 30
+
+
+@any_host
+def test_a_loose_dataset_and_model_train_and_resume_under_any_spelling(host):
+    flags = f"--algorithm PriorCorrectedERM --scheduler StepLR --batch_size 4{f' --wilds_dir {host}' if host else ''}"
+    succeeded(f"run_expt.py {OWN} {flags} --n_epochs 2")
+    succeeded(f"run_expt.py {OWN.replace('lab/', f'{Path.cwd()}/lab/')} {flags} --n_epochs 3 --resume")
+    found = support.results()
+    assert len(found["history"]) == 3 and found["splits"]["test"]["acc_avg"] > 0.65
+    assert Path("logs/Shapes_seed:0_epoch:best_model.pth").exists() and support.weights("logs")[
+        "model.0.weight"
+    ].shape == (3, 2)
+    assert json.loads(Path("logs/run.json").read_text())["sources"] == {
+        "lab/shapes.py": Path("lab/shapes.py").read_text()
+    }
+    succeeded(f"run_expt.py {OWN} {flags} --n_epochs 3 --overwrite")
+    Path("lab/shapes.py").write_text(Path("lab/shapes.py").read_text() + "# edited\n")
+    status, output = run_in_subprocess(f"run_expt.py {OWN} {flags} --n_epochs 4 --resume")
+    assert status == 2 and "has changed" in output
+
+
+def test_a_run_imports_its_model_only_unchanged_and_for_a_user_who_works_beside_it():
+    succeeded(f"run_expt.py {OWN} --algorithm ERM --n_epochs 1")
+    load = "import cdplugin, numpy; print('class', cdplugin.load_run('{}').predict(numpy.ones((1, 2))))"
+    assert "class [" in succeeded("cdplugin list models", load.format("logs"))
+    os.chdir("..")
+    Path("project").rename("moved")
+    assert "If you trust it, work from" in run_in_subprocess("cdplugin export moved/logs --to onnx --out model")[1]
+    assert "class [" in succeeded(
+        "cdplugin list models", f"import sys; sys.path.append('moved/lab'); import shapes; {load.format('moved/logs')}"
+    )
+    os.chdir("moved/lab")
+    assert "class [" in succeeded("cdplugin list models", load.format("../logs"))
+    Path("shapes.py").write_text(Path("shapes.py").read_text().replace("Tanh", "ReLU"))
+    assert (
+        "has changed since this run was trained"
+        in run_in_subprocess("cdplugin export ../logs --to onnx --out model")[1]
+    )
+    Path("shapes.py").unlink()
+    assert "Put it back from the sources" in run_in_subprocess("cdplugin export ../logs --to onnx --out model")[1]
+
+
+def test_a_sweep_of_loose_files_keeps_its_runs_until_the_file_is_edited():
+    Path("s.toml").write_text(
+        'datasets = [{ name = "lab/shapes.py:Shapes", dataset_kwargs = { n = 400 } }]\nalgorithms = ["ERM", "VSLoss"]\n'
+        '[flags]\nmodel = "lab/shapes.py:small"\nn_epochs = 1\n'
+    )
+    succeeded("cdplugin sweep s.toml")
+    board = pd.read_csv("runs/s/leaderboard.csv")
+    assert set(board.title) == {"Shapes · small"} and sorted(board.method) == ["ERM", "VSLoss"]
+    assert "2 finished, 0 to go" in succeeded("cdplugin sweep s.toml")
+    Path("lab/shapes.py").write_text(Path("lab/shapes.py").read_text().replace("0.5, n", "0.6, n"))
+    assert succeeded("cdplugin sweep s.toml --dry_run").count("to run") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("-d lab/shapes.py", "is given as file.py:Class"),
+        ("-d lab/shape.py:Shapes", "does not exist"),
+        ("-d lab/shapes.py:small", "cannot be built"),
+        ("--model lab/shapes.py:big", "Cannot load"),
+        ("--model lab/shapes.py", "is given as file.py:function"),
+        (f"{OWN} --model_kwargs wdith=3", "Did you mean 'width'"),
+    ],
+)
+def test_a_mistake_gets_one_message(flags, phrase):
+    status, output = run_in_subprocess(f"run_expt.py --algorithm ERM --model mlp {flags}")
+    assert status == 2 and phrase in output and "Traceback" not in output, output
