@@ -1,7 +1,9 @@
 import gc
 import hashlib
 import os
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])  # a sweep leaves the folders of its loose files there
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +112,18 @@ def shared_run(tmp_path_factory):
         return support.results(log_dir)
 
     return copy_of
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Spares a test the start of the pool's workers."""
+    from cdplugin.sweeps.launchers import LocalPool, arguments_for
+
+    def run(_, runs):
+        for folder, flags in runs.items():
+            yield folder, support.shell(shlex.join(["run_expt.py", *arguments_for(folder, flags)]))
+
+    monkeypatch.setattr(LocalPool, "run", run)
 
 
 @pytest.fixture

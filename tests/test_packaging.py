@@ -68,6 +68,12 @@ def test_the_commands_and_a_plugin_run_outside_the_checkout(how):
     focal, full = (results(next(Path("runs/sweep").glob(f"*{name}*")))["splits"] for name in ("Focal", "FullCDA"))
     assert 0.3 < focal["test"]["positive_rate"] < 0.7 and full["test"]["acc_wg"] > 0.7
     assert Path("runs/sweep/leaderboard.html").exists()
+    # The checkout bundles the sweep, and the fresh install opens it elsewhere.
+    assert shell("cdplugin report runs/sweep --bundle elsewhere/paper.zip") == 0
+    tables = {name: Path("runs/sweep", name).read_bytes() for name in ("leaderboard.csv", "leaderboard.tex")}
+    shutil.rmtree("runs")
+    assert "are the same as the bundle's" in run("cd elsewhere && cdplugin report paper.zip")
+    assert {name: Path("elsewhere/paper_report", name).read_bytes() for name in tables} == tables
 
 
 def test_no_submodule_hides_a_public_name():

@@ -72,8 +72,8 @@ def old_pandas() -> Iterator[None]:
         patch("pandas.read_csv", read_keeping_comments),
         patch("pandas.to_datetime", partial(pd.to_datetime, format="ISO8601")),
         patch("pandas.Series.values", property(writable_values)),
-        pd.option_context("future.infer_string", False),
         warnings.catch_warnings(action="ignore"),  # they are about WILDS's code, and nothing that a user could act on
+        pd.option_context("future.infer_string", False),
     ):
         yield
 

@@ -100,19 +100,21 @@ def claim_outputs(
             raise UserError(f"{path} exists, and may hold your work. Choose another {flag}, or {remedy}.")
 
 
-def write_output(path: Path, text: str, encoding: str = "utf-8") -> None:
+def write_output(path: Path, text: str | bytes, encoding: str = "utf-8") -> None:
     """Writes a claimed file so that the next run of the command may replace it, for as long as it is unchanged.
 
     Its digest goes into a hidden file beside it, which travels with a copy of the folder. Lines are only ever added,
     and before the output changes, so neither a kill nor another command that writes in the folder loses one.
     """
-    line = _record_line(path, text.encode(encoding, "replace"))
+    content = text if isinstance(text, bytes) else text.encode(encoding, "replace")
+    line = _record_line(path, content)
     path.parent.mkdir(parents=True, exist_ok=True)
     if line not in _record_beside(path):
         # Another user's record, in a shared folder such as /tmp, costs only the right to replace this file unasked.
         with suppress(PermissionError), path.with_name(RECORD).open("ab") as record:
             record.write(line)
-    write_text(path, text, encoding)
+    with atomic(path) as file:
+        file.write(content)
 
 
 def _on_disk(name: str) -> list[str]:

@@ -92,11 +92,14 @@ def wilson(successes: float, n: float) -> Interval:
     """`n` may be an effective size, and so need not be whole, as it must for SciPy's."""
     if not n:
         return [np.nan, np.nan]
-    z = float(ndtri(1 - TAIL))
-    centre, reach = successes + z**2 / 2, z * (successes * (n - successes) / n + z**2 / 4) ** 0.5
-    low = (centre - reach) / (n + z**2) if successes else 0.0
-    high = (centre + reach) / (n + z**2) if successes < n else 1.0
-    return [low, high]
+    return list(map(float, wilson_bounds(np.array(successes / n), np.array(n))))
+
+
+def wilson_bounds(share: np.ndarray, n: np.ndarray, tail: float = TAIL) -> tuple[np.ndarray, np.ndarray]:
+    z = ndtri(1 - tail)
+    centre, reach = share * n + z**2 / 2, z * np.sqrt(n * share * (1 - share) + z**2 / 4)
+    low, high = (centre - reach) / (n + z**2), (centre + reach) / (n + z**2)
+    return np.where(share > 0, low, 0.0), np.where(share < 1, high, 1.0)
 
 
 def effective_size(rows: np.ndarray, outcome: np.ndarray, ids: np.ndarray, copies: Copies | None) -> float:

@@ -1,7 +1,10 @@
 """The table of a report, a scan or an audit, and its plain text, Markdown and LaTeX."""
 
 import re
+import shlex
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from cdplugin.core.errors import printable
@@ -51,19 +54,55 @@ class ReportTable(NamedTuple):
     verdict: Verdict | None = None
 
 
-def as_text(table: ReportTable) -> str:
-    is_words = all(cell.value is None for row in table.rows for cell in row)
-    cells = [table.header, *([cell.text for cell in row] for row in table.rows)]
-    header, *rows = aligned(cells, left=len(table.header) if is_words else 1).split("\n")
-    lines = [table.title, table.subtitle]
+def as_text(table: ReportTable, width: int | None = None) -> str:
+    """To fit a `width`, sentences and long cells are wrapped, and further columns follow below the first ones."""
+    lines = wrapped([table.title, table.subtitle], width)
     if verdict := table.verdict:
-        lines += ["", *verdict.sentences, verdict.lead, *(f"  {command}" for command in verdict.commands), ""]
-    lines.append(header)
-    for number, row in enumerate(rows):
-        if number in table.headings:
-            lines.append(f"-- {table.headings[number]}")
-        lines.append(row)
-    return "\n".join(map(printable, [*lines, *table.notes, *table.warnings]))
+        lines += ["", *wrapped([*verdict.sentences, verdict.lead], width)]
+        lines += [*(line for command in verdict.commands for line in _continued(command, width)), ""]
+    for number, columns in enumerate(_blocks(table, width)):
+        lines += [""] * (number > 0) + _block(table, columns, width, {} if number else table.headings)
+    return "\n".join([*lines, *wrapped([*table.notes, *table.warnings], width)])
+
+
+def wrapped(sentences: Iterable[str], width: int | None) -> list[str]:
+    texts = list(map(printable, sentences))
+    return (
+        [line for text in texts for line in textwrap.wrap(text, width, break_on_hyphens=False) or [""]]
+        if width
+        else texts
+    )
+
+
+def _continued(command: str, width: int | None) -> list[str]:
+    """As a shell reads it."""
+    lines = [" "]
+    for word in map(shlex.quote, shlex.split(printable(command))):
+        if width and len(lines[-1]) + len(word) + 3 > width and lines[-1].strip():
+            lines[-1:] = [f"{lines[-1]} \\", "   "]
+        lines[-1] += f" {word}"
+    return lines
+
+
+def _blocks(table: ReportTable, width: int | None) -> list[list[int]]:
+    """The numbers of each block's columns. All begin with the first."""
+    texts = zip(table.header, *([cell.text for cell in row] for row in table.rows), strict=True)
+    sizes, blocks = [max(map(len, wrapped(column, width and width // 2 - 1))) + 2 for column in texts], [[0]]
+    for number, size in enumerate(sizes[1:], 1):
+        if width and sum(sizes[column] for column in blocks[-1]) + size - 2 > width:
+            blocks.append([0])
+        blocks[-1].append(number)
+    return blocks
+
+
+def _block(table: ReportTable, columns: list[int], width: int | None, headings: Mapping[int, str]) -> list[str]:
+    rows, above = list[Sequence[str]](), dict[int, str]()
+    for number, row in enumerate([table.header, *([cell.text for cell in row] for row in table.rows)], -1):
+        above |= {len(rows): f"-- {headings[number]}"} if number in headings else {}
+        rows += zip_longest(*(wrapped([row[column]], width and width // 2 - 1) for column in columns), fillvalue="")
+    is_words = all(row[column].value is None for row in table.rows for column in columns)
+    lines = aligned(rows, left=len(columns) if is_words else 1).split("\n")
+    return [one for i, line in enumerate(lines) for one in (*wrapped([above[i]] if i in above else [], width), line)]
 
 
 def markdown_text(text: str) -> str:
@@ -90,20 +129,20 @@ def _markdown_cell(cell: Cell) -> str:
 
 def as_latex(table: ReportTable) -> str:
     """For the booktabs package. The title and the notes are its caption."""
-    n_columns, caption = len(table.header), _latex_text(" ".join([f"{table.title}.", *table.notes]))
+    n_columns, caption = len(table.header), latex_text(" ".join([f"{table.title}.", *table.notes]))
     lines = [r"\begin{table*}", rf"\caption{{{caption}}}", r"\smallskip\centering\small"]
     lines += [rf"\begin{{tabular}}{{l{'c' * (n_columns - 1)}}}", r"\toprule", _latex_row(map(Cell, table.header))]
     for number, row in enumerate(table.rows):
         if heading := table.headings.get(number):
-            lines += [r"\midrule", rf"\multicolumn{{{n_columns}}}{{l}}{{\emph{{{_latex_text(heading)}}}}} \\"]
+            lines += [r"\midrule", rf"\multicolumn{{{n_columns}}}{{l}}{{\emph{{{latex_text(heading)}}}}} \\"]
         lines.append(_latex_row(row))
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table*}"])
 
 
 def _latex_row(cells: Iterable[Cell]) -> str:
-    texts = (rf"\textbf{{{_latex_text(cell.text)}}}" if cell.is_bold else _latex_text(cell.text) for cell in cells)
+    texts = (rf"\textbf{{{latex_text(cell.text)}}}" if cell.is_bold else latex_text(cell.text) for cell in cells)
     return " & ".join(texts) + r" \\"
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return "".join(_LATEX_ESCAPES.get(character, character) for character in printable(text))

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cdplugin.core.errors import UserError
 from cdplugin.core.options import METRIC_OF_RULE
@@ -13,6 +16,7 @@ from cdplugin.core.selection import Scores, Selection
 from cdplugin.data.stored import (
     FAILURE,
     MANIFEST,
+    PREDICTIONS,
     RESULTS,
     SET_ASIDE,
     SETTINGS,
@@ -21,8 +25,10 @@ from cdplugin.data.stored import (
     is_our_json,
     read_versioned_json,
 )
+from cdplugin.evaluation.predictions import Predictions, read_predictions
 from cdplugin.evaluation.summary import Summary, single_value
 from cdplugin.reports.harness_runs import NOT_FINISHED, is_harness_run, read_harness_run
+from cdplugin.runs.comparing import flattened
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.ownership import is_stage
 from cdplugin.runs.record import Epoch, RunRecord, RunStart
@@ -37,10 +43,21 @@ class Run:
     rule: str = "val_metric"
     has_lost_a_search: bool = False
     is_superseded: bool = False  # it lies in the folder of a sweep that no longer asks for it
+    apart: Sequence[str] = ()  # settings such as algorithm_kwargs.tau, whose values are to be shown and not tuned
+    is_bundled: bool = False
 
     @property
     def config(self) -> RunConfig:
         return self.record.config
+
+    @cached_property
+    def settings(self) -> dict[str, object]:
+        return flattened(self.config.as_stored())
+
+    @property
+    def time(self) -> float:
+        """When it finished."""
+        return (self.folder / ("done" if self.record.harness else RESULTS)).stat().st_mtime
 
     @property
     def selection(self) -> Selection:
@@ -72,6 +89,16 @@ class Run:
         """With intervals and calibration details where this is the epoch that the run saved."""
         return (self.record.splits if self.is_at_its_saved_epoch else self.epoch["splits"]).get(name, {})
 
+    def test_predictions(self) -> Predictions | None:
+        """None unless the run has kept those of this epoch, and they give its scores."""
+        if self.is_at_its_saved_epoch and not self.record.harness:
+            with suppress(UserError):
+                test = read_predictions(self.folder / PREDICTIONS / "test.csv")
+                found, stored = test.rows.by_group(test.group_accuracies), self.split("test")["acc_by_group"]
+                ours, theirs = (np.array(list(one.values()), float) for one in (found, stored))
+                return test if list(found) == list(stored) and np.allclose(ours, theirs, equal_nan=True) else None
+        return None
+
     def _scores_at(self, epoch: Epoch) -> Scores:
         validation = epoch["splits"]["val"]
         score = single_value(validation, self.metric) if self.rule in METRIC_OF_RULE else epoch["val_score"]
@@ -94,6 +121,7 @@ class Collection:
     unfinished: list[Unfinished] = field(default_factory=list)
     sweeps: dict[Path, dict[str, Any]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # a sentence on each kind of thing that does not count
+    passed_over: list[Path] = field(default_factory=list)  # the folders of those runs
 
     def is_superseded(self, folder: Path) -> bool:
         return folder.parent in self.sweeps and folder.name not in self.sweeps[folder.parent]["runs"]
@@ -101,6 +129,7 @@ class Collection:
     def leave_out(self, runs: list[Run], what: str) -> None:
         if folders := {run.folder for run in runs}:
             self.finished = [run for run in self.finished if run.folder not in folders]
+            self.passed_over += sorted(folders)
             self.left_out.append(f"Left out: {len(runs)} {what}")
 
 
@@ -108,7 +137,9 @@ def collect(roots: Sequence[Path], rule: str, current_only: bool) -> Collection:
     found, flags_of, of_harnesses = Collection(), dict[Path, Mapping[str, object]](), set[Path]()
     for root in roots:
         if not root.is_dir():
-            raise UserError(f"{root} is not a folder. Give a run's --log_dir, or a folder that holds several.")
+            raise UserError(
+                f"{root} is not a folder. Give a run's --log_dir, a folder that holds several, or a bundle."
+            )
         for name, subfolders, files in os.walk(root):
             folder = Path(name).resolve()
             subfolders[:] = [subfolder for subfolder in subfolders if subfolder != SET_ASIDE]
@@ -130,7 +161,8 @@ def collect(roots: Sequence[Path], rule: str, current_only: bool) -> Collection:
         sweep, is_superseded = found.sweeps.get(folder.parent, {}), found.is_superseded(folder)
         try:
             record = _record(folder, sweep) if folder in flags_of else read_harness_run(folder)
-            found.finished.append(Run(folder, record, rule, folder.name in sweep.get("lost_draws", ()), is_superseded))
+            has_lost, apart = folder.name in sweep.get("lost_draws", ()), sweep.get("apart", {}).get(folder.name, ())
+            found.finished.append(Run(folder, record, rule, has_lost, is_superseded, apart))
         except UserError as error:
             if not (current_only and is_superseded):
                 found.unfinished.append(Unfinished(_described(folder, flags_of.get(folder)), str(error), folder))

@@ -1,4 +1,4 @@
-"""A test figure over seeds, and a gain over another method, with intervals that allow for seeds and test rows."""
+"""A test figure over seeds, with an interval that allows for seeds and test rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     high: float = np.nan
 
     @classmethod
-    def over_seeds(cls, values: Sequence[float | None], n_tries: int = 1) -> "Estimate":
+    def over_seeds(cls, values: Sequence[float | None], n_tries: float = 1) -> "Estimate":
         """With Student's 95% interval for the mean, which holds for `n_tries` such means at once.
 
         NaN in any seed makes it NaN, never a mean of the rest.
@@ -32,6 +32,10 @@ class Estimate(NamedTuple):
         mean, spread = float(seeds.mean()), float(seeds.std(ddof=1))
         half = float(stdtrit(len(seeds) - 1, 1 - 0.025 / n_tries)) * spread / len(seeds) ** 0.5
         return cls(mean, spread, mean - half, mean + half)
+
+    @property
+    def with_interval(self) -> tuple[float, float, float]:
+        return self.mean, self.low, self.high
 
     @property
     def excludes_zero(self) -> bool:
@@ -45,8 +49,8 @@ class Estimate(NamedTuple):
 def estimate_of(summaries: BySeed, name: str) -> Estimate:
     """The seeds' interval and that of the test rows add up as independent errors do."""
     estimate = Estimate.over_seeds([single_value(summary, name) for summary in summaries.values()])
-    if np.isnan(estimate.mean) or not _has_counts(summaries):
-        return _over_trials(estimate, least=0)
+    if np.isnan(estimate.mean) or any("n" not in summary for summary in summaries.values()):
+        return Estimate(estimate.mean, estimate.spread)
     if name not in _WITH_INTERVALS:
         return estimate.between(estimate.low, estimate.high)
     centre, low, high = np.mean([_over_rows(summary, name) for summary in summaries.values()], axis=0)
@@ -59,33 +63,6 @@ def differences(base: BySeed, other: BySeed, name: str) -> list[float]:
     return [single_value(other[seed], name) - single_value(base[seed], name) for seed in sorted({*base} & {*other})]
 
 
-def gain_over(base: BySeed, other: BySeed, n_rivals: int = 1) -> Estimate:
-    """In the worst group, paired by seed, with the test rows' uncertainty on top. One seed gets no interval.
-
-    A lucky seed shows on validation too, so the pick of `n_rivals` methods has had that many tries.
-    """
-    gain = Estimate.over_seeds(differences(base, other, "acc_wg"), n_rivals)
-    if np.isnan(gain.low) or not _has_counts(other):
-        return _over_trials(gain, least=-1)
-    seeds = sorted({*base} & {*other})
-    ours, theirs = (_Margins(*np.mean([_margins(one[seed]) for seed in seeds], axis=0)) for one in (other, base))
-    over_seeds = gain.high - gain.mean
-    low = gain.mean - theirs.bias - np.linalg.norm([over_seeds, ours.below, theirs.above])
-    high = gain.mean + ours.bias + np.linalg.norm([over_seeds, ours.above, theirs.below])
-    return gain.between(float(low), float(high), least=-1)
-
-
-def _has_counts(summaries: BySeed) -> bool:
-    """DomainBed does not record how many rows it scored."""
-    return all("n" in summary for summary in summaries.values())
-
-
-def _over_trials(estimate: Estimate, least: float) -> Estimate:
-    """Trials that agree exactly show that the test rows are few, and not that the figure is certain."""
-    ends = (estimate.low, estimate.high) if estimate.spread > 1e-9 else (np.nan, np.nan)
-    return estimate.between(*ends, least)
-
-
 def _over_rows(summary: Summary, name: str) -> np.ndarray:
     """One run's figure, and the two ends of its interval. NaN where the run has none."""
     centre, intervals = single_value(summary, name), dict(intervals_of(summary))
@@ -93,19 +70,3 @@ def _over_rows(summary: Summary, name: str) -> np.ndarray:
         name, debiased = "corr_within_y_largest", single_value(summary, "corr_within_y_debiased")
         centre = centre if np.isnan(debiased) else debiased
     return np.append(centre, np.array(intervals.get(name, [None, None]), float))
-
-
-class _Margins(NamedTuple):
-    """How far the true worst-group accuracy may lie from the measured one."""
-
-    below: float
-    above: float
-    bias: float  # further above, since the lowest of several scores runs low. Unlike noise, this never cancels.
-
-
-def _margins(test: Summary) -> _Margins:
-    intervals = intervals_of(test)
-    lowest = min(test["acc_by_group"][group] for group in intervals["acc_by_group"])
-    plain_high = min(high for _, high in intervals["acc_by_group"].values())
-    low, high = intervals["acc_wg"]
-    return _Margins(lowest - low, plain_high - lowest, high - plain_high)

@@ -1,10 +1,12 @@
 """A run of DomainBed or SubpopBench, read from its JSON lines into a `RunRecord`."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ Line = dict[str, Any]  # of the file of results, to which the script adds one at
 NOT_FINISHED = "Not finished: still running, or cut off."
 
 _FILES = ("results.jsonl", "results.json")
+_MOST_ROWS = 10**7
 _DOMAINBED_DATA = ("holdout_fraction", "task", "uda_holdout_fraction")
 _DOMAINBED_SMALL_IMAGES = ("Debug28", "ColoredMNIST", "RotatedMNIST")  # on which the next switches do nothing
 _MODEL_SWITCHES = ("resnet18", "resnet50_augmix", "vit", "dinov2")
@@ -87,10 +90,15 @@ def _of_domainbed(lines: list[Line]) -> RunRecord:
     held_out = sorted(arguments["test_envs"])
     domains = [int(found[1]) for key in lines[-1] if (found := re.fullmatch(r"env(\d+)_out_acc", key))]
 
+    sizes = {key: _rows_behind([line[key] for line in lines]) for key in lines[-1] if re.fullmatch(r"env.*_acc", key)}
+
     def summary(line: Line, own: list[int], part: str) -> Summary:
         by_domain = {f"domain {domain}": float(line[f"env{domain}_{part}_acc"]) for domain in own}
         worst, mean = min(by_domain.values()), float(np.mean([*by_domain.values()]))
-        return Summary(acc_wg=worst, acc_avg=mean, acc_by_group=by_domain, count_by_group={}, is_constant=False)
+        found = Summary(acc_wg=worst, acc_avg=mean, acc_by_group=by_domain, count_by_group={}, is_constant=False)
+        if all((counts := {f"domain {domain}": sizes[f"env{domain}_{part}_acc"] for domain in own}).values()):
+            found |= {"count_by_group": counts, "n": min(counts.values()) * len(counts)}  # the domains weigh alike
+        return found
 
     history = []
     for line in lines:
@@ -102,6 +110,13 @@ def _of_domainbed(lines: list[Line]) -> RunRecord:
     record = _record("DomainBed", lines, history, data, seed=arguments["trial_seed"], val_metric="acc_avg", model=model)
     headline = "Held-out domain" if len(held_out) == 1 else "Worst held-out domain"
     return replace(record, needs=["domain labels"], held_out_domains=held_out, headline=headline)
+
+
+def _rows_behind(accuracies: list[float]) -> int:
+    """DomainBed stores no counts, but each accuracy is a fraction of them. This is never too many, and 0 if unknown."""
+    fractions = [Fraction(accuracy).limit_denominator(_MOST_ROWS) for accuracy in accuracies]
+    n_rows = math.lcm(*(fraction.denominator for fraction in fractions))
+    return n_rows if n_rows <= _MOST_ROWS and list(map(float, fractions)) == accuracies else 0
 
 
 def _of_subpopbench(lines: list[Line]) -> RunRecord:

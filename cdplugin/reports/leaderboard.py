@@ -31,21 +31,24 @@ _DEFINITIONS = (
     "in the class where it is largest. Flip rate is the share of predictions that change when only the attribute is "
     "edited. Calibration error is that of the probabilities which the model gives, after temperature scaling on "
     "validation. A point is 0.01 of accuracy.",
-    "Intervals are 95%, and allow for both the seeds and the sample of test rows. The gain is in worst-group accuracy, "
-    "paired by seed. From two seeds on it has an interval, and * marks one that excludes 0. Two methods cannot be told "
-    "apart if that interval for their difference includes 0.",
 )
 _DEFINITIONS_BY_DOMAIN = (
     "In DomainBed, methods are ranked by their accuracy on the training domains' validation rows. The held-out domain "
-    "has no say in any choice. Figures are the mean ± standard deviation over trials, and a point is 0.01 of accuracy.",
-    "The gain there is in the held-out domain, paired by trial, and * marks one whose 95% interval excludes 0. Two "
-    "methods cannot be told apart if that interval for their difference includes 0.",
+    "has no say in any choice. Figures are the mean ± standard deviation over trials, and a point is 0.01 of accuracy. "
+    "The gain there is in the held-out domain.",
+)
+_OF_INTERVALS = (
+    "Intervals are 95%, and allow for both the seeds and the sample of test rows. The gain is in the worst group, "
+    "paired by seed, and by test row where runs keep their predictions. From two seeds on it has an interval. A * "
+    "marks a gain that stays clear of 0 once all of the board's comparisons are allowed for, by Holm's rule, and the "
+    "verdict tells methods apart in the same way."
 )
 
 
 def definitions_for(boards: list[Board]) -> list[str]:
     kinds = sorted({board.is_by_domain for board in boards})
-    return [line for is_by_domain in kinds for line in (_DEFINITIONS_BY_DOMAIN if is_by_domain else _DEFINITIONS)]
+    lines = [line for is_by_domain in kinds for line in (_DEFINITIONS_BY_DOMAIN if is_by_domain else _DEFINITIONS)]
+    return [*lines, _OF_INTERVALS] if boards else []
 
 
 def leaderboard(board: Board) -> ReportTable:
@@ -79,7 +82,7 @@ def estimate_cell(estimate: Estimate) -> Cell:
 
 def _row(board: Board, method: Method) -> dict[str, Cell]:
     worst, gain, seconds = method.metrics["acc_wg"], board.gain(method), method.seconds
-    gained = f"{gain.mean:+.3f}{'*' if gain.excludes_zero else ''} {_interval(gain, '+')}".strip()
+    gained = f"{gain.mean:+.3f}{'*' if board.is_clear(method) else ''} {_interval(gain, '+')}".strip()
     # Users get the scaled probabilities, but a run finds its temperature only for the epoch that it keeps.
     calibration, unscaled = estimate_cell(method.metrics["ece_scaled"]), estimate_cell(method.metrics["ece"])
     if calibration.value is None and unscaled.value is not None:
@@ -113,7 +116,16 @@ def as_csv(boards: list[Board], unfinished: list[Unfinished], out: Path) -> str:
     further = [name for name in FURTHER_METRICS if any(not np.isnan(m.metrics[name].mean) for _, m in methods)]
     header = ["board", "data", "method", "status", "seeds", *_columns([*METRICS, "gain_over_erm"])]
     header += ["train_seconds", "needs", "chosen", "run", *_columns(further)]
-    header += ["train_labels", "val_labels", "title", "budget", "val_score", "val_score_std", "is_picked"]
+    header += [
+        "train_labels",
+        "val_labels",
+        "title",
+        "budget",
+        "val_score",
+        "val_score_std",
+        "is_picked",
+        "gain_is_clear",
+    ]
     rows = [_csv_row(board, method, out) for board, method in methods]
     rows += [{"method": run.description, "status": run.reason} for run in unfinished]
     return csv_text(header, ([row.get(column, "") for column in header] for row in rows))
@@ -135,9 +147,22 @@ def _csv_row(board: Board, method: Method, out: Path) -> dict[str, object]:
         "run": method.best_folder(out),
         "budget": method.budget.words,
         "is_picked": int(method is board.picked),
+        "gain_is_clear": int(board.is_clear(method)),
         **{f"{split}_labels": n for split, n in method.labels.items()},
         **{column: number for column, number in numbers if not np.isnan(number)},
     }
+
+
+def pairs_as_csv(boards: list[Board]) -> str:
+    """Each method's gain over each other one of its board."""
+    rows = []
+    for board in boards:
+        for base, other in board.gains:
+            numbers = ["" if np.isnan(number) else number for number in board.gain(other, base)]
+            rows.append(
+                [board.title, board.subtitle, other.name, base.name, *numbers, int(board.is_clear(other, base))]
+            )
+    return csv_text(["title", "data", "method", "over", *_columns(["gain"]), "is_clear"], rows)
 
 
 def _columns(names: Iterable[str]) -> list[str]:

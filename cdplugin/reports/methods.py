@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,10 @@ import numpy as np
 from cdplugin.core.grouping import grouped
 from cdplugin.core.options import METRIC_OF_RULE
 from cdplugin.core.selection import Scores, mean_scores
-from cdplugin.data.stored import RESULTS
 from cdplugin.evaluation.summary import OFFICIAL_FIGURES
 from cdplugin.reports.collection import Run
 from cdplugin.reports.estimates import BySeed, Estimate, estimate_of
+from cdplugin.reports.gains import Answers
 from cdplugin.runs.comparing import flattened, result_settings
 from cdplugin.runs.flags import CHECKOUT_ONLY
 from cdplugin.runs.record import in_words, reads_attribute
@@ -43,12 +44,24 @@ NOT_STATED = Budget((5, 0), "labels that the source does not state")
 class Method:
     """An algorithm at the settings that validation chose for it."""
 
-    name: str
-    family: str  # its name at any budget of labels
+    variant: dict[str, str]  # what its name says in brackets, by the setting that each part is about
+    version: str | None  # of a user's class, where the board has several
     runs: dict[int, Run]  # by seed
     chosen: dict[str, object]  # the settings that varied, at their chosen values
     n_candidates: int
     is_searched: bool
+
+    @cached_property
+    def name(self) -> str:
+        return self.name_without(None)
+
+    @property
+    def family(self) -> str:
+        """Its name at any budget of labels."""
+        return _named(self.first, self.variant, without="attribute_labels")
+
+    def name_without(self, setting: str | None) -> str:
+        return _named(self.first, self.variant, setting) + (f" [{self.version}]" if self.version else "")
 
     @property
     def first(self) -> Run:
@@ -69,6 +82,17 @@ class Method:
     def metrics(self) -> dict[str, Estimate]:
         splits = {name: "test_flipped" if name == "flip_rate" else "test" for name in (*METRICS, *FURTHER_METRICS)}
         return {name: estimate_of(self.split(split), name) for name, split in splits.items()}
+
+    @cached_property
+    def answers(self) -> Answers | None:
+        """None unless every seed has kept its predictions, for the same rows and groups."""
+        by_seed = []
+        for seed, run in self.runs.items():
+            if (test := run.test_predictions()) is None:
+                return None
+            by_seed.append(Answers(test.id, test.rows.groups, {seed: test.is_right}))
+        is_right = {seed: one.is_right[seed] for seed, one in zip(self.runs, by_seed, strict=True)}
+        return by_seed[0]._replace(is_right=is_right) if all(map(by_seed[0].has_rows_of, by_seed)) else None
 
     @property
     def average_name(self) -> str:
@@ -156,49 +180,70 @@ def mean_of(runs: dict[int, Run]) -> Scores:
 def methods_of(runs: list[Run], notes: list[str]) -> Iterator[Method]:
     """In the order of their names. `notes` gets what a reader should know of runs that do not count."""
     for namesakes in grouped(runs, _name).values():
-        values = grouped((item for run in namesakes for item in _words(run).items()), lambda item: item[0])
-        also = [option for option, items in values.items() if len(set(items)) > 1]
+        words = [_words(run) | _numbers(run) for run in namesakes]
+        also = [key for key in dict.fromkeys(chain(*words)) if len({one[key] for one in words if key in one}) > 1]
+        also += [key for run in namesakes for key in _numbers(run) if not all(key in one for one in words)]
         for name, alike in grouped(namesakes, partial(_name, also=also)).items():
             # Versions of a user's class must not compete as settings do, or a bug that helped would outlive its fix.
             versions = grouped(alike, lambda run: run.config.algorithm_version)
             if len(versions) > 1:
-                latest = max(alike, key=lambda run: (run.folder / RESULTS).stat().st_mtime).config.algorithm_version
+                latest = max(alike, key=lambda run: run.time).config.algorithm_version
                 notes.append(f"{name} has a row for each of its {len(versions)} versions. The latest run has {latest}.")
             for version, own in versions.items():
-                family = _name(own[0], also, with_labels=False)
-                yield _method(f"{name} [{version}]" if len(versions) > 1 else name, family, own, notes)
+                yield _method(_variant(own[0], also), version if len(versions) > 1 else None, own, notes)
 
 
 def _scores(run: Run) -> Scores:
     return run.scores
 
 
-def _words(run: Run) -> dict[str, str | bool]:
-    """Numbers are tuned, but the solver and any other option make a method of their own."""
+def _words(run: Run) -> dict[str, object]:
+    """The solver, and any option that is a word or a truth value, make a method of their own."""
     options = {name: value for name, value in run.config.algorithm_kwargs.items() if isinstance(value, str | bool)}
     options.pop("tau", None)  # auto is one of its values
-    return dict(sorted(options.items())) | {"solver": run.config.solver, "infer_attribute": run.config.infer_attribute}
+    own: dict[str, object] = {f"algorithm_kwargs.{name}": options[name] for name in sorted(options)}
+    return own | {"solver": run.config.solver, "infer_attribute": run.config.infer_attribute}
 
 
-def _name(run: Run, also: Collection[str] = (), with_labels: bool = True) -> str:
-    """With its prior, the words that are not at their default, and those that `also` tell it from a namesake."""
-    config = run.config
-    named = {"prior", *also, *config.given_options("algorithm_kwargs")}
-    variant = [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in _words(run).items() if k in named]
+def _numbers(run: Run) -> dict[str, object]:
+    """Any other setting is tuned, unless it is to stay apart."""
+    values = {key: run.settings.get(key) for key in run.apart if key not in _words(run)}
+    return {
+        key: f"{one:.10g}" if isinstance(one, float) else str(one) for key, one in values.items() if one is not None
+    }
+
+
+def _variant(run: Run, also: Collection[str] = ()) -> dict[str, str]:
+    """Its prior, the words that are not at their default, and the settings that `also` tell it from a namesake."""
+    config, words = run.config, _words(run)
+    given = {f"algorithm_kwargs.{name}" for name in ("prior", *config.given_options("algorithm_kwargs"))}
+    variant = {
+        key: f"{key.rpartition('.')[2]}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in (words | _numbers(run)).items()
+        if key in also or (key in given and key in words)
+    }
     if run.record.only_balances_classes and config.algorithm != "ERM":
-        variant.append("classes only")
+        variant["classes"] = "classes only"
     if config.repaired:
-        variant = [f"of {Path(config.repaired).name}", *(word for word in variant if not word.startswith("prior="))]
+        variant.pop("algorithm_kwargs.prior", None)
+        variant = {"base": f"of {Path(config.repaired).name}", **variant}
     if config.max_cost is not None:
-        variant.append(f"max_cost={config.max_cost:g}")
-    if with_labels and config.prompts and not run.record.splits["test"].get("n_inferred"):  # or the board says so
-        variant.append(f"prompts={config.prompts_name}")
-    elif with_labels and config.attribute_labels != "all":
-        variant.append(f"labels={config.attribute_labels}")
-    if config.wilds_dir:
-        variant.append("in WILDS")
-    name = "Repair" if config.repaired else config.algorithm_name
-    return f"{name} ({', '.join(variant)})" if variant else name
+        variant["max_cost"] = f"max_cost={config.max_cost:g}"
+    if config.prompts and not run.record.splits["test"].get("n_inferred"):  # or the board says so
+        variant["attribute_labels"] = f"prompts={config.prompts_name}"
+    elif config.attribute_labels != "all":
+        variant["attribute_labels"] = f"labels={config.attribute_labels}"
+    return variant | ({"wilds_dir": "in WILDS"} if config.wilds_dir else {})
+
+
+def _name(run: Run, also: Collection[str] = ()) -> str:
+    return _named(run, _variant(run, also))
+
+
+def _named(run: Run, variant: dict[str, str], without: str | None = None) -> str:
+    name = "Repair" if run.config.repaired else run.config.algorithm_name
+    parts = [part for setting, part in variant.items() if setting != without]
+    return f"{name} ({', '.join(parts)})" if parts else name
 
 
 def _settings(run: Run) -> dict[str, object]:
@@ -212,7 +257,7 @@ def _settings(run: Run) -> dict[str, object]:
     return settings
 
 
-def _method(name: str, family: str, runs: list[Run], notes: list[str]) -> Method:
+def _method(variant: dict[str, str], version: str | None, runs: list[Run], notes: list[str]) -> Method:
     """Each distinct setting of `runs` is a candidate. One is chosen, and none is averaged with another."""
     own = {run.folder: _settings(run) for run in runs}
     by_device = [run for run in runs if "precision" in run.config.defaulted]  # like the device, it sets no seed apart
@@ -234,14 +279,14 @@ def _method(name: str, family: str, runs: list[Run], notes: list[str]) -> Method
         picked = {seed: selection.best(tried[seed], _scores) for seed in seeds}
         n_candidates, shown = max(map(len, tried.values())), selection.best(picked.values(), _scores)
     else:
-        picked = selection.best(_eligible(name, candidates, notes), mean_of)
+        picked = selection.best(_eligible(_named(runs[0], variant), candidates, notes), mean_of)
         n_candidates, shown = len(candidates), picked[min(picked)]
     every = list(settings.values())
     varied = sorted({key for one in every for key in one if any(other.get(key) != one[key] for other in every)})
     chosen = {key.replace("_kwargs.", ".", 1): settings[shown.folder].get(key, "unset") for key in varied}
     if "weight_decay" in varied and shown.record.l2:
         chosen["weight_decay"] = shown.record.l2["chosen"]
-    return Method(name, family, picked, chosen, n_candidates, any(run.has_lost_a_search for run in runs))
+    return Method(variant, version, picked, chosen, n_candidates, any(run.has_lost_a_search for run in runs))
 
 
 def _eligible(name: str, candidates: list[dict[int, Run]], notes: list[str]) -> list[dict[int, Run]]:

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import rankdata
 
+from cdplugin.core.errors import listing
 from cdplugin.core.grouping import grouped
 from cdplugin.core.options import RULES
 from cdplugin.evaluation.summary import flat
 from cdplugin.pages.tables import Cell, ReportTable
-from cdplugin.reports.boards import Board, boards_of
+from cdplugin.reports.boards import Board, boards_of, in_natural_order
 from cdplugin.reports.collection import Run
 from cdplugin.reports.estimates import Estimate
 from cdplugin.reports.leaderboard import estimate_cell, headings_of
@@ -41,11 +43,12 @@ class _Column:
     cells: dict[_Row, Cell] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     n_seeds: set[int] = field(default_factory=set)
+    beat_erm: set[_Row] = field(default_factory=set)
 
     def add(self, row: _Row, estimate: Estimate, n_seeds: int = 0) -> None:
         if not np.isnan(estimate.mean):
-            error = "" if np.isnan(estimate.spread) else f" ± {100 * estimate.spread / n_seeds**0.5:.1f}"
-            self.cells[row] = Cell(_percent(estimate.mean) + error, estimate.mean)
+            spread = "" if np.isnan(estimate.spread) else f" ± {_percent(estimate.spread)}"
+            self.cells[row] = Cell(_percent(estimate.mean) + spread, estimate.mean)
             self.n_seeds.add(n_seeds)
 
     def cell(self, row: _Row) -> Cell:
@@ -59,13 +62,59 @@ def _percent(share: float) -> str:
     return f"{100 * round(share, 3):.1f}"  # as a board rounds it
 
 
-def paper_tables(boards: list[Board], sweeps: Mapping[Path, Manifest], rule: str) -> list[ReportTable]:
-    """One table for one dataset. For several, one for each metric."""
+def paper_tables(
+    boards: list[Board], sweeps: Mapping[Path, Manifest], rule: str
+) -> tuple[list[ReportTable], list[ReportTable]]:
+    """One table for one dataset. For several, one for each metric, and apart from those the methods' ranks."""
     columns = _columns(boards, sweeps)
     if len({column.data for column in columns}) == 1:
-        return [_table(columns[0].data, {column.metric: column for column in columns}, rule)]
-    metrics = dict.fromkeys(column.metric for column in columns)
-    return [_table(metric.lower(), {c.data: c for c in columns if c.metric == metric}, rule) for metric in metrics]
+        return [_table(columns[0].data, {column.metric: column for column in columns}, rule)], []
+    tables, ranks = [], list[ReportTable]()
+    for metric in dict.fromkeys(column.metric for column in columns):
+        own = [column for column in columns if column.metric == metric]
+        stems, values = zip(*(column.data.rpartition("=")[::2] for column in own), strict=True)
+        if (
+            len(own) > 1 and len(set(stems)) == 1 and stems[0] and ", " not in "".join(values)
+        ):  # one dataset at several values of an option
+            subject = f"{metric.lower()} on {', by '.join(stems[0].rsplit(', ', 1))}"
+            tables.append(_table(subject, dict(zip(values, own, strict=True)), rule))
+        else:
+            tables.append(_table(metric.lower(), {column.data: column for column in own}, rule))
+        ranks += _ranks(own) if metric != "Average" else []
+    return tables, ranks
+
+
+def _ranks(columns: list[_Column]) -> Iterator[ReportTable]:
+    """Only methods that ran everywhere are ranked, since one that skipped a hard dataset would look the better."""
+    ours = {row: None for column in columns for row in column.cells if not row.is_published}
+    rows = sorted((row for row in ours if all(row in column.cells for column in columns)), key=_place)
+    if len(columns) < 2 or len(rows) < 2:
+        return
+    means = np.array([[column.cells[row].value for column in columns] for row in rows]).round(3)
+    ranks, wins = rankdata(-means, axis=0).mean(axis=1), (means == means.max(axis=0)).sum(axis=1)
+    cells = []
+    for row, rank, n_wins in zip(rows, ranks.tolist(), wins.tolist(), strict=True):
+        n_clear = sum(row in column.beat_erm for column in columns)
+        counts = [Cell(str(n_wins), n_wins), Cell(str(n_clear), n_clear)]
+        cells.append([Cell(row.name), Cell(f"{rank:.2f}", rank, rank == ranks.min()), *counts])
+    notes = ["Rank 1 and a win go to a dataset's highest test mean. Equal means share their ranks, and each wins."]
+    notes.append("A clear gain is one that the dataset's board marks with a star.")
+    if others := sorted({row.name for row in ours if row not in rows}):
+        notes.append(f"Left out, for want of a result on every dataset: {listing(others)}.")
+    header, title = ["Method", "Average rank", "Wins", "Clear gains over ERM"], columns[0].metric.lower()
+    yield ReportTable(
+        f"Across {len(columns)} datasets: {title}",
+        "",
+        header,
+        cells,
+        notes,
+        (),
+        headings_of([row.budget for row in rows]),
+    )
+
+
+def _place(row: _Row) -> tuple[object, ...]:
+    return row.budget, row.is_published, not row.name.startswith("ERM"), in_natural_order(row.name.casefold())
 
 
 def _columns(boards: list[Board], sweeps: Mapping[Path, Manifest]) -> list[_Column]:
@@ -83,6 +132,7 @@ def _columns(boards: list[Board], sweeps: Mapping[Path, Manifest]) -> list[_Colu
                 name = method.family if n_alike[method.budget, method.family] == 1 else method.name
                 row = _Row(method.budget, False, f"{name}, chosen by {board.metric_words}" if is_marked else name)
                 column.add(row, method.metrics[metric], len(method.runs))
+                column.beat_erm |= {row} if board.beats_erm(method) else set()
             column.notes.append(f"The model for {config.data_name} is {board.model}.")
             if metric == "adj_acc_avg":
                 column.notes.append(f"The average on {board.data_name} is under the training mix of groups.")
@@ -130,14 +180,13 @@ def _add_published(column: _Column, board: Board, sweep: Manifest) -> None:
 
 
 def _table(subject: str, columns: dict[str, _Column], rule: str) -> ReportTable:
-    rows = sorted(
-        {row for column in columns.values() for row in column.cells},
-        key=lambda row: (row.budget, row.is_published, not row.name.startswith("ERM"), row.name.casefold()),
-    )
+    rows = sorted({row for column in columns.values() for row in column.cells}, key=_place)
     n_seeds = sorted({n for column in columns.values() for n in column.n_seeds if n}) or [1]
     seeds = n_seeds[0] if len(n_seeds) == 1 else f"{n_seeds[0]} to {n_seeds[-1]}"
     spread = (
-        "Each figure is from one seed." if seeds == 1 else f"Figures are the mean ± standard error over {seeds} seeds."
+        "Each figure is from one seed."
+        if seeds == 1
+        else f"Figures are the mean ± standard deviation over {seeds} seeds."
     )
     notes = dict.fromkeys(note for column in columns.values() for note in column.notes)
     caption = " ".join([spread, RULES[rule], "The highest mean of a column is bold.", *notes])
@@ -169,7 +218,7 @@ def _beside_others(boards: list[Board], published: Manifest) -> tuple[list[str],
         rows.append([Cell(other["method"]), estimate_cell(Estimate(other["acc_wg"])), *how])
     for method in (method for board in boards for method in board.methods):
         record, config = method.first.record, method.first.config
-        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model}"
+        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model_name.removeprefix('frozen ')}"
         validation = "half fits the head" if record.fits_on_validation else "selects"
         how = [Cell(model), Cell(validation if record.is_validation_held_out else "fits the head"), Cell("this sweep")]
         rows.append([Cell(method.name), estimate_cell(method.metrics["acc_wg"]), *how])

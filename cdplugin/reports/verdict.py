@@ -15,7 +15,7 @@ from cdplugin.evaluation.readable import left_out_note
 from cdplugin.pages.tables import Verdict
 from cdplugin.reports.boards import Board
 from cdplugin.reports.collection import Run
-from cdplugin.reports.estimates import differences, gain_over
+from cdplugin.reports.estimates import differences
 from cdplugin.reports.methods import Method, chooses_by_seed
 from cdplugin.runs.flags import SGD_FLAGS
 
@@ -33,7 +33,7 @@ def verdict_on(board: Board) -> Verdict:
     else:
         sentences.append(_against_erm(board, where))
         if others:
-            sentences.append(_against_the_others(board.picked, others, where))
+            sentences.append(_against_the_others(board, others, where))
     return Verdict(sentences, *_next_steps(board.picked.best))
 
 
@@ -71,26 +71,26 @@ def _against_erm(board: Board, where: str) -> str:
     ours, theirs = pick.metrics["flip_rate"].mean, erm.metrics["flip_rate"].mean
     if not np.isnan([ours, theirs]).any():
         sentence += f", with a flip rate of {ours:.3f} against {theirs:.3f}"
-    n_rivals = sum(not method.is_erm for method in board.methods)
-    if board.gain(pick, n_rivals).low > 0:
+    if board.beats_erm(pick):
         return f"{sentence}."
     if gain.low > 0:
-        return f"{sentence}; as the best of {n_rivals} methods it may have had lucky seeds, so add more to be sure."
+        return f"{sentence}; among {len(board.methods)} methods that may be luck, so add seeds to be sure."
     if np.isnan(gain.spread):
         return f"{sentence}; one seed cannot show that anything beats ERM."
-    who = "it is not" if any(board.gain(method).low > 0 for method in board.methods) else "nothing is"
+    who = "it is not" if any(map(board.beats_erm, board.methods)) else "nothing is"
     return f"{sentence}; given the noise, {who} shown to beat ERM {where}."
 
 
-def _against_the_others(pick: Method, others: list[Method], where: str) -> str:
-    leads = {other.name: gain_over(other.split("test"), pick.split("test")) for other in others}
+def _against_the_others(board: Board, others: list[Method], where: str) -> str:
+    leads = {other.name: board.gain(board.picked, over=other) for other in others}
+    clear = [other.name for other in others if board.is_clear(board.picked, over=other)]
     unjudged = [name for name, lead in leads.items() if np.isnan(lead.low)]
     if len(unjudged) == len(leads):
         return "No other method can be told from it without more seeds."
     parts = []
-    if level := [name for name, lead in leads.items() if not lead.excludes_zero and name not in unjudged]:
+    if level := [name for name in leads if name not in (*clear, *unjudged)]:
         parts.append(f"{_listed(level)} cannot be told from it {where}")
-    if ahead := [name for name, lead in leads.items() if lead.high < 0]:
+    if ahead := [name for name in clear if leads[name].mean < 0]:
         verb = "is" if len(ahead) == 1 else "are"
         parts.append(f"{_listed(ahead)} {verb} clearly ahead of it, but to switch for that would select on test")
     if unjudged:
@@ -105,6 +105,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _next_steps(run: Run) -> tuple[str, list[str]]:
+    if run.is_bundled:
+        return "A bundle holds no models. Its README.md says how to train them again.", []
     folder = str(run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder)
     if folder.startswith("-"):
         folder = f"./{folder}"
@@ -133,10 +135,9 @@ def notes_on(board: Board) -> list[str]:
 def _on_the_groups(board: Board) -> Iterator[str]:
     tests, test = {m.name: m.first.split("test") for m in board.methods}, board.first.split("test")
     if board.is_by_domain:
-        yield (
-            "Validation is on the training domains, and each trial seed chooses its own settings. DomainBed does not "
-            "record how many rows it scores, so the intervals allow for the trials alone."
-        )
+        yield "Validation is on the training domains, and each trial seed chooses its own settings."
+        if not all("n" in one for one in tests.values()):
+            yield "These accuracies do not tell how many rows were scored, so they have no intervals."
     elif board.record.has_classes_alone:
         yield (
             "The data has no attribute, so the groups are the classes. A method can only balance those, and removes "

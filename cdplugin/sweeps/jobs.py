@@ -44,6 +44,7 @@ class Job:
     flags: Flags
     config: RunConfig
     content: Content
+    apart: tuple[str, ...] = ()  # the options that the file fixes, whose values a report shows and never tunes
 
     @property
     def name(self) -> str:
@@ -96,7 +97,7 @@ class JobMaker:
     def __init__(self, sweep_folder: Path) -> None:
         self._folder, self._digest, self._encoder = sweep_folder, cache(_digest), cache(_local_encoder)
 
-    def job(self, flags: Flags) -> Job:
+    def job(self, flags: Flags, apart: tuple[str, ...] = ()) -> Job:
         """Its name hashes all that shapes its result, so two jobs have one name only if they are one run."""
         config = config_of(flags)
         options = config.dataset_kwargs
@@ -108,7 +109,7 @@ class JobMaker:
         settings = [result_settings(config.as_stored()), places, options.get("encoding"), code_of(config), content]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:8]
         name = f"{config.dataset_name}_{config.algorithm_name}_seed{config.seed}_{digest}"
-        return Job(self._folder / re.sub(r"[^\w-]", "_", name), flags, config, content)
+        return Job(self._folder / re.sub(r"[^\w-]", "_", name), flags, config, content, apart)
 
 
 def _digest(path: str) -> str:

@@ -5,7 +5,9 @@ from itertools import product
 from pathlib import Path
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.runs.flags import SGD_FLAGS
+from cdplugin.core.grouping import grouped
+from cdplugin.data.text_files import TextFile
+from cdplugin.runs.flags import SGD_FLAGS, arguments_of
 from cdplugin.sweeps import search
 from cdplugin.sweeps.jobs import Flags, Job, JobMaker, config_of
 from cdplugin.sweeps.kept_defaults import KeptDefaults
@@ -35,8 +37,11 @@ class Plan:
             self.file = SweepFile.read(path)
             n_draws = n_draws or self.file.search
             for entry in self.file.entries(algorithms, overrides):
+                fixed, _ = search.values_and_ranges(entry, is_search=n_draws is not None)
+                apart = tuple(name for name in fixed if name.startswith(("algorithm_kwargs.", "model_kwargs.")))
                 for draws in self._methods(entry, n_draws):
-                    method = [[maker.job({**one, "seed": seed}) for seed in seeds or self.file.seeds] for one in draws]
+                    by_draw = [[{**one, "seed": seed} for seed in seeds or self.file.seeds] for one in draws]
+                    method = [[maker.job(flags, apart) for flags in one] for one in by_draw]
                     has_a_winner = n_draws is not None and not _has_own_labels(draws[0])
                     self.searches += [method] if has_a_winner else []
                     jobs += [job for on_seeds in method for job in (on_seeds[:1] if has_a_winner else on_seeds)]
@@ -44,7 +49,11 @@ class Plan:
                 raise UserError("No algorithm applies to any dataset, so there is nothing to run.")
         except UserError as error:
             raise UserError(f"In the sweep {source}: {error}") from None
-        self.jobs = list({job.name: job for job in jobs}.values())  # those that are sure to run
+        twins = grouped(jobs, lambda job: job.name).values()
+        self.jobs = [max(alike, key=lambda job: len(job.apart)) for alike in twins]  # those that are sure to run
+        typed = {"seeds": seeds, "algorithms": algorithms, "search": n_draws if n_draws != self.file.search else None}
+        arguments = arguments_of({**overrides, **{name: value for name, value in typed.items() if value}})
+        self.source = {"file": path.name, "text": "".join(TextFile(path).lines()), "arguments": arguments}
         if self._kept.former:
             self.notes.append(
                 f"The sweep in {self.folder} began under other defaults, and keeps them: "

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -94,12 +94,14 @@ class StoredRuns:
             log.warning("%s has changed since %d run(s) here were made, so those no longer count.", what, n_runs)
         return fitted
 
-    def manifest(self, jobs: Iterable[Job]) -> Manifest:
+    def manifest(self, jobs: Sequence[Job]) -> Manifest:
         """For a sweep that now asks for `jobs`."""
         runs = {job.name: job.flags for job in jobs}
         earlier = {name: one for name, one in self._flags.items() if name not in runs and (self.folder / name).is_dir()}
         contents = {name: content for name, content in self._contents.items() if name in runs or name in earlier}
-        return Manifest(runs=runs, earlier=earlier, contents=contents, defaults=self._manifest["defaults"])
+        apart = {name: settings for name, settings in self._manifest.get("apart", {}).items() if name in earlier}
+        apart |= {job.name: list(job.apart) for job in jobs if job.apart}
+        return Manifest(runs=runs, earlier=earlier, contents=contents, defaults=self._manifest["defaults"], apart=apart)
 
     def dataset(self, config: RunConfig, preparation: Preparation) -> Dataset:
         location = config.root_dir, config.download and self._may_download, config.version, config.split_scheme

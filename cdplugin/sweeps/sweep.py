@@ -113,6 +113,7 @@ def _write_manifest(plan: Plan, stored: StoredRuns, jobs: list[Job], lost: list[
         "published": plan.file.published and plan.file.published.model_dump(exclude_none=True),
         **stored.manifest(jobs),
         "lost_draws": lost,
+        "source": plan.source,
     }
     write_json(plan.folder / MANIFEST, manifest)
 

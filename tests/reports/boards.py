@@ -4,8 +4,9 @@ import json
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import optimize, stats
 
 from tests.support import shell
 
@@ -36,6 +37,15 @@ def with_test_groups(folder, worst, n):
     test |= {"acc_by_group": {"g": worst}, "count_by_group": {"g": n}}
     test["intervals"] |= {"acc_wg": bounds, "acc_by_group": {"g": bounds}}
     (folder / "results.json").write_text(json.dumps(results))
+
+
+def wilson_margins(accuracy, n):
+    """Below and above, found as the shares that a score test just fails to reject."""
+
+    def excess(share):
+        return abs(accuracy - share) - stats.norm.ppf(0.975) * (share * (1 - share) / n) ** 0.5
+
+    return np.abs([optimize.brentq(excess, accuracy, end) - accuracy for end in (0, 1)])
 
 
 def exact(accuracy, n):

@@ -6,10 +6,11 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy import stats
 
-from tests.reports.boards import markdown, report
+from tests.reports.boards import markdown, report, wilson_margins
 
 
 def write(records, name):
@@ -82,17 +83,33 @@ def test_each_trial_of_domainbed_chooses_by_its_training_domains(oracle):
     assert board.method.tolist() == ["Ours", "ERM"] and board.seeds.tolist() == [3, 3]
     assert board.val_score.tolist() == pytest.approx([0.8, 0.6]) and board.train_seconds[0] == 50.5
     assert board.acc_wg.tolist() == pytest.approx([(0.5 + 0.65 + 0.54) / 3, 0.35])
-    interval = stats.ttest_rel([0.5, 0.65, 0.54], [0.3, 0.4, 0.35]).confidence_interval()
-    assert (board.gain_over_erm_low[0], board.gain_over_erm_high[0]) == pytest.approx(interval)
-    assert "PACS without domain 0" in markdown() and "gains 21.3 points there." in markdown()
+    assert board.gain_over_erm[0] == pytest.approx(0.64 / 3)
+    assert "PACS without domain 0" in markdown() and "gains 21.3 points there" in markdown()
     assert "The gain there is in the held-out domain" in markdown() and "Flip rate" not in markdown()
     assert "Left out: 1 run(s) of DomainBed" in markdown() and "cdplugin export" not in markdown()
 
 
-def test_trials_that_agree_exactly_show_no_certain_gain():
+@pytest.mark.parametrize(("n", "is_clear"), [(53, False), (1637, True)])
+def test_the_rows_of_a_domain_are_counted_from_its_accuracies_and_widen_a_gain(n, is_clear):
+    erm, ours = ([(round(share * n) + i) / n for i in (0, 0, 1)] for share in (0.3, 0.4))
+    for trial in range(3):
+        (
+            domainbed("ERM", trial, test=(erm[trial], 1.0)),
+            domainbed("Ours", trial, val=(0.9, 0.1), test=(ours[trial], 0.0)),
+        )
+    row = report().iloc[0]
+    margins = np.hypot(wilson_margins(np.mean(ours), n), wilson_margins(np.mean(erm), n)[::-1])
+    assert (row.gain_over_erm_low, row.gain_over_erm_high) == pytest.approx(row.gain_over_erm + [-1, 1] * margins)
+    assert row.gain_is_clear == is_clear
+
+
+def test_accuracies_that_are_no_fractions_of_rows_get_no_interval():
     for trial in (0, 1):
-        domainbed("ERM", trial), domainbed("Ours", trial, val=(0.9, 0.1), test=(0.4, 0.1))
-    assert report().gain_over_erm_low.isna().all() and "shown to beat ERM" in markdown()
+        (
+            domainbed("ERM", trial, test=(0.1**0.5, 1)),
+            domainbed("Ours", trial, val=(0.9, 0.1), test=(0.9**0.5 + trial / 99, 1)),
+        )
+    assert report().gain_over_erm_low.isna().all() and "do not tell how many rows" in markdown()
 
 
 def test_other_models_domains_and_options_are_kept_apart():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from tests.reports.boards import edited, markdown, report
+from tests.reports.boards import edited, markdown, report, with_test_groups
 
 TRAINS = ["train_attribute"]
 
@@ -39,15 +39,15 @@ def test_methods_by_datasets_in_percent_with_the_best_in_bold(add_run):
     assert rows_of_the_table() == [
         ["Method", "a.csv", "b.csv", "c.csv"],
         ["*With attribute labels for training*", "", "", ""],
-        ["Ours", f"**76.0 ± {100 * stats.sem(scores):.1f}**", "90.0", "-"],
+        ["Ours", f"**76.0 ± {100 * stats.tstd(scores):.1f}**", "90.0", "-"],
         ["*With attribute labels for validation only*", "", "", ""],
         ["ERM", "40.0", "**91.2**", "**91.2**"],
         ["*With no attribute labels*", "", "", ""],
         ["Plain, chosen by worst-class accuracy", "-", "50.0", "-"],
     ]
     latex = Path("out/leaderboard.tex").read_text()
-    assert r"Ours & \textbf{76.0 $\pm$ 3.8} & 90.0 & - \\" in latex and latex.count(r"\begin{table*}") == 2
-    assert "standard error over 1 to 3 seeds" in latex
+    assert r"Ours & \textbf{76.0 $\pm$ 6.6} & 90.0 & - \\" in latex and latex.count(r"\begin{table*}") == 2
+    assert "standard deviation over 1 to 3 seeds" in latex
 
 
 def test_published_figures_are_marked_grouped_and_never_bold(add_run):
@@ -77,7 +77,20 @@ def test_columns_of_one_file_are_told_apart(add_run):
     for fingerprint, model, label in (("a", "m", "x"), ("b", "m", "y"), ("a", "n", "x")):
         add_run(fingerprint=fingerprint, model=model, dataset_kwargs={"path": "f.csv", "label": label})
     report()
-    assert rows_of_the_table()[0] == ["Method", "f.csv, m, label=x", "f.csv, m, label=y", "f.csv, n"]
+    assert rows_of_the_table()[0] == ["Method", "f.csv, label=x, m", "f.csv, label=x, n", "f.csv, label=y"]
+
+
+def test_ranks_and_wins_across_datasets_count_only_methods_that_ran_on_all(add_run):
+    scores = {"ERM": (0.4, 0.9, 0.5), "A": (0.8, 0.9, 0.6), "B": (0.6, 0.7, 0.7), "Absent": (0.99, 0.99)}
+    for name, own in scores.items():
+        for file, score in zip("abc", own, strict=False):
+            for seed in (0, 1):
+                with_test_groups(add_run(name, seed, test=(score, 0.1), **named(file)), score, 100)
+    report()
+    table = markdown().partition("## Across 3 datasets: worst group")[2]
+    assert "| ERM | 2.50 | 1 | 0 |\n| A | **1.50** | 2 | 1 |\n| B | 2.00 | 1 | 2 |" in table
+    assert "for want of a result on every dataset: Absent." in table
+    assert "Average rank" in Path("out/leaderboard.tex").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.reports.boards import edited, exact, report, with_test_groups
+from tests.reports.boards import edited, exact, report, wilson_margins, with_test_groups
 
 
 @pytest.mark.parametrize("rule", ["val_metric", "worst_group", "last_epoch"])
@@ -27,11 +27,11 @@ def test_intervals_and_gains_allow_for_both_seeds_and_test_rows(add_run):
         with_test_groups(add_run("Reweighted", seed, test=(ours[seed], 0.1)), ours[seed], n)
     row = report().set_index("method").loc["Reweighted"]
     assert (row.acc_wg, row.acc_wg_std) == pytest.approx((0.51, np.std(ours, ddof=1)))
-    ours_rows, erm_rows = (np.mean([np.subtract(exact(a, n), a) for a in scores], axis=0) for scores in (ours, erm))
+    ours_rows = np.mean([np.subtract(exact(a, n), a) for a in ours], axis=0)
     seeds = np.subtract(stats.ttest_1samp(ours, 0).confidence_interval(), 0.51)
     assert (row.acc_wg_low, row.acc_wg_high) == pytest.approx(0.51 + np.array([-1, 1]) * np.hypot(seeds, ours_rows))
     seeds = np.subtract(stats.ttest_rel(ours, erm).confidence_interval(), 0.11)
-    margins = np.sqrt(seeds**2 + ours_rows**2 + erm_rows[::-1] ** 2)
+    margins = np.sqrt(seeds**2 + wilson_margins(0.51, n) ** 2 + wilson_margins(0.4, n)[::-1] ** 2)
     assert (row.gain_over_erm_low, row.gain_over_erm_high) == pytest.approx(0.11 + np.array([-1, 1]) * margins)
     assert "+0.110\\*" in Path("out/leaderboard.md").read_text()
 

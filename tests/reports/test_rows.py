@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from cdplugin.reports.estimates import gain_over
 from tests.reports.boards import edited, markdown, report, with_test_groups
 
 
@@ -55,19 +53,10 @@ def test_a_narrow_win_of_the_best_of_several_is_not_claimed(add_run):
     (
         add("ERM", 0.5, [0.5] * 3),
         add("Best", 0.9, [0.58, 0.6, 0.62]),
-    )  # t is 8.66: above 4.30 for one, below 8.86 for four
+    )  # t is 8.66: above 4.30 for one, below 9.92 for four
     report()
-    assert "lucky seeds" not in markdown() and "given the noise" not in markdown()
+    assert "may be luck" not in markdown() and "given the noise" not in markdown()
     for name in "ABC":
-        add_run(name)
+        add(name, 0.1, [0.5] * 3)
     report()
-    assert "as the best of 4 methods it may have had lucky seeds" in markdown()
-
-
-def test_among_equal_methods_the_pick_seldom_beats_erm():
-    wins = []
-    for erm, *rivals in np.random.default_rng(0).normal(0.8, 0.03, (1500, 7, 3)):  # a seed's luck shows in both splits
-        base, best = ({seed: {"acc_wg": luck} for seed, luck in enumerate(one)} for one in (erm, max(rivals, key=sum)))
-        wins.append([gain_over(base, best, n_rivals).low > 0 for n_rivals in (1, 6)])
-    alone, allowing = np.mean(wins, axis=0)
-    assert allowing < 0.025 < alone
+    assert "among 5 methods that may be luck" in markdown()

@@ -138,7 +138,7 @@ def test_the_commands_of_a_verdict_run(capsys):
     shutil.move("logs", "-my run's $(folder)")
     capsys.readouterr()
     assert support.shell("cdplugin report . --out out") == 0
-    export, audit = re.findall(r"^  (cdplugin .*)", capsys.readouterr().out, re.MULTILINE)
+    export, audit = re.findall(r"^  (cdplugin .*)", capsys.readouterr().out.replace("\\\n", ""), re.MULTILINE)
     assert support.shell(export) == 0 and Path("model/model.onnx").exists()
     assert support.shell(audit) == 0 and "flip rate" in capsys.readouterr().out
 

@@ -303,6 +303,14 @@ def test_jobs_stopped_on_slurm_save_and_end_with_the_unbroken_result(slurm):
 
 
 @pytest.mark.long
+def test_a_loose_dataset_and_model_on_slurm(slurm):
+    shutil.copy(support.ROOT / "examples/shapes.py", "on_slurm.py")
+    Path("s.toml").write_text('datasets = ["on_slurm.py:Shapes"]\nalgorithms = ["ERM"]\n[slurm]\ncpus_per_task = 1')
+    assert shell("cdplugin sweep s.toml --launcher slurm --model on_slurm.py:small --n_epochs 1") == 0
+    assert leaderboard("runs/s").title.tolist() == ["Shapes · small"]
+
+
+@pytest.mark.long
 def test_a_search_on_slurm(slurm):
     Path("s.toml").write_text(SWEEP + "[slurm]\ncpus_per_task = 1\ntime = 10")
     assert shell("cdplugin sweep s.toml --launcher slurm --algorithms ERM --search 2") == 0

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from cdplugin.core.errors import UserError
 from cdplugin.data.stored import MANIFEST, RESULTS, SETTINGS, read_versioned_json
@@ -42,6 +42,7 @@ class Manifest(TypedDict):
     earlier: dict[str, Mapping[str, object]]
     contents: dict[str, Content]
     defaults: list[Defaults]
+    apart: NotRequired[dict[str, list[str]]]
 
 
 def upgrade_manifest(manifest: Mapping[str, Any] | None, folder: Path) -> Manifest:
