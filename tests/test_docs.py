@@ -51,6 +51,8 @@ def reduced(command, tiny_bert, tiny_resnet=None):
         return f"{command} --model {tiny_bert}"
     if "waterbirds" in command:
         return f"{command} --model small_cnn"
+    if "examples/tau.toml" in command:
+        return f"{command} --frac 0.3"
     if re.search("review_tone|guess_vs|demo", command):
         return f"{command} --frac 0.05"
     return command
@@ -226,7 +228,9 @@ def test_the_results_page_on_its_real_data(command, results_data, tiny_bert, tin
     elif "scale.py" in command:
         assert subprocess.check_output([sys.executable, *command.split()[1:], "--size=0.01"]).count(b"\n") == 13
     elif "intervals.py" in command:
-        assert b"starred" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
+        assert b"worst group" in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
+    elif "wins.py" in command:
+        assert b"\nPower " in subprocess.check_output([sys.executable, *command.split()[1:], "--samples=2"])
     elif "commands.py" in command:
         script = command.replace("../wilds", os.environ["WILDS_CHECKOUT"])
         printed = subprocess.check_output([sys.executable, *script.split()[1:], "--turns=1", f"--model={tiny_bert}"])
