@@ -21,11 +21,13 @@ def traced(final: nn.Module, head: nn.Linear) -> Tensor:
     trial = [torch.rand(7, n, generator=rng).to(head.weight.device) for n in (head.out_features, head.in_features)]
     expected = final(*trial)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            warnings.simplefilter("error", torch.jit.TracerWarning)  # a value would be fixed at this trial's
+        with warnings.catch_warnings(record=True, action="always") as doubts:
             axes = {name: [0] for name in _INPUTS}
             some = tuple(values[:3] for values in trial)
             torch.onnx.export(final, some, graph, input_names=_INPUTS, dynamic_axes=axes, dynamo=False)  # type: ignore[arg-type]
+        for doubt in doubts:  # a value would be fixed at this trial's, which is harmless only for a literal
+            if isinstance(doubt.message, torch.jit.TracerWarning) and "as constants" not in str(doubt.message):
+                raise ValueError(str(doubt.message).partition(". ")[0])
         content = torch.frombuffer(bytearray(graph.getvalue()), dtype=torch.uint8)
         found = torch.cat(list(map(from_trace(content), *(values.split(1) for values in trial))))
     except Exception as error:  # the exporter and the runtime each have errors of their own

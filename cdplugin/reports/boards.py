@@ -28,6 +28,7 @@ METRIC_WORDS = {
     "corr_within_y": "correlation with the attribute",
     "flip_rate": "flip rate",
     "ece": "calibration error",
+    "ece_scaled": "calibration error",
     "log_loss": "log loss",
     "auroc": "AUROC",
 }
@@ -63,13 +64,17 @@ class Board:
         best_first = sorted(self.methods, key=lambda m: (not m.is_erm, m.n_labels, len(m.first.record.needs), m.name))
         rank = self.first.selection.rank
         best_first.sort(key=lambda m: (m.validation_kind is not None, rank(*mean_of(m.runs))), reverse=True)
+        self._best_first = best_first
         self.ranked = sorted(best_first, key=lambda method: method.budget)
         # The pick is the best of all whose scores can be compared with those of the largest budget.
         kind = next((method.validation_kind for method in self.ranked if method.validation_kind), None)
         self.picked = next(method for method in best_first if method.validation_kind == kind)
 
     def erm_for(self, method: Method) -> Method | None:
-        """With the same labels, host and solver if there is one, and otherwise with every label."""
+        """With the same labels, host and solver if there is one, and otherwise with every label.
+
+        Of several alike, it is the one that validation prefers.
+        """
         own = method.first.config
 
         def likeness(erm: Method) -> tuple[bool, ...]:
@@ -78,7 +83,7 @@ class Board:
             labels = budget == (own.attribute_labels, own.prompts_name), budget == ("all", None)
             return *labels, bool(config.wilds_dir) == bool(own.wilds_dir), config.solver == own.solver
 
-        return max((one for one in self.methods if one.is_erm), key=likeness, default=None)
+        return max((one for one in self._best_first if one.is_erm), key=likeness, default=None)
 
     @cached_property
     def gains(self) -> dict[Pair, Gain]:

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel, Field, ValidationError
@@ -35,6 +35,7 @@ _OF_A_RUN = (
     "results.jsonl",
     "done",
 )
+_PARTS = ("algorithm", "dataset", "model")
 _OF_A_FAILED_HARNESS = ("out.txt", "err.txt")
 
 
@@ -106,22 +107,31 @@ def _code_of(found: Collection) -> tuple[dict[str, str], list[str]]:
     ]
     lacking, code = set[str](), dict[str, str]()
     for run in sorted(found.finished, key=lambda run: (run.is_superseded, -run.time)):
-        own: Mapping[str, str] = {}
-        with suppress(UserError):
-            own = RunStart.read(run.folder).sources
-        sources += own.items()
+        sources += (own := _sources_in(run.folder)).items()
         if not own and (run.config.code or run.config.algorithm_code or "." in run.config.algorithm):
             lacking.add(run.config.algorithm_name)
+    for failed in found.unfinished:  # the sweep file names its code too
+        sources += _sources_in(failed.folder).items()
     for name, text in sources:
         place = "/".join(part for part in PurePosixPath(name).parts if part.strip("./"))
         if code.setdefault(f"code/{place}", text) != text:
             code[f"other_versions/{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}/{place}"] = text
     lacks = [f"The runs of {name} kept no copy of your code, so add that yourself." for name in sorted(lacking)]
+    named = {str(flags.get(part)) for one in found.sweeps.values() for flags in one["runs"].values() for part in _PARTS}
+    kept = {PurePath(name).name for name in code}
+    for file in sorted({name.rpartition(":")[0] for name in named if ".py:" in name}):
+        lacks += [] if PurePath(file).name in kept else [f"No run has kept a copy of {file}, so add that yourself."]
     if any("source" not in sweep for sweep in found.sweeps.values()):
         lacks.append(
             "A sweep kept no copy of its file. Running it again adds one, and trains nothing that has finished."
         )
     return code, lacks
+
+
+def _sources_in(folder: Path) -> Mapping[str, str]:
+    with suppress(UserError):
+        return RunStart.read(folder).sources
+    return {}
 
 
 def _requirements(runs: Sequence[Run]) -> str:

@@ -1,6 +1,7 @@
 """--curve: a test metric against a numeric option of the data, the method or the model."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from cdplugin.core.errors import UserError, listing, unknown
 from cdplugin.core.grouping import grouped
 from cdplugin.pages.tables import latex_text
-from cdplugin.reports.boards import METRIC_WORDS, Board
+from cdplugin.reports.boards import METRIC_WORDS, boards_of
 from cdplugin.reports.collection import Run
 from cdplugin.reports.figures import Figure, Point, palette
 from cdplugin.reports.methods import FURTHER_METRICS, METRICS, Method
@@ -29,7 +30,7 @@ class Curve(NamedTuple):
         return "\n".join(["% Needs the graphicx package.", *lines, ""])
 
 
-def setting_named(option: str, runs: Sequence[Run]) -> str:
+def _setting_named(option: str, runs: Sequence[Run]) -> str:
     """The one setting of that name, such as algorithm_kwargs.tau, that has several numbers among the runs."""
     numbers = grouped(
         (item for run in runs for item in run.settings.items() if _is_number(item[1])), lambda one: one[0]
@@ -46,8 +47,12 @@ def setting_named(option: str, runs: Sequence[Run]) -> str:
     return found[0]
 
 
-def curves_of(boards: list[Board], setting: str, metric: str) -> Iterator[Curve]:
-    """One for each set of boards that differ in nothing else."""
+def curves_of(runs: Sequence[Run], option: str, metric: str) -> Iterator[Curve]:
+    """One for each set of boards that differ in nothing else. The boards are its own, so a report's tables stay."""
+    setting = _setting_named(option, runs)
+    if not setting.startswith(("dataset_kwargs.", "frac")):  # the data's options make boards already
+        runs = [replace(run, apart=(*run.apart, setting)) for run in runs]
+    boards = [board for board in boards_of(runs) if not board.is_outdated]
     if metric not in (*METRICS, *FURTHER_METRICS):
         raise unknown("--metric", metric, [*METRICS, *FURTHER_METRICS])
     option, n_curves = setting.rpartition(".")[2], 0
@@ -60,7 +65,7 @@ def curves_of(boards: list[Board], setting: str, metric: str) -> Iterator[Curve]
         if len({point[:2] for point in points if point.kind != "level"}) < sum(one.kind != "level" for one in points):
             raise UserError(f"Two boards of {alike[0].title} have one value of {option}. Report on fewer folders.")
         points.sort(key=lambda point: (point.method != "ERM", point.method, point.x))
-        words = f"test {METRIC_WORDS.get(metric, metric)}"
+        words = f"test {METRIC_WORDS.get(metric, metric)}{' before scaling' * (metric == 'ece')}"
         is_plain = metric != "acc_wg" or worst_words(alike[0], "test") == "test worst group"
         label = words if is_plain else worst_words(alike[0], "test")
         scale = "log" if places[0] > 0 and places[-1] >= _WIDE_RANGE * places[0] else "linear"

@@ -98,10 +98,10 @@ def _ranks(columns: list[_Column]) -> Iterator[ReportTable]:
         counts = [Cell(str(n_wins), n_wins), Cell(str(n_clear), n_clear)]
         cells.append([Cell(row.name), Cell(f"{rank:.2f}", rank, rank == ranks.min()), *counts])
     notes = ["Rank 1 and a win go to a dataset's highest test mean. Equal means share their ranks, and each wins."]
-    notes.append("A clear gain is one that the dataset's board marks with a star.")
+    notes.append("A method beats ERM where the dataset's board marks its gain with a star.")
     if others := sorted({row.name for row in ours if row not in rows}):
         notes.append(f"Left out, for want of a result on every dataset: {listing(others)}.")
-    header, title = ["Method", "Average rank", "Wins", "Clear gains over ERM"], columns[0].metric.lower()
+    header, title = ["Method", "Average rank", "Wins", "Beats ERM"], columns[0].metric.lower()
     yield ReportTable(
         f"Across {len(columns)} datasets: {title}",
         "",

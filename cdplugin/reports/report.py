@@ -15,8 +15,8 @@ from cdplugin.data.writing import claim_outputs, write_output
 from cdplugin.pages.tables import ReportTable, as_latex, as_markdown, as_text, markdown_text, wrapped
 from cdplugin.reports.boards import Board, boards_of
 from cdplugin.reports.bundle import Request, bundled, opened
-from cdplugin.reports.collection import Collection, collect
-from cdplugin.reports.curves import curves_of, setting_named
+from cdplugin.reports.collection import Collection, Run, collect
+from cdplugin.reports.curves import curves_of
 from cdplugin.reports.figures import Figure, palette
 from cdplugin.reports.leaderboard import as_csv, definitions_for, leaderboard, pairs_as_csv, unfinished_table
 from cdplugin.reports.page import page
@@ -89,12 +89,9 @@ class _Report:
 
     def __init__(self, request: Request, found: Collection) -> None:
         runs, self.files, self.curve_files = found.finished, dict[str, str | bytes](), list[str]()
-        setting = request.curve and setting_named(request.curve, runs)
-        if setting and not setting.startswith(("dataset_kwargs.", "frac")):  # the data's options make boards already
-            runs = [replace(run, apart=(*run.apart, setting)) for run in runs]
         boards = boards_of(runs)
         self.current = [board for board in boards if not board.is_outdated]
-        curves = self._curves(setting, request.metric) if setting else {}
+        curves = self._curves(runs, request.curve, request.metric) if request.curve else {}
         tables = {board: leaderboard(board) for board in boards}
         (for_a_paper, ranks), others = paper_tables(self.current, found.sweeps, request.rule), list[ReportTable]()
         for folder, sweep in found.sweeps.items():
@@ -131,9 +128,9 @@ class _Report:
     def _plots(self, board: Board, colors: Mapping[str, str]) -> dict[str, str]:
         return {one.title: self._add(one, f"{board.title} {one.title}")[1] for one in figures_of(board, colors)}
 
-    def _curves(self, setting: str, metric: str) -> dict[str, str]:
+    def _curves(self, runs: list[Run], option: str, metric: str) -> dict[str, str]:
         drawn = {}
-        for curve in curves_of(self.current, setting, metric):
+        for curve in curves_of(runs, option, metric):
             words = f"curve {curve.figure.x_label} {'' if metric == 'acc_wg' else metric}"
             stem, drawn[curve.figure.title] = self._add(curve.figure, words, has_legend_on_a_page=True)
             self.files[f"{stem}.tex"] = curve.as_latex(stem)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cdplugin.core import registry
 from cdplugin.core.errors import listing, printable
 from cdplugin.core.grouping import grouped
 from cdplugin.data.stored import PREDICTIONS, epoch_files
@@ -123,6 +124,10 @@ def _next_steps(run: Run) -> tuple[str, list[str]]:
         return f"Its model was not kept. {remedy} To audit it:", [audit]
     if run.record.model is None:
         return "Only WILDS can load its model. To audit it:", [audit]
+    if run.record.has_test_logits or (
+        run.config.model in registry.models and not registry.models.is_ours(run.config.model)
+    ):
+        return "It predicts through code of your own, which an export cannot hold. To audit its best seed:", [audit]
     return "To export and audit its best seed:", [export, audit]
 
 

@@ -200,6 +200,7 @@ class RunRecord(_Stored):
     inference: Inference | None = None
     dial: Dial | None = None
     repair: Repair | None = None
+    has_test_logits: bool = False
     harness: str | None = None  # DomainBed or SubpopBench
     held_out_domains: Sequence[int] = ()
     headline: str | None = None  # what `acc_wg` on the test split is, if it is no worst group
@@ -213,7 +214,8 @@ class RunRecord(_Stored):
 
     def as_stored(self) -> dict[str, object]:
         names = {name: getattr(self.config, name) for name in ("dataset", "algorithm", "seed")}
-        stored = self._without_unset("l2", "inference", "dial", "repair", "harness", "held_out_domains", "headline")
+        of_harnesses = "harness", "held_out_domains", "headline"
+        stored = self._without_unset("l2", "inference", "dial", "repair", "has_test_logits", *of_harnesses)
         stored |= {"model": self.model and asdict(self.model), "labels_used": self.labels_used()}
         return {"format": self.format, **names, **stored}
 

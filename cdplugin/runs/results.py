@@ -128,6 +128,7 @@ class Results:
             inference=cast(Inference, dataset.record) if isinstance(dataset, InferredDataset) else None,
             dial=dial,
             repair=repair,
+            has_test_logits=scorer.has_test_logits,
         )
         write_json(folder / RESULTS, record.as_stored())
         log_results(record, folder)

@@ -41,6 +41,7 @@ class Scorer:
         self.edited_metadata = EditedMetadata(dataset)
         self.evaluated = _evaluated_splits(list(splits), config)
         self.requires = [] if algorithm is None else sorted(algorithm.requires)
+        self.has_test_logits = algorithm is not None and type(algorithm).test_logits is not Algorithm.test_logits
         self.fits_on_validation = refit_rows is not None and bool(np.isin(refit_rows, splits["val"]).any())
         self.is_validation_held_out = refit_rows is None or not np.isin(splits["val"], refit_rows).all()
         self.scored = {split: np.arange(len(splits[split])) for split in self.evaluated}  # positions in each split

@@ -156,11 +156,16 @@ def implied_flags(typed: Layer, algorithm_defaults: Layer) -> dict[str, object]:
     model = given.get("model") or preset.get("model") or own.get("model")
     if model is None:
         raise UserError(f"The dataset {given['dataset']} has no default model. Name one with --model.")
-    recipe = kind_for_transform(own.get("transform")).recipe
-    if model in registry.models:
-        recipe = {**recipe, "max_grad_norm": 0.0, **getattr(registry.models.load(model), "defaults", {})}
+    recipe, usual = kind_for_transform(own.get("transform")).recipe, own.get("model")
     # A rate that suits a dataset's own model would wreck a model of another kind.
-    is_another_kind = model != own.get("model") and (model in registry.models or own.get("model") in registry.models)
+    is_another_kind = usual not in (None, model) and (model in registry.models or usual in registry.models)
+    if model in registry.models:
+        declared = getattr(registry.models.load(model), "defaults", None)
+        # A user's model that declares nothing starts from scratch, unless the dataset is made for fine-tuning.
+        if declared is None and (usual is None or usual in registry.models):
+            like = str(usual) if registry.models.is_ours(usual) else "mlp"
+            declared, is_another_kind = getattr(registry.models.load(like), "defaults", None), False
+        recipe = {**recipe, "max_grad_norm": 0.0, **(declared or {})}
     layers = [preset, recipe, own] if is_another_kind else [preset, own, recipe]
     if given.get("freeze_featurizer"):
         layers.insert(0, _FROZEN_RECIPE)

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -156,6 +157,9 @@ def build_algorithm(train: TrainingSummary, config: RunConfig) -> Algorithm:
     has_hooks = any(getattr(algorithm_class, hook) is not getattr(Algorithm, hook) for hook in HOOKS)
     if algorithm_class is not Algorithm and not has_hooks and not algorithm.defaults:
         log.warning("%s overrides none of the hooks (%s), so it trains as ERM.", name, ", ".join(HOOKS))
+    for member in vars(algorithm_class).keys() - vars(Algorithm).keys():
+        if not member.startswith("_") and (meant := get_close_matches(member, HOOKS, 1, 0.9)):
+            log.warning("%s of %s is no hook, so no host calls it. Did you mean %s?", member, name, meant[0])
     if config.freeze_featurizer and "features" in algorithm.requires and own_hook(algorithm, "objective"):
         log.warning("--freeze_featurizer fixes the features, so a penalty of %s on them alone changes nothing.", name)
     return algorithm

@@ -212,6 +212,13 @@ def test_batches_that_run_out_are_asked_for_again():
     assert by_class == [[n := sum(np.resize([3, 1], n_steps)), 0], [0, n]]
 
 
+def test_a_literal_may_be_part_of_test_logits_and_a_misspelt_hook_is_named():
+    body = "def test_logits(self, out): return out.logits + torch.tensor([99.0, 0])\n    def mix_bach(self): pass"
+    found = train(own_method("literal", body))
+    assert set(load_run("logs").predict(["great", "awful"])) == {"bad"} and found["has_test_logits"]
+    assert any("Did you mean mix_batch?" in warning for warning in found["warnings"])
+
+
 FAULTS = [
     ("def augment(self, example, rng): return example._replace(y=0.7)", "use the hook mix_batch"),
     ("def augment(self, example, rng): return example._replace(y=np.array([0.3, 0.7]))", "use the hook mix_batch"),

@@ -88,6 +88,18 @@ def test_code_that_a_run_did_not_keep_is_named(add_run, capsys):
     assert "The runs of Mine kept no copy of your code" in capsys.readouterr().out
 
 
+def test_the_code_of_a_method_that_failed_is_in_it_or_is_named(add_run, capsys):
+    add_run(), (add_run(seed=1) / "results.json").unlink()
+    start = json.loads(Path("runs/1/run.json").read_text())
+    Path("runs/1/run.json").write_text(json.dumps(start | {"sources": {"../lab/failed.py": "its text"}}))
+    runs = {"0": {}, "1": {"algorithm": "lab/failed.py:A"}, "2": {"algorithm": "never.py:B", "dataset": "d"}}
+    Path("runs/sweep.json").write_text(json.dumps({"format": 2, "title": "T", "runs": runs}))
+    report("--bundle paper.zip")
+    printed = capsys.readouterr().out
+    assert zipfile.ZipFile("paper.zip").read("code/lab/failed.py") == b"its text"
+    assert "a copy of never.py" in printed and "a copy of lab/failed.py" not in printed
+
+
 def test_what_is_no_bundle_is_refused_and_no_file_is_replaced(add_run, refused):
     add_run()
     Path("mine.zip").write_text("My own work")

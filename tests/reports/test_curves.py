@@ -1,5 +1,6 @@
 """Options that stay apart, --curve, the files of every figure, and the width of a board."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from cdplugin.pages.tables import Cell, ReportTable, Verdict, as_text
 from cdplugin.sweeps.plan import Plan
 from tests import support
-from tests.reports.boards import report
+from tests.reports.boards import markdown, report
 from tests.support import ROOT, shell
 
 SHAPES = f'name = "{ROOT}/examples/shapes.py:Shapes"\nmodel = "linear"'
@@ -50,11 +51,11 @@ def test_options_that_a_search_is_given_stay_apart_and_those_that_it_draws_do_no
     assert apart == [("LISA", ("algorithm_kwargs.alpha",))] * 4 + [("VSLoss", ())] * 2
 
 
-def test_a_curve_keeps_an_option_apart_that_would_be_tuned(add_run):
+def test_a_curve_shows_each_value_of_an_option_that_the_tables_tune(add_run):
     add_run("ERM", test=(0.3, 0.1))
     for tau, worst in ((10, 0.5), (2.0, 0.7), ("auto", 0.8)):
         add_tau(add_run, tau, worst)
-    assert len(report()) == 2 and len(report("--curve tau")) == 4
+    assert len(report()) == 2 and report().equals(report("--curve tau"))
     found = curve("tau").fillna("")
     assert found.iloc[:, [0, 1, 2, -1]].values.tolist() == [
         ["ERM", "", 0.3, "level"],
@@ -65,6 +66,18 @@ def test_a_curve_keeps_an_option_apart_that_would_be_tuned(add_run):
     assert "Test worst-group accuracy against tau" in Path("out/leaderboard.html").read_text()
     report("--curve tau --metric flip_rate")
     assert curve("tau_flip_rate").columns[2] == "test flip rate" and len(curve("tau")) == 4
+    report("--curve tau --metric ece")
+    assert curve("tau_ece").columns[2] == "test calibration error before scaling"
+
+
+def test_of_several_rows_of_erm_a_gain_is_over_the_one_that_validation_prefers(add_run):
+    for width, val, worst in ((1, 0.2, 0.9), (32, 0.6, 0.5), (64, 0.4, 0.1)):
+        add_run("ERM", val=(val, 0), test=(worst, 0.1), model_kwargs={"width": width})
+    add_run("Ours", val=(0.9, 0), test=(0.7, 0.1))
+    runs = {folder.name: {} for folder in Path("runs").iterdir()}
+    manifest = {"format": 2, "title": "T", "runs": runs, "apart": {name: ["model_kwargs.width"] for name in runs}}
+    Path("runs/sweep.json").write_text(json.dumps(manifest))
+    assert report().gain_over_erm[0] == pytest.approx(0.2) and "against ERM (width=32) it gains 20.0" in markdown()
 
 
 def test_an_option_of_the_data_names_its_boards_and_joins_them_in_a_curve(add_run):

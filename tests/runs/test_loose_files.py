@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from cdplugin.runs.settings import resolve
 from tests import support
 from tests.support import ROOT, any_host, run_in_subprocess
 
@@ -30,6 +31,19 @@ def succeeded(command, prepare=None):
 
 def test_the_example_takes_under_30_lines():
     assert len((ROOT / "examples/shapes.py").read_text().splitlines()) < 30
+
+
+def test_a_model_without_defaults_trains_from_scratch_with_the_datasets_flags():
+    output = succeeded("run_expt.py -d lab/shapes.py:Shapes --model lab/shapes.py:small --algorithm PriorCorrectedERM")
+    assert support.results()["splits"]["test"]["acc_avg"] > 0.8 and "at a rate of 0.001" in output
+    assert "cdplugin export" not in succeeded("cdplugin report logs")
+    for number, defaults in enumerate(('{"model": "mlp", "lr": 0.02}', '{"lr": 0.02}')):
+        Path(f"own{number}.py").write_text(Path("lab/shapes.py").read_text().replace('{"model": "mlp"}', defaults))
+        assert (
+            resolve({"algorithm": "ERM", "dataset": f"own{number}.py:Shapes", "model": f"own{number}.py:small"}).lr
+            == 0.02
+        )
+    assert resolve({"algorithm": "ERM", "dataset": "suffix_amazon", "model": "own0.py:small"}).lr == 1e-5
 
 
 @any_host

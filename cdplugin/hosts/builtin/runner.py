@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cdplugin.core import registry
 from cdplugin.core.devices import has_bf16
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused, seeded, settings_for_training
@@ -94,6 +95,10 @@ def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits, base: ScoreBa
     loop = Loop(Learner(run, splits))
     hardware = hardware_of(run.processes.device, run.processes.count)
     log.info("%s with %s on %s (%s).", config.method_name, config.model, hardware, run.precision)
+    if "lr" in config.defaulted and config.model in registry.models and not registry.models.is_ours(config.model):
+        log.info(
+            "It trains for %d epochs at a rate of %g. --lr and --n_epochs change that.", config.n_epochs, config.lr
+        )
     if base:
         loop.repair(base)
     elif config.eval_only:
