@@ -41,6 +41,7 @@ EQUAL = {
     "Equal worst groups, 40 against 1": Design([100] * 40, [0.8, [0.8] + [0.99] * 39], redrawn=0),
     "The same, seeds that differ, 40 against 1": Design([100] * 40, [0.8, [0.8] + [0.99] * 39], 5, redrawn=0.5),
     "A worst group that changes with the seed": Design([600] * 2, [0.72, 0.8], 10, swing=0.1),
+    "The same, 40 groups against 1": Design([100] * 40, [[0.776] + [0.99] * 39, 0.8], swing=0.03),
     "7 equal methods, seeds that agree": Design([200] * 4, [[0.7, 0.9, 0.9, 0.9]] * 7, redrawn=0, alike=0.8),
     "7 equal methods, lucky seeds": Design([2000], [0.8] * 7, luck=0.03),
     "The same, where the seeds are all that matters": Design([2000], [0.7] * 7, redrawn=0, alike=1, luck=0.08),
@@ -49,6 +50,7 @@ _GAIN = [[0.95, 0.9, 0.82, 0.95], [0.92, 0.92, 0.88, 0.92]]
 UNEQUAL = {
     "A gain of 0.06 at Waterbirds' sizes": Design(WATERBIRDS, _GAIN),
     "The same, errors that overlap": Design(WATERBIRDS, _GAIN, alike=0.8),
+    "A gain of 0.2 over a worst group that changes": Design([600] * 2, [0.92, 0.75], swing=0.04),
 }
 
 

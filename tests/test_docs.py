@@ -51,8 +51,6 @@ def reduced(command, tiny_bert, tiny_resnet=None):
         return f"{command} --model {tiny_bert}"
     if "waterbirds" in command:
         return f"{command} --model small_cnn"
-    if "examples/tau.toml" in command:
-        return f"{command} --frac 0.3"
     if re.search("review_tone|guess_vs|demo", command):
         return f"{command} --frac 0.05"
     return command

@@ -90,7 +90,8 @@ class Figure:
 
     def _draw(self, axes: Axes) -> dict[str, Any]:
         """Returns what stands for each method in a legend."""
-        by_method, handles = grouped(self.points, lambda point: point.method), {}
+        names, handles = dict.fromkeys(point.method for point in self.points), {}
+        by_method = {name: [point for point in self.points if point.method == name] for name in names}
         for (name, points), marker in reversed(list(zip(by_method.items(), cycle(_MARKERS)))):
             color, kinds = self.colors[name], grouped(points, lambda point: point.kind)
             for level in kinds.get("level", ()):

@@ -35,6 +35,14 @@ class Answers(NamedTuple):
         return self.groups.names == other.groups.names and all(np.array_equal(*pair) for pair in pairs)
 
 
+class _Rival(NamedTuple):
+    """A group that the other method must beat, with how far above its scores the truth may lie."""
+
+    group: int | None
+    by_seed: np.ndarray
+    margin: float
+
+
 @dataclass
 class _Side:
     """One method on the shared seeds. `shared` is the part of a group's variance over rows that its seeds repeat."""
@@ -52,6 +60,18 @@ class _Side:
         """How far below and above its measured accuracy each group's may lie."""
         low, high = wilson_bounds(self.mean, self.n, tail)
         return self.mean - low, high - self.mean
+
+    def rivals(self, tail: float) -> tuple[list[_Rival], float]:
+        """What may be its worst group, and the tail that is left for each."""
+        if len(set(self.by_seed.argmin(axis=1))) > 1:  # no one group would bound it closely, so each seed has its own
+            n_groups = len(self.n)
+            plain, joint = (wilson_bounds(self.by_seed, self.n, one)[1].min(axis=1) for one in (tail, tail / n_groups))
+            bias = (joint - plain).mean()  # the lowest of several scores runs low, and unlike noise that never cancels
+            return [_Rival(None, self.worst + bias, (plain - self.worst).mean())], tail
+        (below, above), lowest = self.margins(float(1 - ndtr(_SURELY_NOT_WORST))), self.mean.argmin()
+        groups = np.flatnonzero(self.mean - self.mean[lowest] <= np.hypot(below, above[lowest])).tolist()
+        above = self.margins(tail / len(groups))[1]
+        return [_Rival(group, self.by_seed[:, group], above[group]) for group in groups], tail / len(groups)
 
 
 class Gain:
@@ -114,19 +134,16 @@ class Gain:
         self._correlation = (covariance / np.sqrt(variances[0] * variances[1])).clip(-most, most)
 
     def _lower_bound(self, base: _Side, other: _Side, tail: float) -> float:
-        below, above = base.margins(float(1 - ndtr(_SURELY_NOT_WORST)))
-        lowest = base.mean.argmin()
-        may_be_worst = np.flatnonzero(base.mean - base.mean[lowest] <= np.hypot(below, above[lowest]))
-        tail, n_seeds = tail / len(may_be_worst), len(other.worst)
-        ours, theirs = other.margins(tail)[0], base.margins(tail)[1]
+        rivals, tail = base.rivals(tail)
+        ours, n_seeds, bounds = other.margins(tail)[0], len(other.worst), []
         # A method whose worst group changes with the seed does worse than the worst of its means.
         centres = other.mean - (other.mean.min() - other.worst.mean())
-        bounds = []
-        for h in may_be_worst:
-            variance = other.shared * ours**2 + base.shared[h] * theirs[h] ** 2
-            variance[h] -= 2 * self._correlation[h] * ours[h] * theirs[h]
-            variance += stdtrit(n_seeds - 1, tail) ** 2 * np.var(other.worst - base.by_seed[:, h], ddof=1) / n_seeds
-            bounds.append((centres - base.mean[h] - np.sqrt(variance.clip(0))).min())
+        for group, by_seed, theirs in rivals:
+            variance = other.shared * ours**2 + (1 if group is None else base.shared[group]) * theirs**2
+            if group is not None:
+                variance[group] -= 2 * self._correlation[group] * ours[group] * theirs
+            variance += stdtrit(n_seeds - 1, tail) ** 2 * np.var(other.worst - by_seed, ddof=1) / n_seeds
+            bounds.append((centres - by_seed.mean() - np.sqrt(variance.clip(0))).min())
         return float(max(bounds))
 
 

@@ -5,7 +5,6 @@ from itertools import product
 from pathlib import Path
 
 from cdplugin.core.errors import UserError, listing
-from cdplugin.core.grouping import grouped
 from cdplugin.data.text_files import TextFile
 from cdplugin.runs.flags import SGD_FLAGS, arguments_of
 from cdplugin.sweeps import search
@@ -49,8 +48,8 @@ class Plan:
                 raise UserError("No algorithm applies to any dataset, so there is nothing to run.")
         except UserError as error:
             raise UserError(f"In the sweep {source}: {error}") from None
-        twins = grouped(jobs, lambda job: job.name).values()
-        self.jobs = [max(alike, key=lambda job: len(job.apart)) for alike in twins]  # those that are sure to run
+        most_apart = {job.name: job for job in sorted(jobs, key=lambda job: len(job.apart))}
+        self.jobs = list({job.name: most_apart[job.name] for job in jobs}.values())  # those that are sure to run
         typed = {"seeds": seeds, "algorithms": algorithms, "search": n_draws if n_draws != self.file.search else None}
         arguments = arguments_of({**overrides, **{name: value for name, value in typed.items() if value}})
         self.source = {"file": path.name, "text": "".join(TextFile(path).lines()), "arguments": arguments}

@@ -56,8 +56,8 @@ class Subsample:
 
     def __init__(self, algorithm: Algorithm, train: TrainingSummary, config: RunConfig) -> None:
         self._n_rows, self.kept = len(train.id), np.arange(len(train.id))
-        self._ids, self._config, self.choose_batches = train.id, config, own_hook(algorithm, "choose_batches")
-        choose = own_hook(algorithm, "rows_to_train_on")
+        self._ids, self._seed, self._size = train.id, config.seed, config.batch_size
+        choose, self.choose_batches = own_hook(algorithm, "rows_to_train_on"), own_hook(algorithm, "choose_batches")
         if (choose or self.choose_batches) and (config.uniform_over_groups or config.train_loader == "group"):
             raise UserError(
                 f"{config.algorithm} chooses its own training rows, so they cannot also be drawn by group. "
@@ -79,11 +79,11 @@ class Subsample:
     def chosen_batches(self, epoch: int, n_batches: int) -> list[np.ndarray]:
         """Positions in the training split, for an algorithm that has `choose_batches`."""
         assert self.choose_batches is not None
-        rng, batches = np.random.default_rng([self._config.seed, epoch, 2**32]), list[np.ndarray]()
+        rng, batches = np.random.default_rng([self._seed, epoch, 2**32]), list[np.ndarray]()
         position = np.full(self._ids.max() + 2, -1)  # the last entry is for every id out of range
         position[self._ids[self.kept]] = self.kept
         while n_lacking := n_batches - len(batches):
-            drawn = self.choose_batches(epoch, self._config.batch_size, rng)
+            drawn = self.choose_batches(epoch, self._size, rng)
             more = [np.array(ids) for ids in islice(drawn, n_lacking)] if isinstance(drawn, Iterable) else []
             are_ids = more and all(ids.dtype.kind in "iu" and ids.ndim == 1 and ids.size for ids in more)
             more = [position[ids.astype(int).clip(-1, len(position) - 1)] for ids in more] if are_ids else []

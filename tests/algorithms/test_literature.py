@@ -195,7 +195,7 @@ def test_each_resumes_exactly(algorithm, monkeypatch):
 @any_host
 def test_a_stage_gives_the_features_behind_its_logits(host):
     body = "def prepare(self, run_stage):\n        first = run_stage(n_epochs=1, with_features=True)\n        np.savez('stage', first.features, first.logits)"
-    train_in(host, own_method("staged", body))
+    train_in(host, own_method("with_features", body))
     (features, logits), head = np.load("stage.npz").values(), list(support.weights("logs/stages/0").values())[-2:]
     assert features @ head[0].numpy().T + head[1].numpy() == pytest.approx(logits, abs=1e-5)
 

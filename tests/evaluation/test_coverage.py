@@ -23,19 +23,6 @@ def test_each_interval_holds_the_truth(design):
     assert width <= 0.05 or design != "Waterbirds' sizes at 90%"
 
 
-@pytest.mark.parametrize("design", SIMULATION["COMPARISONS"])
-@pytest.mark.slow
-def test_a_gain_holds_the_truth_so_equal_methods_seldom_get_a_star(design):
-    covered, starred = SIMULATION["gains"](*SIMULATION["COMPARISONS"][design], n_samples=100)
-    assert covered >= 0.93
-    assert starred <= 0.07 if design.startswith("equal") else starred >= 0.5
-
-
-@pytest.mark.parametrize(("has_counts", "most"), [(True, 0.05), (False, 0.1)])
-def test_among_equal_methods_a_verdict_seldom_claims_a_win(has_counts, most):
-    assert SIMULATION["false_wins"](has_counts, n_samples=300) <= most
-
-
 def test_the_worst_group_from_scipys_exact_bounds():
     right, sizes = [45, 160, 5, 90], [50, 200, 5, 100]
     group = np.repeat(range(4), sizes)

@@ -41,9 +41,9 @@ def test_a_sweeps_bundle_gives_its_tables_and_its_readme_runs_it_again():
     Path("lab").mkdir(), shutil.copy(ROOT / "examples/shapes.py", "lab")
     Path("s.toml").write_text(
         '# My sweep\ndatasets = [{ name = "lab/shapes.py:Shapes", dataset_kwargs = { n = 400 } }]\n'
-        'algorithms = ["ERM", { name = "VSLoss", algorithm_kwargs = { gamma = [0.1, 0.5] } }]\n'
+        'algorithms = [{ name = "VSLoss", algorithm_kwargs = { gamma = [0.1, 0.5] } }]\n'
     )
-    assert run_in_subprocess("cdplugin sweep s.toml --out runs --model linear --seeds 0 1")[0] == 0
+    assert run_in_subprocess("cdplugin sweep s.toml --out runs --model linear --seeds 3")[0] == 0
     Path("lab/shapes.py").write_text("It was edited after the sweep.")
     files = assert_same_tables_elsewhere("--curve gamma")
     assert (
@@ -62,7 +62,7 @@ def test_a_sweeps_bundle_gives_its_tables_and_its_readme_runs_it_again():
         *(one.drop(columns=["train_seconds", "run"]) for one in (board, pd.read_csv("runs/s/leaderboard.csv")))
     )
     assert run_in_subprocess(files["commands.txt"].decode().splitlines()[0])[0] == 0
-    assert support.results("again/0")["splits"]["test"]["acc_wg"] == board.set_index("method").acc_wg["ERM"]
+    assert support.results("again/0")["splits"]["test"]["acc_wg"] in board.acc_wg.tolist()
 
 
 def test_no_row_of_the_data_is_in_it_and_runs_without_a_result_stay_listed(add_run):

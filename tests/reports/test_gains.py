@@ -76,8 +76,19 @@ def test_equal_methods_seldom_have_a_winner(design, host):
     assert WINS["share_with_a_winner"](WINS["EQUAL"][design], host, 200) <= 0.05
 
 
-def test_a_true_gain_of_six_points_is_mostly_found():
-    assert WINS["share_with_a_winner"](WINS["UNEQUAL"]["A gain of 0.06 at Waterbirds' sizes"], "rows", 300) > 0.75
+def test_a_true_gain_of_six_points_lies_in_its_interval_and_is_mostly_found():
+    rng, design = np.random.default_rng(0), WINS["UNEQUAL"]["A gain of 0.06 at Waterbirds' sizes"]
+    _, _, low, high = np.transpose([gain(*WINS["sample"](design, rng)).estimate() for _ in range(300)])
+    assert np.mean((low <= 0.06) & (high >= 0.06)) >= 0.95 and np.mean(low > 0) > 0.75
+
+
+def test_a_large_gain_is_clear_over_a_method_whose_worst_group_changes_with_the_seed():
+    def seeds(*scores):
+        counts = {"count_by_group": {"a": 600, "b": 600}}
+        return {i: {"acc_wg": min(a, b), "acc_by_group": {"a": a, "b": b}, **counts} for i, (a, b) in enumerate(scores)}
+
+    found = Gain(seeds((0.68, 0.9), (0.9, 0.69), (0.67, 0.8)), seeds(*[(0.92, 0.94)] * 3)).estimate()
+    assert 0.17 < found.low < found.mean == pytest.approx(0.24)
 
 
 def test_every_two_methods_are_compared_in_a_file(add_run):

@@ -95,10 +95,10 @@ def test_a_kill_between_the_checkpoint_and_its_files(monkeypatch, shared_run):
     shared_run(QUICK, "unbroken")
     write_epoch = loop.write_epoch
 
-    def die_in_the_last_epoch(folder, history, weights):
+    def die_in_the_last_epoch(folder, history, *content):
         if len(history.epochs) == 2:
             raise KeyboardInterrupt
-        write_epoch(folder, history, weights)
+        write_epoch(folder, history, *content)
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "write_epoch", die_in_the_last_epoch)

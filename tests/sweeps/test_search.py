@@ -201,7 +201,7 @@ def test_one_seeds_few_labels_do_not_choose_another_seeds_strength():
 
 @pytest.mark.slow
 def test_the_installed_waterbirds_sweep(tiny_resnet, capsys):
-    assert shell("cdplugin sweep waterbirds --dry_run") == 0 and "231 runs" in capsys.readouterr().out  # 14 × 16 + 7
+    assert shell("cdplugin sweep waterbirds --dry_run") == 0 and "263 runs" in capsys.readouterr().out  # 16 × 16 + 7
     support.write_distinct_waterbirds()
     smaller = (
         f"--model {tiny_resnet} --target_resolution 32 32 --search 2 --seeds 0 --algorithms ERM groupDRO DFR Reweighted"
