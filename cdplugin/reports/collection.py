@@ -175,6 +175,8 @@ def _record(folder: Path, sweep: Mapping[str, Any]) -> RunRecord:
     if not (folder / RESULTS).exists():
         if (folder / FAILURE).exists():
             raise UserError((folder / FAILURE).read_text(errors="replace").strip())
+        if is_our_json(folder / SETTINGS) and not RunStart.read(folder).fingerprint:
+            raise UserError("Our metrics do not fit its dataset. WILDS's own scores are in its eval CSVs.")
         raise UserError(NOT_FINISHED if (folder / SETTINGS).exists() else "Not started.")
     record = RunRecord.read(folder)
     if "test" not in record.splits:

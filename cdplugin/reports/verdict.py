@@ -31,6 +31,10 @@ def verdict_on(board: Board) -> Verdict:
     sentences = [_choice(board, others)]
     if board.has_unchecked_groups:
         sentences.append("The test groups are inferred without a label, so they cannot show what a method gains.")
+    elif np.isnan(board.picked.metrics["acc_wg"].mean):
+        sentences.append(
+            f"No test group is large enough to score. On average it scores {board.picked.average.mean:.3f}."
+        )
     else:
         sentences.append(_against_erm(board, where))
         if others:

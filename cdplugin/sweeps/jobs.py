@@ -21,6 +21,7 @@ from cdplugin.data.layouts import is_several_files, parts_of
 from cdplugin.data.stored import CHECKPOINT, FAILURE, GROUPS, OUTPUT, RESULTS, SET_ASIDE, epoch_files, is_damaged_json
 from cdplugin.data.text_files import existing_file, file_digest
 from cdplugin.data.writing import write_text
+from cdplugin.datasets.benchmarks import NOT_CLASSES
 from cdplugin.datasets.loading import checked_dataset_options
 from cdplugin.editors.names import editor_file
 from cdplugin.models.building import encoder_identity
@@ -33,6 +34,7 @@ from cdplugin.runs.upgrade.sweeps import Content
 
 Flags = Mapping[str, Any]  # Python's values, by the names of run_expt.py's flags
 _WIDER_IN_A_CHECKOUT = ("scheduler", "transform", "additional_train_transform", "loss_function")
+_WITHOUT_OUR_RESULTS = ("poverty", "py150", "globalwheat", "ogb-molpcba")
 log = logging.getLogger(__name__)
 
 
@@ -147,6 +149,8 @@ def config_of(flags: Flags) -> RunConfig:
         typed["algorithm_kwargs"] = checked_options(registry.algorithms.load(name), options, name)
     if dataset in registry.datasets:
         typed["dataset_kwargs"] = checked_dataset_options(dataset, typed.get("dataset_kwargs", {}))
+    elif dataset in _WITHOUT_OUR_RESULTS:
+        raise UserError(f"{NOT_CLASSES.format(dataset)} A sweep needs ours, so start its runs with run_expt.py.")
     else:
         import wilds
 

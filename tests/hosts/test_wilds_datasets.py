@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.hosts import wilds_layouts
-from tests.support import REAL, run_in_subprocess, train_in
+from tests.support import REAL, run_in_subprocess, shell, train_in
 
 pytestmark = pytest.mark.checkout
 RANDOM = "--model_kwargs pretrained=False --target_resolution 32 32"
@@ -64,5 +64,17 @@ def test_any_other_benchmark_runs_with_their_algorithms_and_refuses_ours(name):
         status, output = run_in_subprocess(f"{command} --algorithm {algorithm} --log_dir {algorithm}")
         assert status == 0 and "WILDS's metrics only" in output, output
         assert_it_took_steps(algorithm)
+    assert (
+        shell("cdplugin report ERM --out out") == 0 and "WILDS's own scores" in Path("out/leaderboard.csv").read_text()
+    )
+    Path("s.toml").write_text(f'datasets = ["{name}"]\nalgorithms = ["ERM"]')
+    assert shell(f"cdplugin sweep s.toml --wilds_dir {REAL}") == 2 and not Path("runs").exists()
     status, output = run_in_subprocess(f"{command} --algorithm PriorCorrectedERM")
     assert status == 2 and f"{name} is not single-label classification" in output and "Traceback" not in output, output
+
+
+def test_molecules_that_are_absent_are_not_fetched_unasked():
+    pytest.importorskip("torch_geometric")
+    offline = "import socket; socket.socket.connect = None"
+    status, output = run_in_subprocess(f"run_expt.py --wilds_dir {REAL} -d ogb-molpcba --algorithm ERM", offline)
+    assert status == 2 and "Add --download" in output, output

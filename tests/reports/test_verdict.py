@@ -115,6 +115,13 @@ def test_scores_on_inferred_groups_or_on_fitted_rows_never_win_and_budgets_stay_
     assert "Worst group against attribute labels" in Path("out/leaderboard.html").read_text()
 
 
+def test_with_no_group_large_enough_it_gives_the_average(add_method):
+    for folder in (*add_method("ERM", 0.5, 0.4), *add_method("Other", 0.4, 0.4)):
+        with edited(folder) as results:
+            results["splits"]["test"] |= {"acc_wg": None, "acc_by_group": {}, "count_by_group": {}}
+    assert verdict().endswith("No test group is large enough to score. On average it scores 0.900.")
+
+
 def test_a_tie_goes_to_the_method_with_fewer_labels(add_method):
     add_method("Costly", 0.8, 0.9, requires=TRAINS), add_method("Frugal", 0.8, 0.5)
     assert verdict().startswith("Validation picks Frugal:")
