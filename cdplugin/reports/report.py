@@ -65,8 +65,8 @@ def report(
         found.finished = [replace(run, is_bundled=came_with is not None) for run in found.finished]
         claim_report(out, [*found.sweeps, *(run.folder for run in found.finished)])
         made = _Report(request, found)
-        claim_outputs(out / name for name in made.files)
         claim_outputs([bundle], flag="--bundle")
+        claim_outputs([*(out / name for name in made.files), bundle])
         closing = export_for_wilds(made.current, out / "wilds") if export_wilds else []
         for name, content in made.files.items():
             write_output(out / name, content)

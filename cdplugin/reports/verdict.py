@@ -93,8 +93,13 @@ def _against_the_others(board: Board, others: list[Method], where: str) -> str:
     if len(unjudged) == len(leads):
         return "No other method can be told from it without more seeds."
     parts = []
-    if level := [name for name in leads if name not in (*clear, *unjudged)]:
+    doubtful = [name for name, lead in leads.items() if lead.excludes_zero and name not in clear]
+    if level := [name for name in leads if name not in (*clear, *doubtful, *unjudged)]:
         parts.append(f"{_listed(level)} cannot be told from it {where}")
+    for side, sign in (("behind", 1), ("ahead of", -1)):
+        if names := [name for name in doubtful if sign * leads[name].mean > 0]:
+            verb = "seems" if len(names) == 1 else "seem"
+            parts.append(f"{_listed(names)} {verb} {side} it, but among so many comparisons that may be luck")
     if ahead := [name for name in clear if leads[name].mean < 0]:
         verb = "is" if len(ahead) == 1 else "are"
         parts.append(f"{_listed(ahead)} {verb} clearly ahead of it, but to switch for that would select on test")

@@ -79,3 +79,17 @@ def test_every_hook_under_accelerate_launch_gives_the_result_of_one_process(port
         f"{METHODS}:Everything",
         documented("accelerate").replace(" 4 ", f" 2 --main_process_ip 127.0.0.1 --main_process_port {port} "),
     )
+
+
+@pytest.mark.long
+def test_two_processes_serve_test_logits_and_refuse_hooks_that_need_the_whole_batch(port):
+    launcher = (
+        f"{Path(sys.executable).with_name('torchrun')} --nproc_per_node 2 --master_port {port} --no-python run_expt.py"
+    )
+    launch(f"{ROOT}/examples/heads.py:Heads", launcher)
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for algorithm, hook in (("LISA", "mix_batch"), (f"{ROOT}/examples/sam.py:SAM", "around_step")):
+        ended = subprocess.run(
+            f"{launcher} {FLAGS} --algorithm {algorithm}".split(), env=environment, capture_output=True, text=True
+        )
+        assert ended.returncode and f"has the hook {hook}" in ended.stderr

@@ -6,8 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cdplugin.reports.figures import Figure
 from tests.reports.boards import HOSTILE
 from tests.support import TABLE, review_rows, train, write_csv
+
+
+@pytest.fixture(autouse=True)
+def without_drawing_unless_it_is_about_figures(request, monkeypatch):
+    """Drawing takes most of a small report's time."""
+    if request.path.name not in ("test_curves.py", "test_pages.py", "test_report.py"):
+        monkeypatch.setattr(Figure, "drawn", lambda figure, _: ("", repr(figure.points).encode()))
 
 
 @pytest.fixture(scope="module")

@@ -104,6 +104,7 @@ def test_what_is_no_bundle_is_refused_and_no_file_is_replaced(add_run, refused):
     add_run()
     Path("mine.zip").write_text("My own work")
     refused("cdplugin report runs --bundle mine.zip", "may hold your work", "--bundle")
+    refused("cdplugin report runs --bundle runs/leaderboard.csv", "named for two outputs")
     refused("cdplugin report mine.zip", "nor a whole bundle")
     report("--bundle paper.zip"), report("--bundle paper.zip")
     refused("cdplugin report paper.zip runs", "by itself")

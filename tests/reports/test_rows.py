@@ -59,4 +59,5 @@ def test_a_narrow_win_of_the_best_of_several_is_not_claimed(add_run):
     for name in "ABC":
         add(name, 0.1, [0.5] * 3)
     report()
-    assert "among 5 methods that may be luck" in markdown()
+    assert "among 5 methods that may be luck" in markdown() and "cannot be told" not in markdown()
+    assert "and C seem behind it, but among so many comparisons that may be luck" in markdown()
