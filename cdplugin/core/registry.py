@@ -6,11 +6,12 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import entry_points
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from cdplugin.core.errors import UserError, unknown
-from cdplugin.core.user_code import import_from_file_or_module
+from cdplugin.core.user_code import import_from_file_or_module, loose_file, own_files
 
 OWN_CODE_HINT = {
     "algorithm": "A class of your own is given as module:Class or file.py:Class.",
@@ -69,6 +70,12 @@ class Registry:
         except (ImportError, AttributeError, ValueError) as error:
             raise UserError(f"The {self.kind} {name!r} ({self.targets[name]}) cannot load: {error}.") from None
         return target if name in self.own else self._checked(target, f"{name!r} ({self.targets[name]})")
+
+    def files_of(self, name: str) -> list[Path]:
+        """Those of a user's part, which has been loaded."""
+        if name in self.targets:
+            return own_files(self.targets[name].partition(":")[0])
+        return own_files(name.rpartition(":")[0], loose_file(name))
 
     def _checked(self, target: Any, described: str) -> Any:
         if not _fits(self.kind, target):

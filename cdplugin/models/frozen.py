@@ -1,5 +1,6 @@
 """A linear head on features that are computed once and kept on disk."""
 
+import hashlib
 import os
 import warnings
 from collections import OrderedDict
@@ -20,6 +21,7 @@ from tqdm import tqdm
 from cdplugin.core import registry
 from cdplugin.core.errors import UserError
 from cdplugin.core.global_state import reused
+from cdplugin.core.user_code import bare_name, code_digest
 from cdplugin.data.images import DeferredImage, StoredImages
 from cdplugin.data.kinds import IMAGE, KINDS, InputKind
 from cdplugin.data.stored import FLIPPED_PAIRS, MISTAKES, PREDICTIONS, RESULTS, read_versioned_json
@@ -54,7 +56,8 @@ class FrozenFeatures(Preprocess):
         self._kind = KINDS[spec.modality]
         self._cache = FeatureCache(None)
         if cache is not None:
-            folder = cache / cache_name(spec, options, precision)
+            known_as = replace(spec, name=self._content()) if spec.name in registry.models else spec
+            folder = cache / cache_name(known_as, options, precision)
             self._cache = reused("features", folder, lambda: FeatureCache(folder))
             self._cache.read_new_shards()
         self._unlisted: dict[bytes, Tensor] = {}
@@ -89,6 +92,15 @@ class FrozenFeatures(Preprocess):
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.pretrained, self._kind, self._device, self._precision)
+
+    def _content(self) -> str:
+        """A user's encoder keeps its name when its code or weights change. Its head is unused, and may be random."""
+        head = f"{self.pretrained.find_head()}."
+        weights = {name: one for name, one in self.pretrained.state_dict().items() if not name.startswith(head)}
+        digest = hashlib.sha256(str(code_digest(registry.models.files_of(self._spec.name))).encode())
+        for tensor in weights.values():
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+        return f"{bare_name(self._spec.name)}-{digest.hexdigest()[:16]}"
 
     def _keys_of_inputs(self, inputs: Iterable[Any]) -> list[bytes]:
         @contextmanager

@@ -80,9 +80,7 @@ def _files(name: str, known: registry.Registry | None) -> list[Path]:
         (own_editor if known is None else known.load)(name)  # it may add to the import path
     except UserError:  # whoever needs it says why it cannot be had
         return []
-    if known is not None and name in known.targets:
-        return own_files(known.targets[name].partition(":")[0])
-    return own_files(name.rpartition(":")[0], loose_file(name))
+    return known.files_of(name) if known else own_files(name.rpartition(":")[0], loose_file(name))
 
 
 def result_settings(flags: Mapping[str, object]) -> dict[str, object]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -87,8 +87,7 @@ class Step:
 
     def for_model_file(self) -> dict[str, Tensor]:
         """What a model's file needs beside its weights."""
-        with _evaluating(self._algorithm):  # the exporter would leave all its modules in one mode
-            return {TEST_LOGITS: traced(self._final, self._model.last_layer())} if self._final else {}
+        return {TEST_LOGITS: traced(self._final, self._model.last_layer())} if self._final else {}
 
     def outputs(self, forward: Callable[[], Tensor], n_views: int, gather: Gather = lambda share: share) -> Outputs:
         if self.has_features:
@@ -180,21 +179,20 @@ class _TestLogits(nn.Module):
         super().__init__()
         self.algorithm, self._hook = algorithm, hook
 
+    def train(self, mode: bool = True) -> Self:
+        """The exporter calls this. An algorithm's modules keep their modes, and its `train` may well be its data."""
+        return self
+
     def forward(self, logits: Tensor, features: Tensor) -> Tensor:
-        with _evaluating(self.algorithm):
-            final = self._hook(Outputs(logits, features))
+        in_training = [module for module in self.algorithm.modules() if module.training]
+        for module in in_training:
+            module.training = False
+        final = self._hook(Outputs(logits, features))
+        for module in in_training:
+            module.training = True
         if not torch.jit.is_tracing() and not (isinstance(final, Tensor) and final.shape == logits.shape):
             raise UserError("test_logits must return a tensor of rows × classes, as out.logits is.")
         return final
-
-
-@contextmanager
-def _evaluating(algorithm: Algorithm) -> Iterator[None]:
-    modes = {module: module.training for module in algorithm.modules()}
-    algorithm.eval()
-    yield
-    for module, was_training in modes.items():
-        module.training = was_training
 
 
 def _are_labels(y: Tensor, x: Tensor) -> bool:

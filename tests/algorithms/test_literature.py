@@ -219,6 +219,22 @@ def test_a_literal_may_be_part_of_test_logits_and_a_misspelt_hook_is_named():
     assert any("Did you mean mix_batch?" in warning for warning in found["warnings"])
 
 
+@pytest.mark.parametrize("hook", ["test_logits", "helper"])
+def test_a_method_may_keep_its_data_as_train_and_its_dropout_is_off_in_test_logits(hook):
+    body = f"""def __init__(self, train):
+        super().__init__(train)
+        self.train, self.noise = train, torch.nn.Dropout()
+    def loss(self, logits, batch):
+        assert self.noise.training
+        return super().loss(logits, batch)
+    def {hook}(self, out):
+        return self.noise(out.logits)"""
+    assert train(own_method(f"keeps_{hook}", body))["splits"].keys() == {"val", "test"}
+    ids, saved = support.saved_probabilities("logs")
+    texts = [support.review_rows()[i]["body"] for i in ids]
+    assert np.asarray(load_run("logs").predict_proba(texts)) == pytest.approx(saved, abs=1e-5)
+
+
 FAULTS = [
     ("def augment(self, example, rng): return example._replace(y=0.7)", "use the hook mix_batch"),
     ("def augment(self, example, rng): return example._replace(y=np.array([0.3, 0.7]))", "use the hook mix_batch"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from cdplugin.runs.settings import resolve
 from tests import support
@@ -84,6 +85,27 @@ def test_a_run_imports_its_model_only_unchanged_and_for_a_user_who_works_beside_
     )
     Path("shapes.py").unlink()
     assert "Put it back from the sources" in run_in_subprocess("cdplugin export ../logs --to onnx --out model")[1]
+
+
+def test_cached_features_follow_a_loose_encoders_code_and_weights():
+    Path("lab/shapes.py").write_text(
+        Path("lab/shapes.py").read_text()
+        + "def saved(spec):\n    model = small(spec)\n    model.network[0].load_state_dict(torch.load('w.pt'))\n    return model\n"
+    )
+
+    def accuracy(signal, seed=0):
+        torch.save({"weight": torch.tensor([[signal, 1.0 - signal]] * 8), "bias": torch.zeros(8)}, "w.pt")
+        succeeded(
+            f"run_expt.py -d lab/shapes.py:Shapes --model lab/shapes.py:saved --freeze_featurizer --algorithm ERM --overwrite --seed {seed}"
+        )
+        return support.results()["splits"]["test"]["acc_avg"]
+
+    assert accuracy(0.0) < 0.6 and accuracy(1.0) == accuracy(1.0, seed=1) > 0.8
+    assert len(list(Path("data/feature_cache").glob("saved-*"))) == 2
+    Path("lab/shapes.py").write_text(
+        Path("lab/shapes.py").read_text().replace("numbers, dtype", "numbers[::-1].copy(), dtype")
+    )
+    assert accuracy(1.0) < 0.6
 
 
 def test_a_sweep_of_loose_files_keeps_its_runs_until_the_file_is_edited():
