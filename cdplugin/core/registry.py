@@ -62,6 +62,10 @@ class Registry:
     def is_ours(self, name: object) -> bool:
         return name in self and name in self.own
 
+    def is_users(self, name: object) -> bool:
+        """Whether a user's package or loose file provides it."""
+        return name in self and name not in self.own
+
     def load(self, name: str, hint: str = "") -> Any:
         if name not in self:
             raise unknown(self.kind, name, self.targets, hint)

@@ -58,7 +58,7 @@ def _card(record: RunRecord, spec: ModelSpec, run_folder: Path, usage: str, to: 
     """It names no file or folder of the user's, since a card is often published."""
     config = record.config
     is_from_hub = spec.revision and not spec.folder  # a local LoRA folder has its base's revision
-    model = config.model if is_from_hub else Path(config.model_name.removeprefix("frozen ")).name
+    model = config.model if is_from_hub else Path(config.bare_model).name
     algorithm = Path(config.algorithm).name
     if options := ", ".join(f"{name}={value}" for name, value in config.algorithm_kwargs.items()):
         algorithm += f" ({options})"

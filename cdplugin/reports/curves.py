@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -77,13 +77,13 @@ def curves_of(runs: Sequence[Run], option: str, metric: str) -> Iterator[Curve]:
         raise UserError(f"No runs that differ in {option} alone have the test metric {metric}, so there is no curve.")
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _point(method: Method, setting: str, metric: str) -> Point:
     x, y = method.first.settings.get(setting), method.metrics[metric].with_interval
-    if isinstance(x, int | float) and _is_number(x):
+    if _is_number(x):
         return Point(method.name_without(setting), x, *y)
     return Point(method.name, np.nan, *y, kind="level")
 

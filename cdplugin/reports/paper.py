@@ -218,7 +218,7 @@ def _beside_others(boards: list[Board], published: Manifest) -> tuple[list[str],
         rows.append([Cell(other["method"]), estimate_cell(Estimate(other["acc_wg"])), *how])
     for method in (method for board in boards for method in board.methods):
         record, config = method.first.record, method.first.config
-        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.model_name.removeprefix('frozen ')}"
+        model = f"{'frozen' if config.freeze_featurizer else 'fine-tuned'} {config.bare_model}"
         validation = "half fits the head" if record.fits_on_validation else "selects"
         how = [Cell(model), Cell(validation if record.is_validation_held_out else "fits the head"), Cell("this sweep")]
         rows.append([Cell(method.name), estimate_cell(method.metrics["acc_wg"]), *how])

@@ -133,9 +133,7 @@ def _next_steps(run: Run) -> tuple[str, list[str]]:
         return f"Its model was not kept. {remedy} To audit it:", [audit]
     if run.record.model is None:
         return "Only WILDS can load its model. To audit it:", [audit]
-    if run.record.has_test_logits or (
-        run.config.model in registry.models and not registry.models.is_ours(run.config.model)
-    ):
+    if run.record.has_test_logits or registry.models.is_users(run.config.model):
         return "It predicts through code of your own, which an export cannot hold. To audit its best seed:", [audit]
     return "To export and audit its best seed:", [export, audit]
 

@@ -74,7 +74,7 @@ def _files_of(config: RunConfig) -> dict[str, list[Path]]:
 
 
 def _files(name: str, known: registry.Registry | None) -> list[Path]:
-    if known is not None and (name not in known or known.is_ours(name)):
+    if known is not None and not known.is_users(name):
         return []
     try:
         (own_editor if known is None else known.load)(name)  # it may add to the import path

@@ -208,10 +208,14 @@ class RunConfig:
         return f"{self.algorithm_name} (prior={prior})" if prior else self.algorithm_name
 
     @property
+    def bare_model(self) -> str:
+        """Of a user's function its name, however its file was spelt."""
+        return bare_name(self.model) if registry.models.is_loose(self.model or "") else self.model
+
+    @property
     def model_name(self) -> str:
         """What a reader calls the model."""
-        name = bare_name(self.model) if registry.models.is_loose(self.model or "") else self.model
-        return f"frozen {name}" if self.freeze_featurizer else name
+        return f"frozen {self.bare_model}" if self.freeze_featurizer else self.bare_model
 
     def is_typed(self, flag: str, option: str) -> bool:
         return option in options_in(self.typed, flag)

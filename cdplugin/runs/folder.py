@@ -52,6 +52,10 @@ class RunFolder:
     def model_file(self, epoch: int | str) -> Path:
         return self.file_named(f"{self.config.dataset_name}_seed:{self.config.seed}_epoch:{epoch}_model.pth")
 
+    def model_to_evaluate(self) -> Path:
+        """The file that --eval_only reads."""
+        return self.model_file("best" if self.config.eval_epoch is None else self.config.eval_epoch)
+
     def pred_file(self, split: str, epoch: int | str) -> Path:
         return self.file_named(
             f"{self.config.dataset_name}_split:{split}_seed:{self.config.seed}_epoch:{epoch}_pred.csv"

@@ -63,7 +63,7 @@ class Loop:
 
     def evaluate_saved_model(self) -> None:
         run, asked = self.run, self.config.eval_epoch
-        saved = load_tensors(run.folder.model_file("best" if asked is None else asked))
+        saved = load_tensors(run.folder.model_to_evaluate())
         restore_saved(self.learner.model, saved)
         run.begin()
         logits = self._evaluate()

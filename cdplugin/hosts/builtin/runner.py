@@ -95,7 +95,7 @@ def _carry_out(run: TrainingRun, dataset: Dataset, splits: Splits, base: ScoreBa
     loop = Loop(Learner(run, splits))
     hardware = hardware_of(run.processes.device, run.processes.count)
     log.info("%s with %s on %s (%s).", config.method_name, config.model, hardware, run.precision)
-    if "lr" in config.defaulted and config.model in registry.models and not registry.models.is_ours(config.model):
+    if "lr" in config.defaulted and registry.models.is_users(config.model):
         log.info(
             "It trains for %d epochs at a rate of %g. --lr and --n_epochs change that.", config.n_epochs, config.lr
         )

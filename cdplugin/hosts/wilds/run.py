@@ -179,10 +179,7 @@ class CheckoutRun:
     def evaluate(self, original: Original, **arguments: Any) -> None:
         self.run.begin()
         if self._scored and self.run.is_ours:
-            asked = self.run.config.eval_epoch
-            restore_test_logits(
-                self._scored.model, load_tensors(self.run.folder.model_file("best" if asked is None else asked))
-            )
+            restore_test_logits(self._scored.model, load_tensors(self.run.folder.model_to_evaluate()))
         # WILDS takes any --eval_epoch for the best one, and would overwrite best_pred.
         original(**arguments | {"is_best": self.run.config.eval_epoch is None})
         if self._scored:
@@ -278,7 +275,7 @@ def _check_models_to_load(folder: RunFolder) -> None:
     config = folder.config
     paths = [config.checkout_flags.get(name) for name in ("pretrained_model_path", "teacher_model_path")]
     if config.eval_only:
-        paths.append(folder.model_file("best" if config.eval_epoch is None else config.eval_epoch))
+        paths.append(folder.model_to_evaluate())
     elif config.resume:
         paths += [folder.model_file("last"), folder.model_file("best")]
     for path in paths:
