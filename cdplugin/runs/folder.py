@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,7 +111,17 @@ class RunFolder:
                 began = replace(began, max_cost=RunRecord.read(self.path).config.max_cost)
             self.config = with_defaults_of(began, self.config)
             check_same_run(began, self.config)
+            self._keep_saving()
         return self.config
+
+    def _keep_saving(self) -> None:
+        """A file that was left as it is would pass for the selected or the last epoch's."""
+        files = [file for file in own_epoch_files(self.path, self.config) if file.epoch in ("best", "last")]
+        needed = {f"save_{file.epoch}" for file in files} | {"save_pred" for file in files if file.split}
+        kept: dict[str, Any] = {flag: True for flag in sorted(needed) if not getattr(self.config, flag)}
+        if kept:
+            log.info("This run keeps %s on, so that its files stay current.", listing([f"--{flag}" for flag in kept]))
+            self.config = replace(self.config, **kept)
 
     def adopt(self, dataset: Dataset) -> DataIdentity:
         """Notes how the data was prepared, and settles what depends on its size. Refuses data that has changed."""

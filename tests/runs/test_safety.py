@@ -12,19 +12,23 @@ import pandas as pd
 import pytest
 import torch
 
+from cdplugin import load_run
 from cdplugin.hosts.builtin import loop
 from cdplugin.runs.config import RunConfig
 from cdplugin.runs.scoring import History
 from tests.support import (
+    REAL,
     TABLE,
     assert_same_run,
     results,
     review_rows,
     run_in_subprocess,
+    saved_probabilities,
     shell,
     snapshot,
     start,
     train,
+    train_in,
     wait_for,
     write_amazon,
     write_csv,
@@ -146,6 +150,27 @@ def test_two_runs_cannot_share_a_folder(refused):
         refused(f"run_expt.py {QUICK} --overwrite", "Another run is using")
     finally:
         process.kill()
+
+
+@pytest.mark.parametrize("host", [None, pytest.param(REAL, marks=pytest.mark.checkout)], ids=["built-in", "real"])
+def test_a_resume_that_asks_to_save_nothing_leaves_no_file_of_an_earlier_epoch(host):
+    flags = f"{TABLE} --algorithm ERM --val_metric log_loss --lr 0.01 --resume"
+    flags += " --scheduler StepLR --scheduler_kwargs step_size=9"
+    train_in(host, f"{flags} --n_epochs 1")
+    last = "" if host else "--save_last false"  # WILDS resumes from that model
+    assert train_in(host, f"{flags} --n_epochs 3 --save_best false --save_pred false {last}")["best_epoch"] == 2
+    assert [torch.load(path, weights_only=True)["epoch"] for path in Path("logs").glob("*_model.pth")] == [2, 2]
+    rows, scored = saved_probabilities("logs")
+    served = load_run("logs").predict_proba(list(pd.read_csv("reviews.csv").body[rows]))
+    np.testing.assert_allclose(served, scored, atol=1e-4)
+    assert np.loadtxt("logs/table_split:test_seed:0_epoch:best_pred.csv").tolist() == scored.argmax(1).tolist()
+
+
+def test_a_run_that_saved_no_models_resumes_without_them():
+    flags = f"{QUICK} --scheduler none --save_best false --save_last false --resume"
+    train(flags)
+    assert len(train(f"{flags} --n_epochs 3")["history"]) == 3
+    assert not list(Path("logs").glob("*_epoch:*"))
 
 
 def test_resuming_nothing_starts_afresh_and_says_so(capsys):
