@@ -63,7 +63,7 @@ def _against_erm(board: Board, where: str) -> str:
     if pick.is_erm:
         return f"{sentence}." if board.is_by_domain else f"{sentence} and {pick.average.mean:.3f} on average."
     if erm is None or np.isnan(gain.mean):
-        return f"{sentence}; run ERM with the same seeds to see what that gains."
+        return f"{sentence}; run plain ERM with the same seeds to see what that gains."
     sentence += (
         f": against {erm.name}{'' if erm.runs.keys() == pick.runs.keys() else ', on the seeds that they share,'}"
     )
@@ -217,6 +217,8 @@ def _on_a_method(method: Method) -> Iterator[str]:
     has_a_preference = record.l2 and len({(one["val_score"], one["val_acc_avg"]) for one in record.l2["path"]}) > 1
     if record.l2 and has_a_preference and "weight_decay" not in method.chosen:
         yield f"{name}: weight_decay={record.l2['chosen']:g}, chosen by validation {metric} from the L2 path."
+    if record.config.algorithm == "ERM" and record.dial and not record.repair:
+        yield f"{name} is no ordinary model: its dial corrects it after training."
     if not record.is_validation_held_out:
         yield f"{name} fits on the validation rows, so its score on them cannot rank it, and it stands last."
     if method.is_constant:

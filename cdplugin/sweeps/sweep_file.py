@@ -113,7 +113,11 @@ class SweepFile(BaseModel, strict=True, extra="forbid"):
                 raise UserError(f"The datasets of {algorithm.name} must be a list of some of {', '.join(datasets)}.")
             if dataset.name in only_on:
                 settings = _stacked([self.flags, dataset.model_extra or {}, own, overrides])
-                yield {"dataset": dataset.name, "algorithm": algorithm.name, **settings}
+                entry = {"dataset": dataset.name, "algorithm": algorithm.name, **settings}
+                yield entry
+                # A dial corrects ERM too, so one for every method would leave nothing to measure a gain against.
+                if algorithm.name == "ERM" and "max_cost" in entry.keys() - own.keys() and "base" not in entry:
+                    yield {name: value for name, value in entry.items() if name != "max_cost"}
 
 
 def _stacked(layers: list[Mapping[str, object]]) -> dict[str, object]:

@@ -83,7 +83,7 @@ def test_the_verdict_gives_gain_and_cost_and_says_who_is_level_or_ahead(add_meth
         ({"val": 0.6, "worst": 0.2}, "loses 20.0 points there"),
         ({"val": 0.6, "worst": 0.9, "seeds": [0]}, "one seed cannot show that anything beats ERM"),
         ({"val": 0.6, "worst": 0.9, "seeds": [1, 7]}, "against ERM, on the seeds that they share, it gains 50.0"),
-        ({"val": 0.6, "worst": 0.9, "seeds": [7]}, "run ERM with the same seeds"),
+        ({"val": 0.6, "worst": 0.9, "seeds": [7]}, "run plain ERM with the same seeds"),
     ],
 )
 def test_it_says_when_nothing_beats_erm(add_method, other, phrase):

@@ -53,6 +53,17 @@ def test_runs_are_named_by_the_settings_and_data_that_shape_them():
     assert not set(names(SWEEP)) & set(plain)
 
 
+def test_a_cost_limit_for_every_method_keeps_plain_erm_to_compare_with():
+    assert shell("cdplugin sweep s.toml --seeds 0 --max_cost 0.05") == 0
+    board = leaderboard("runs/s").set_index("method")
+    assert sorted(board.index) == ["ERM", "ERM (max_cost=0.05)", "PriorCorrectedERM (prior=balanced, max_cost=0.05)"]
+    alone = train(f"{support.TABLE} --algorithm ERM --n_epochs 2")["splits"]["test"]["acc_wg"]
+    assert board.acc_wg["ERM"] == pytest.approx(alone)
+    page = Path("runs/s/leaderboard.md").read_text()
+    assert "its dial corrects it" in page and "run plain ERM" not in page
+    assert len(names(SWEEP.replace('"ERM"', '{name = "ERM", max_cost = 0.05}'))) == 4  # as the file asks
+
+
 def test_a_run_in_a_checkout_has_one_name_whether_an_option_is_typed_or_in_the_file():
     flags = {"wilds_dir": str(support.ROOT / "tests/standin_checkout")}
     one, other = (Plan("s.toml", flags | {"optimizer_kwargs": {"momentum": value}}).jobs[0] for value in (0.5, "0.5"))
