@@ -116,7 +116,7 @@ def audit(
     if is_given and (editors or (image is not None and attribute_prompts is None)):
         raise UserError("--editor and --image can only serve a model. Name one with --model.")
     if label is None and not editors:
-        raise UserError("There is nothing to score by. Give --label, or --editor for a flip test, or both.")
+        raise UserError("There is nothing to score by. Give --label (with --attribute for groups), or --editor.")
     has_derived = attribute_words is not None or attribute_prompts is not None
     if has_derived and label is None:
         raise UserError("Groups are made of the attribute and the label, so this audit needs --label.")

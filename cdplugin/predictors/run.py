@@ -314,7 +314,7 @@ class Run(Predictor):
             return examples
         if not stored.exists():
             raise UserError(f"{self.name} was trained on this file, and has no test rows. Audit it on other rows.")
-        log.info("%s was trained on this file, so the audit keeps to its test rows.", self.name)
+        log.warning("%s was trained on this file, so the audit keeps to its test rows.", self.name)
         ids = examples.table.positions
         if pair := str(options.get("pair") or ""):  # a pair has the id of its first row
             ids = Table.of_parts(parts_of(options["path"]), [pair], (), examples.spec.reading).pair_ids(pair)[ids]

@@ -229,6 +229,15 @@ def test_a_run_scores_as_in_training_and_the_printed_command_trains_against_the_
     assert "--algorithm=FullCDA" in command and shell(f"{command} --n_epochs 1") == 0
 
 
+def test_an_audit_says_that_it_leaves_out_a_runs_training_rows(capsys):
+    write_csv(review_rows(300))
+    train(f"{TABLE} --algorithm ERM --n_epochs 1")
+    capsys.readouterr()
+    assert shell("cdplugin audit reviews.csv --model logs --label rating --json") == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["n"] == 60 and "keeps to its test rows" in printed.err
+
+
 def counted_with_a_pipeline(classify, texts):
     """For each editor, the number of rows that it edits and the number that flip."""
     editors = {
